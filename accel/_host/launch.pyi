@@ -1,0 +1,23 @@
+from typing import Any
+
+from torch import Tensor
+
+backends: dict[int, Any]
+
+def thread_count() -> int: ...
+def launch_count() -> int: ...
+
+class Variant: ...
+
+class CpuVariant(Variant):
+    def __init__(self, function: int, span: int, single: bool, owner: object) -> None: ...
+
+class CudaVariant(Variant):
+    def __init__(
+        self, function: int, span: int, single: bool, threads_per_item: int, block: int, driver: object
+    ) -> None: ...
+
+class Launcher:
+    kernel: Any
+    def __init__(self, kernel: object) -> None: ...
+    def __call__(self, rows: int, columns: int, *args: Tensor | float | None) -> None: ...

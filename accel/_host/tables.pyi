@@ -1,0 +1,18 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+class Table:
+    rows: Tensor
+    count: int
+    chunks: int
+    elements: int
+    members: list[int]
+
+def partition(
+    columns: list[list[Tensor]], chunk: int, memory: bytearray | None = None
+) -> tuple[list[Table], list[int]]: ...
+def addresses(tensors: Sequence[Tensor]) -> Tensor | None: ...
+def with_gradients(params: list[Tensor], state: Any, key: str) -> tuple[list[Tensor], list[Tensor], list[Any]]: ...
+def has_none(values: list[Any]) -> bool: ...

@@ -1,0 +1,180 @@
+"""Chunk tables: many tensors described so that one launch walks them all.
+
+A row is [first chunk, elements, one address for each column]. A kernel finds its row by bisection.
+"""
+
+from cpython.dict cimport PyDict_Next
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+from libc.stdlib cimport qsort
+
+from dlpack cimport (
+    Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain, read_view,
+    same_layout,
+)
+
+import torch
+
+cdef Exchange* api = exchange_of(torch.Tensor)
+cdef tuple plain_types = plain_types_of(torch)
+
+cdef enum:
+    MAX_COLUMNS = 4
+    GRADS = 1  # the column whose tensors are new at each step
+
+
+cdef class Table:
+    """Rows of tensors that share a device, and a dtype in each column."""
+
+    cdef readonly object rows  # int64, on the CPU
+    cdef readonly int64_t count, chunks, elements
+    cdef readonly list members  # the position of each row in the caller's lists
+    cdef int64_t* cursor
+
+    def __init__(self, int64_t capacity, int columns):
+        cdef View view
+        self.rows = torch.empty((capacity, 2 + columns), dtype=torch.int64, device="cpu")
+        api.view(<void*>self.rows, &view)
+        self.cursor = <int64_t*>view.data
+        self.members = []
+
+
+cdef int by_start(const void* first, const void* second) noexcept nogil:
+    cdef int64_t one = (<int64_t*>first)[0], other = (<int64_t*>second)[0]
+    return (one > other) - (one < other)
+
+
+cdef bytes last_disjoint = b""
+
+
+cdef bint overlap(int64_t* extents, Py_ssize_t count) except -1:
+    """Whether any of these (start, end) pairs overlap. They seldom change from one step to the next."""
+    global last_disjoint
+    cdef bytes given = (<char*>extents)[:16 * count]
+    cdef Py_ssize_t position
+    if given != last_disjoint:
+        qsort(extents, count, 16, by_start)
+        for position in range(1, count):
+            if extents[2 * position] < extents[2 * position - 1]:
+                return True
+        last_disjoint = given
+    return False
+
+
+def partition(list columns, int64_t chunk, bytearray memory=None):
+    """Sorts rows of float tensors into tables. Also returns the positions of the rows that no table can take.
+
+    A table takes a row whose tensors are dense in one layout. If the tensors of the first column overlap, threads
+    would race on them, so no row is taken.
+
+    An optimizer passes the same `memory` at each step. Its parameters and state are then asked for the negative bit
+    only when their address has changed: that question costs more than their update, if they are small.
+    """
+    cdef Py_ssize_t position, length = len(columns[0]), taken = 0
+    cdef int column, width = len(columns)
+    cdef View views[MAX_COLUMNS]
+    cdef int64_t key, last_key = 0, count
+    cdef Table table = None
+    cdef dict tables = {}
+    cdef list rest = []
+    if width > MAX_COLUMNS or any(len(tensors) != length for tensors in columns):
+        raise ValueError(f"expected at most {MAX_COLUMNS} lists of one length")
+    cdef bint remembers = memory is not None
+    if remembers and len(memory) != 8 * length * width:
+        memory[:] = bytes(8 * length * width)
+    cdef char** known = <char**><char*>memory if remembers else NULL
+    cdef int64_t* extents = <int64_t*>PyMem_Malloc(16 * length + 1)
+    if extents == NULL:
+        raise MemoryError
+    try:
+        for position in range(length):
+            key = 0
+            for column in range(width):
+                tensor = (<list>columns[column])[position]
+                if not (
+                    read_view(api, plain_types, tensor, &views[column])
+                    and is_real(&views[column])
+                    and same_layout(&views[0], &views[column])
+                    and (
+                        (remembers and column != GRADS and known[position * width + column] == views[column].data)
+                        or not ask(plain_types[2], tensor)
+                    )
+                ):
+                    key = 0
+                    break
+                if remembers:
+                    known[position * width + column] = views[column].data
+                key = key << 8 | (views[column].bits + views[column].code)
+            count = count_of(&views[0]) if key else 0
+            if not count or not is_dense(&views[0]):
+                rest.append(position)
+                continue
+            key = key << 16 | (device_of(&views[0]) + 1)
+            if key != last_key:
+                table, last_key = tables.get(key), key
+                if table is None:
+                    table = tables[key] = Table(length - position, width)
+            table.cursor[0], table.cursor[1] = table.chunks, count
+            for column in range(width):
+                table.cursor[2 + column] = <int64_t>views[column].data
+            table.cursor += 2 + width
+            table.count += 1
+            table.elements += count
+            table.chunks += (count + chunk - 1) // chunk
+            table.members.append(position)
+            extents[2 * taken] = <int64_t>views[0].data
+            extents[2 * taken + 1] = extents[2 * taken] + count * (views[0].bits // 8)
+            taken += 1
+        return ([], list(range(length))) if overlap(extents, taken) else (list(tables.values()), rest)
+    finally:
+        PyMem_Free(extents)
+
+
+def addresses(tensors):
+    """An int64 tensor of the addresses of tensors that share the first one's dtype and dense layout, else None."""
+    cdef View first, view
+    cdef Py_ssize_t position
+    if not (read_plain(api, plain_types, tensors[0], &first) and is_real(&first) and is_dense(&first)):
+        return None
+    result = torch.empty(len(tensors), dtype=torch.int64, device="cpu")
+    api.view(<void*>result, &view)
+    cdef int64_t* cursor = <int64_t*>view.data
+    for position, tensor in enumerate(tensors):
+        if not (read_plain(api, plain_types, tensor, &view) and same_layout(&first, &view)):
+            return None
+        if view.code != first.code or view.bits != first.bits:
+            return None
+        cursor[position] = <int64_t>view.data
+    return result
+
+
+def with_gradients(list params, state, str key):
+    """The parameters that have a gradient, those gradients, and each one's `state[param].get(key)`."""
+    cdef list found = [], grads = [], entries = []
+    cdef Py_ssize_t cursor = 0
+    cdef PyObject* next_param = NULL
+    cdef PyObject* next_entry = NULL
+    # A tensor's hash is a Python function, and costs more than all the rest. The state is nearly always in the
+    # order of the parameters, so walk along it and look up only what is out of step.
+    cdef bint walking = isinstance(state, dict) and PyDict_Next(state, &cursor, &next_param, &next_entry)
+    for param in params:
+        grad = param.grad
+        if walking and next_param == <PyObject*>param:
+            entry = <object>next_entry
+            walking = PyDict_Next(state, &cursor, &next_param, &next_entry)
+        else:
+            entry = None if grad is None else state.get(param)
+        if grad is not None:
+            found.append(param)
+            grads.append(grad)
+            entries.append(None if entry is None else entry.get(key))
+    return found, grads, entries
+
+
+def has_none(list values):
+    """`None in values` would compare each tensor with None, by torch's `==`."""
+    for value in values:
+        if value is None:
+            return True
+    return False

@@ -1,0 +1,175 @@
+"""What kernels may touch, read from DLPack views; and allocation of their outputs."""
+
+from libc.stdint cimport int64_t, uintptr_t
+
+from dlpack cimport (
+    CPU, Exchange, View, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain,
+    read_view, same_layout,
+)
+
+import torch
+
+cdef extern from *:
+    """
+    #ifdef __linux__
+    #include <sys/mman.h>
+    static void advise_huge_pages(void* start, size_t size) { madvise(start, size, MADV_HUGEPAGE); }
+    #else
+    static void advise_huge_pages(void* start, size_t size) {}
+    #endif
+    """
+    void advise_huge_pages(void* start, size_t size) nogil
+
+cdef Exchange* api = exchange_of(torch.Tensor)
+cdef tuple plain_types = plain_types_of(torch)
+cdef object torch_empty_like = torch.empty_like
+cdef dict blanks = {}  # device number -> an empty tensor there, the device, and the fastest way to allocate words
+
+cdef uintptr_t HUGE_PAGE = 2 << 20
+# Faulting in fresh 4 KiB pages costs more than a kernel. From this size on, numpy asks for huge pages too.
+cdef int64_t WORTH_HUGE_PAGES = 4 << 20
+
+
+def real_device(tensor):
+    """The device number of a non-empty float tensor whose memory kernels may touch, else None."""
+    cdef View view
+    if read_plain(api, plain_types, tensor, &view) and is_real(&view) and count_of(&view):
+        return device_of(&view)
+    return None
+
+
+def plain_device(tensor):
+    """As `real_device`, for any dtype."""
+    cdef View view
+    if read_plain(api, plain_types, tensor, &view) and count_of(&view):
+        return device_of(&view)
+    return None
+
+
+def dense(tensor):
+    cdef View view
+    return read_plain(api, plain_types, tensor, &view) and is_dense(&view)
+
+
+def alike(first, second):
+    """Whether one flat index reaches the same element of both tensors."""
+    cdef View one, other
+    return (
+        read_plain(api, plain_types, first, &one)
+        and read_plain(api, plain_types, second, &other)
+        and same_layout(&one, &other)
+    )
+
+
+def are_rows_for(like, *tensors):
+    """Whether each is None, or dense with one element for each channel of `like`, in its dtype and on its device."""
+    cdef View row, view
+    if not read_view(api, plain_types, like, &view) or view.ndim < 2:
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (
+            read_plain(api, plain_types, tensor, &row)
+            and row.ndim == 1
+            and row.shape[0] == view.shape[1]
+            and row.code == view.code
+            and row.bits == view.bits
+            and device_of(&row) == device_of(&view)
+            and is_dense(&row)
+        ):
+            return False
+    return True
+
+
+def is_large(tensor, int64_t fewest):
+    """Whether this is a tensor with `fewest` elements that kernels may touch."""
+    cdef View view
+    return read_plain(api, plain_types, tensor, &view) and count_of(&view) >= fewest
+
+
+def first_large(values, int64_t fewest):
+    """The device number of the first tensor with `fewest` elements that kernels may touch, in nested sequences."""
+    cdef View view
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            device = first_large(value, fewest)
+            if device is not None:
+                return device
+        elif read_view(api, plain_types, value, &view) and count_of(&view) >= fewest:
+            return device_of(&view)
+    return None
+
+
+cpdef prefer_huge_pages(tensor):
+    """Returns a fresh dense tensor, after asking for huge pages under it if it is large."""
+    cdef View view
+    api.view(<void*>tensor, &view)
+    cdef int64_t size = count_of(&view) * (view.bits // 8)
+    cdef uintptr_t start = (<uintptr_t>view.data + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1)
+    if view.device_type == CPU and size >= WORTH_HUGE_PAGES:
+        advise_huge_pages(<void*>start, (<uintptr_t>view.data + size - start) & ~(HUGE_PAGE - 1))
+    return tensor
+
+
+cpdef empty_like(tensor):
+    return prefer_huge_pages(torch_empty_like(tensor))
+
+
+cpdef result_like(tensor):
+    """As `empty_like`, but dims of size 1 get the strides that torch's elementwise ops give them."""
+    cdef View view
+    cdef int dim
+    api.view(<void*>tensor, &view)
+    for dim in range(view.ndim):
+        if view.shape[dim] == 1:
+            for memory_format in (torch.contiguous_format, torch.channels_last):
+                if tensor.is_contiguous(memory_format=memory_format):
+                    return prefer_huge_pages(torch_empty_like(tensor, memory_format=memory_format))
+            break
+    return empty_like(tensor)
+
+
+def result_and_source(tensor, bint keeps_strides):
+    """A fresh dense tensor like this one, and where to read the values in its layout: there, if they need a copy."""
+    cdef View one, other
+    result = empty_like(tensor) if keeps_strides else result_like(tensor)
+    api.view(<void*>result, &one)
+    api.view(<void*>tensor, &other)
+    return result, (tensor if same_layout(&one, &other) else result.copy_(tensor))
+
+
+def masks_for(tensor, int planes):
+    """The tensor's element count, `planes` buffers of one bit per element, and the fields of its Layout."""
+    cdef View view
+    api.view(<void*>tensor, &view)
+    cdef int64_t count = count_of(&view)
+    cdef int dim
+    shape = tuple([view.shape[dim] for dim in range(view.ndim)])
+    like = blank_beside(&view, tensor)
+    masks = tuple([like[2]((count + 31) >> 5) for _ in range(planes)])
+    return count, masks, (shape, tensor.stride(), tensor.dtype, like[1])
+
+
+def nothing_beside(tensor):
+    """A new tensor without elements on this one's device."""
+    cdef View view
+    api.view(<void*>tensor, &view)
+    return blank_beside(&view, tensor)[0].detach()
+
+
+cdef tuple blank_beside(View* view, object tensor):
+    found = blanks.get(device_of(view))
+    if found is None:
+        with torch.inference_mode(False):
+            blank = tensor.new_empty(0, dtype=torch.float32)
+            found = blanks[device_of(view)] = blank, blank.device, blank.int().new_empty
+    return found
+
+
+def current_stream(tensor):
+    """The handle of torch's current stream on the tensor's device; 0 on the CPU."""
+    cdef View view
+    cdef void* stream = NULL
+    api.view(<void*>tensor, &view)
+    if view.device_type != CPU:
+        api.stream(view.device_type, view.device_id, &stream)
+    return <uintptr_t>stream
