@@ -1,0 +1,1 @@
+"""The CPU back end: Numba range kernels over SIMD vectors."""

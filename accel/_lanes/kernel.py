@@ -1,0 +1,64 @@
+"""Declaring a kernel, and the plan of one compiled variant of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._host.launch import Launcher
+
+# Columns in one item. Long enough to hide the item's set-up, short enough to fill a GPU with a million elements.
+SPAN = 1024
+
+
+@dataclass(frozen=True)
+class Kernel:
+    body: Callable[..., None]  # body(team, *statics, *arguments)
+    statics: tuple[Any, ...]  # compile-time parameters: numbers, strings, dtypes, functions and tuples of them
+    cooperative: bool = True  # its lanes exchange bits or sums, so on CUDA a warp shares an item
+    whole_rows: bool = False  # an item is a row, however long
+    one_row: bool = False  # the grid has one row, which saves a division
+    grain: int = 32768  # the smallest grid that is worth waking threads for; torch's figure
+    cpu_lanes: int = 32  # one word of a mask
+    cuda_lanes: int | None = None  # by default, as many as fill 16 bytes
+    dtype: torch.dtype | None = None  # that of the data, if the arguments do not show it
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernel: Kernel
+    types: tuple[object, ...]  # of the arguments: a tensor's dtype, int, float or NoneType
+    single: bool  # computes in float32
+    lanes: int  # elements that one thread has in flight
+    threads: int  # threads in a team
+    span: int  # columns in an item; 0 for whole rows
+
+    @classmethod
+    def of(cls, kernel: Kernel, arguments: Sequence[object], cuda: bool) -> "Plan":
+        types = tuple(arg.dtype if isinstance(arg, torch.Tensor) else type(arg) for arg in arguments)
+        reals = [kind for kind in (*types, kernel.dtype) if isinstance(kind, torch.dtype) and kind.is_floating_point]
+        lanes, threads, span = kernel.cpu_lanes, 1, SPAN
+        if cuda:
+            lanes = kernel.cuda_lanes or 16 // min((kind.itemsize for kind in reals), default=1)
+            threads, span = (32, SPAN) if kernel.cooperative else (1, lanes)
+        return cls(kernel, types, torch.float64 not in reals, lanes, threads, 0 if kernel.whole_rows else span)
+
+    @property
+    def slot_count(self) -> int:
+        return 3 + len(self.types)  # items, pieces of a row and columns come first
+
+
+def kernel(**traits: Any) -> Callable[[Callable[..., None]], Callable[..., Launcher]]:
+    """Turns a body into `body(*statics)(rows, columns, *arguments)`. Nothing compiles before that second call."""
+
+    def declare(body: Callable[..., None]) -> Callable[..., Launcher]:
+        @functools.wraps(body)
+        @functools.cache
+        def specialise(*statics: Any, **overrides: Any) -> Launcher:
+            return Launcher(Kernel(body, statics, **traits | overrides))
+
+        return specialise
+
+    return declare

@@ -1,0 +1,259 @@
+"""What a kernel's body works with: loops, pointers, and tiles of elements.
+
+A kernel covers a grid of rows x columns, cut into items. A team does one item: a SIMD vector on the CPU; a warp, or
+a single thread, on CUDA. The devices supply the few primitives that differ.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from .kernel import Plan
+from .values import BOOL, F32, F64, I8, I16, I32, I64, Lanes, Value, constant, larger, smaller, where
+
+STORED_AS = {
+    torch.float64: F64, torch.float32: F32, torch.bfloat16: I16, torch.float16: I16,
+    torch.bool: I8, torch.uint8: I8, torch.int32: I32, torch.int64: I64,
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Pointer:
+    """Typed memory. Half types read as float32; `+` moves by elements."""
+
+    team: Team
+    address: Lanes
+    dtype: torch.dtype
+
+    def __add__(self, elements: Value) -> Pointer:
+        return Pointer(self.team, self.address + elements * self.dtype.itemsize, self.dtype)
+
+    def __getitem__(self, index: Value) -> Lanes:
+        return self.team.decode(self.team.read((self + index).address, STORED_AS[self.dtype]), self.dtype)
+
+    def __setitem__(self, index: Value, value: Value) -> None:
+        self.team.write((self + index).address, self.team.encode(value, self.dtype))
+
+
+class Variable:
+    """A value that changes in a loop or a branch."""
+
+    def __init__(self, initial: Lanes) -> None:
+        self.builder, self.like = initial.builder, initial
+        with self.builder.goto_entry_block():
+            self.builder.position_at_start(self.builder.block)
+            self.slot = self.builder.alloca(initial.llvm.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Lanes:
+        return Lanes(self.builder, self.builder.load(self.slot))
+
+    @value.setter
+    def value(self, value: Lanes) -> None:
+        self.builder.store(value.to(self.like.type).spread(self.like.width).llvm, self.slot)
+
+
+@dataclass(eq=False)
+class Tile:
+    """The columns in flight: lane k has column `start + k`. Columns from `stop` on are never read or written."""
+
+    team: Team
+    start: Lanes
+    stop: Lanes | None  # None where every lane is known to be inside
+
+    def between(self, low: Value, high: Value) -> Lanes:
+        """Which lanes have low <= column < high."""
+        team = self.team
+        lane = constant(team.builder, I32, range(team.width))
+        first, end = (smaller(larger(edge - self.start, 0), team.width).to(I32) for edge in (low, high))
+        return (lane >= first) & (lane < end)
+
+    def inside(self, only: Lanes | None = None) -> Lanes | None:
+        if self.stop is None:
+            return only
+        inside = self.between(self.start, self.stop)
+        return inside if only is None else inside & only
+
+    def pad(self, value: Lanes, filler: Value) -> Lanes:
+        """`filler` in the lanes past the end, which a reduction must not see."""
+        return value if self.stop is None else where(self.inside(), value, filler)
+
+    def load(self, row: Pointer, stride: Value = 1, only: Lanes | None = None) -> Lanes:
+        """row[column * stride]. Lanes that are left out read as zero."""
+        raw = self.team.load(row + self.start * stride, stride, self.inside(only))
+        return self.team.decode(raw, row.dtype)
+
+    def store(self, row: Pointer, value: Value, stride: Value = 1, only: Lanes | None = None) -> None:
+        raw = self.team.encode(value, row.dtype).spread(self.team.width)
+        self.team.store(row + self.start * stride, stride, self.inside(only), raw)
+
+    def load_bits(self, words: Pointer, offset: Lanes | None = None) -> Lanes:
+        """Bit `offset + column` of packed words."""
+        first = self.start if offset is None else self.start + offset
+        word = words[first >> 5]
+        if offset is not None:  # the lanes may straddle two words; the second is read only if a lane needs it
+            end = self.start + self.team.width
+            last = (end if self.stop is None else smaller(end, self.stop)) + offset - 1
+            word = word.to(I64) | words[last >> 5].to(I64) << 32
+        if offset is not None or self.team.width < 32:
+            word = (word >> (first & 31)).to(I32)
+        return self.team.unpack(word)
+
+    def store_bits(self, words: Pointer, bits: Lanes) -> None:
+        """Writes whole words, with zeros past the end."""
+        self.team.store_bits(self, words, self.pad(bits.spread(self.team.width), False))
+
+
+class Team(abc.ABC):
+    """The state of one kernel while it is being emitted."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, plan: Plan, slots: Sequence[ir.Value], item: ir.Value):
+        self.context, self.builder, self.plan, self.width = context, builder, plan, plan.lanes
+        self.real = F32 if plan.single else F64
+        builder.team = self
+        _, pieces, self.columns, *self.slots = (Lanes(builder, slot) for slot in slots)
+        self.row, self.first, self.end = Lanes(builder, item), self.integer(0), self.columns
+        if plan.span:
+            piece = self.row
+            self.row = self.integer(0) if plan.kernel.one_row else piece // pieces
+            self.first = (piece - self.row * pieces) * plan.span
+            self.end = smaller(self.first + plan.span, self.columns)
+
+    def emit(self) -> None:
+        arguments = map(self._argument, self.plan.types, self.slots)
+        self.plan.kernel.body(self, *self.plan.kernel.statics, *arguments)
+
+    def _argument(self, kind: object, slot: Lanes) -> Pointer | Lanes | None:
+        if isinstance(kind, torch.dtype):
+            return Pointer(self, slot, kind)
+        if kind is float:
+            return slot.to(I32 if self.plan.single else I64).reinterpret(self.real)
+        return slot if kind is int else None
+
+    def integer(self, number: Value) -> Lanes:
+        return number if isinstance(number, Lanes) else constant(self.builder, I64, number)
+
+    def full(self, number: float, kind: ir.Type | None = None) -> Lanes:
+        return constant(self.builder, kind or self.real, number).spread(self.width)
+
+    # Control flow. The generators are for `for` statements: the body runs once, to be emitted inside the loop.
+
+    @contextmanager
+    def when(self, condition: Lanes) -> Iterator[None]:
+        with self.builder.if_then(condition.llvm):
+            yield
+
+    def repeat(self, condition: Callable[[], Lanes]) -> Iterator[None]:
+        test, body, done = (self.builder.append_basic_block(name) for name in ("test", "body", "done"))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().llvm, body, done)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(done)
+
+    def range(self, start: Value, stop: Value) -> Iterator[Lanes]:
+        index = Variable(self.integer(start))
+        for _ in self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += 1
+
+    def tiles(self, first: Value = None, end: Value = None) -> Iterator[Tile]:
+        """This item's columns, or those given. The body is emitted twice: for full tiles, and for a last part."""
+        first, end = (self.first, self.end) if first is None else (self.integer(first), self.integer(end))
+        step = self.width * self.plan.threads
+        start = Variable(first)
+        for _ in self.repeat(lambda: start.value + step <= end):
+            yield Tile(self, start.value + self.member() * self.width, None)
+            start.value += step
+        if step > 1:
+            with self.when(start.value < end):
+                yield Tile(self, start.value + self.member() * self.width, end)
+
+    def reduce(self, lanes: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """Folds all the team's lanes into a scalar that every member gets."""
+        while (half := (lanes.width or 1) // 2) > 0:
+            lanes = combine(lanes.shuffle(range(half)), lanes.shuffle(range(half, 2 * half)))
+        return self.across_members(lanes[0], combine)
+
+    # Stored forms.
+
+    def decode(self, raw: Lanes, dtype: torch.dtype) -> Lanes:
+        if dtype not in (torch.bfloat16, torch.float16):
+            return raw != 0 if dtype == torch.bool else raw
+        value = self.from_half(raw) if dtype == torch.float16 else (raw.to(I32) << 16).reinterpret(F32)
+        value.exact = dtype, raw
+        return value
+
+    def encode(self, value: Value, dtype: torch.dtype) -> Lanes:
+        if not isinstance(value, Lanes):
+            value = constant(self.builder, self.real if dtype.is_floating_point else STORED_AS[dtype], value)
+        if value.exact and value.exact[0] == dtype:
+            return value.exact[1]
+        if dtype == torch.bfloat16:
+            return self.to_bfloat(value.to(F32))
+        return self.to_half(value.to(F32)) if dtype == torch.float16 else value.to(STORED_AS[dtype])
+
+    def to_bfloat(self, value: Lanes) -> Lanes:
+        bits = value.as_integer()
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return where(value != value, 0x7FC0, nearest_even).to(I16)
+
+    def call(self, name: str, result: ir.Type, *values: ir.Value) -> Lanes:
+        """Calls an LLVM intrinsic."""
+        module = self.builder.module
+        signature = ir.FunctionType(result, [value.type for value in values])
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        call = self.builder.call(function, values)
+        return Lanes(self.builder, call)
+
+    def read(self, address: Lanes, kind: ir.Type, align: int | None = None) -> Lanes:
+        return Lanes(self.builder, self.builder.load(self.pointer(address, kind), align=align))
+
+    def write(self, address: Lanes, value: Lanes, align: int | None = None) -> None:
+        self.builder.store(value.llvm, self.pointer(address, value.llvm.type), align=align)
+
+    def pointer(self, address: Lanes, kind: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(address.llvm, kind.as_pointer(self.address_space))
+
+    def unpack(self, word: Lanes) -> Lanes:
+        """The low bits of a word, one in each lane."""
+        return word.to(ir.IntType(self.width)).bitcast(ir.VectorType(BOOL, self.width))
+
+    # What each device supplies.
+
+    address_space = 0
+
+    @abc.abstractmethod
+    def member(self) -> Lanes:
+        """This thread's place in its team."""
+
+    @abc.abstractmethod
+    def across_members(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes: ...
+
+    @abc.abstractmethod
+    def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes: ...
+
+    @abc.abstractmethod
+    def store(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None: ...
+
+    @abc.abstractmethod
+    def store_bits(self, tile: Tile, words: Pointer, bits: Lanes) -> None: ...
+
+    @abc.abstractmethod
+    def from_half(self, raw: Lanes) -> Lanes: ...
+
+    @abc.abstractmethod
+    def to_half(self, value: Lanes) -> Lanes: ...
+
+    @abc.abstractmethod
+    def multiply_add(self, factor: Lanes, other: Lanes, term: Lanes) -> Lanes: ...

@@ -1,0 +1,1 @@
+"""Scalar maths, written once for both devices."""

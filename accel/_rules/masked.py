@@ -1,0 +1,185 @@
+"""Piecewise-linear ops: each gives its value, and the bits that are all its backward needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._lanes.values import Value, where
+from .arithmetic import dropped
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    forward: Callable[..., Any]  # (*operands, *scalars[, uniform]) -> (value, *bits)
+    backwards: tuple[Callable[..., Value], ...]  # one per operand: (grad, *bits, *scalars[, uniform]), linear in grad
+    bits: int = 1
+    random: bool = False  # both ways get the same uniform number in (0, 1)
+    narrow_scalars: bool = False  # torch rounds the scalars to a half type before it uses them
+    keeps_strides: bool = False  # torch gives the result the input's strides even in dims of size 1
+    linked: bool = True  # torch's double backward gives the input a zero gradient rather than none
+    continuous: bool = True  # a rounding error in the input stays one, so `convert` may compute it again
+
+
+def masked(*backwards: Callable[..., Value], **traits: Any) -> Callable[[Callable[..., Any]], Masked]:
+    return lambda forward: Masked(forward, backwards, **traits)
+
+
+def gated(grad: Value, passes: Value, *_: Value) -> Value:
+    """Selects rather than multiplies, so that a NaN arriving where the mask is off becomes 0."""
+    return where(passes, grad, 0)
+
+
+@masked(gated)
+def relu(x: Value) -> tuple[Value, Value]:
+    return where(x < 0, 0, x), ~(x <= 0)
+
+
+@masked(gated, continuous=False)
+def threshold(x: Value, limit: Value, value: Value) -> tuple[Value, Value]:
+    return where(x <= limit, value, x), ~(x <= limit)
+
+
+def _leaked(grad: Value, positive: Value, slope: Value) -> Value:
+    return where(positive, grad, grad * slope)
+
+
+@masked(_leaked)
+def leaky_relu(x: Value, slope: Value) -> tuple[Value, Value]:
+    return _leaked(x, x > 0, slope), x > 0
+
+
+def _randomly_leaked(grad: Value, passes: Value, lower: Value, upper: Value, uniform: Value) -> Value:
+    return _leaked(grad, passes, lower + (upper - lower) * uniform)
+
+
+@masked(_randomly_leaked, random=True)
+def rrelu(x: Value, lower: Value, upper: Value, uniform: Value) -> tuple[Value, Value]:
+    return _randomly_leaked(x, ~(x <= 0), lower, upper, uniform), ~(x <= 0)
+
+
+def _randomly_dropped(grad: Value, p: Value, scale: Value, uniform: Value) -> Value:
+    return dropped(grad, uniform >= p, scale)
+
+
+@masked(_randomly_dropped, bits=0, random=True, linked=False)
+def dropout(x: Value, p: Value, scale: Value, uniform: Value) -> tuple[Value]:
+    return (_randomly_dropped(x, p, scale, uniform),)
+
+
+@masked(dropped, linked=False, continuous=False)
+def dropout_by_draws(x: Value, drawn: Value, scale: Value) -> tuple[Value, Value]:
+    """`drawn` is 1 where x is kept, and 0 elsewhere."""
+    return dropped(x, drawn != 0, scale), drawn != 0
+
+
+def _clamped(x: Value, low: Value, high: Value) -> Value:
+    raised = where(x < low, low, x)
+    return where(raised > high, high, raised)
+
+
+@masked(gated, keeps_strides=True)
+def hardtanh(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
+    return _clamped(x, low, high), (x > low) & (x < high)
+
+
+@masked(gated, narrow_scalars=True, linked=False)
+def clamp(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
+    return _clamped(x, low, high), (x >= low) & (x <= high)
+
+
+def _strict_clamp(below: bool, above: bool) -> Masked:
+    """No gradient at the bounds that are given."""
+
+    def rule(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
+        return _clamped(x, low, high), (x > low if below else x == x) & (x < high if above else x == x)
+
+    return Masked(rule, (gated,), narrow_scalars=True, linked=False)
+
+
+strict_clamps = {given: _strict_clamp(*given) for given in ((True, True), (True, False), (False, True))}
+
+_SIXTH = 0.1666666716337204  # torch's slope is the float32 nearest to 1 / 6, in float64 too
+
+
+@masked(lambda grad, passes: where(passes, grad * _SIXTH, 0))
+def hardsigmoid(x: Value) -> tuple[Value, Value]:
+    return _clamped(x + 3, 0, 6) / 6, (x > -3) & (x < 3)
+
+
+@masked(gated, narrow_scalars=True, continuous=False)
+def hardshrink(x: Value, lambd: Value) -> tuple[Value, Value]:
+    return where(abs(x) <= lambd, 0, x), abs(x) > lambd
+
+
+def _shrunk(x: Value, lambd: Value) -> Value:
+    return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0))
+
+
+@masked(lambda grad, passes, lambd, narrow_lambd: where(passes, grad, 0))
+def softshrink(x: Value, lambd: Value, narrow_lambd: Value) -> tuple[Value, Value]:
+    """torch may round `lambd` to a half type for the gradient only."""
+    return _shrunk(x, lambd), abs(x) > narrow_lambd
+
+
+@masked(lambda grad, positive, negative: where(positive, grad, where(negative, -grad, grad * 0)), bits=2)
+def absolute(x: Value) -> tuple[Value, Value, Value]:
+    return abs(x), x > 0, x < 0
+
+
+# Two or three operands. Each rule follows torch's derivative formula, NaN and ties included.
+
+
+def _share_of_first(grad: Value, first: Value, second: Value) -> Value:
+    return where(first, grad, where(second, 0, grad * 0.5))
+
+
+def _share_of_second(grad: Value, first: Value, second: Value) -> Value:
+    return _share_of_first(grad, second, first)
+
+
+@masked(_share_of_first, _share_of_second, bits=2, linked=False)
+def maximum(x: Value, y: Value) -> tuple[Value, Value, Value]:
+    """Neither bit is set at a tie, and both are at a NaN."""
+    return where((x > y) | (x != x), x, y), ~(x <= y), ~(x >= y)
+
+
+@masked(_share_of_first, _share_of_second, bits=2, linked=False)
+def minimum(x: Value, y: Value) -> tuple[Value, Value, Value]:
+    return where((x < y) | (x != x), x, y), ~(x >= y), ~(x <= y)
+
+
+def _between(x: Value, low: Value, high: Value) -> Value:
+    return where(low != low, low, where(high != high, high, _clamped(x, low, high)))
+
+
+@masked(gated, gated, gated, linked=False)
+def clamp_to_fixed_tensors(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
+    """For bounds that need no gradient."""
+    return _between(x, low, high), (x >= low) & (x <= high)
+
+
+@masked(
+    lambda grad, first, second: where(first & second, grad, 0),
+    lambda grad, first, second: where(first & ~second, grad, 0),
+    lambda grad, first, second: where(second & ~first, grad, 0),
+    bits=2,
+    linked=False,
+)
+def clamp_to_tensors(x: Value, low: Value, high: Value) -> tuple[Value, Value, Value]:
+    """Both bits send the gradient to x, the first alone to `low`, the second alone to `high`."""
+    inside = (x >= low) & (x <= high)
+    return _between(x, low, high), inside | (x < low) & (low < high), inside | (x > high) | (high < low)
+
+
+def _to_bound(grad: Value, passes: Value, clamped: Value) -> Value:
+    return where(clamped, grad, 0)
+
+
+@masked(gated, _to_bound, bits=2, linked=False)
+def clamp_min_to_tensor(x: Value, low: Value) -> tuple[Value, Value, Value]:
+    return where(low != low, low, where(x < low, low, x)), x >= low, x < low
+
+
+@masked(gated, _to_bound, bits=2, linked=False)
+def clamp_max_to_tensor(x: Value, high: Value) -> tuple[Value, Value, Value]:
+    return where(high != high, high, where(x > high, high, x)), x <= high, x > high
