@@ -1,0 +1,209 @@
+"""Batch norm and an activation under autograd, over the batches of all ranks.
+
+A rank runs the same collectives whether kernels or torch's ops serve it, so its batch may be empty or odd.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _torch
+from .._rules import norms
+from . import batch_norm_passes as passes
+from . import collectives, gate, watch
+
+# How many times an output's rounding error may grow when it is undone. Half types have few digits to spare.
+_TOLERATED_GROWTH = {torch.float64: 2.0**12, torch.float32: 2.0**8, torch.bfloat16: 8.0, torch.float16: 8.0}
+
+
+@dataclass
+class Settings:
+    eps: float
+    from_batch: bool  # the statistics are the batch's, not the running ones
+    momentum: float
+    synced: bool  # the batch is spread over the ranks of `group`
+    group: collectives.Group
+    activation: str
+    param: float
+    keeps_output: bool  # rather than the input
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running: tuple[Tensor, Tensor] | None, settings: Settings
+) -> Tensor:
+    """The caller has checked the arguments. `running` is updated if the statistics come from the batch."""
+    if settings.synced and not is_compiling() and _torch.is_transforming():
+        raise RuntimeError("batch norm across ranks cannot run under torch.func, forward-mode AD or a tracer")
+    recorded = gate.wants_grad(x, weight, bias)
+    overwrites = settings.keeps_output and _may_overwrite(x)
+    found: list[Tensor] = []
+
+    def run() -> Tensor:
+        with torch.no_grad():
+            moments, count = _moments(x, running, settings)
+            found.append(moments)
+            lost = None
+            if settings.keeps_output and gate.serves(x) and recorded:
+                lost = _lost_channels(x, weight, bias, moments, settings)
+        undoes = lost is not None and len(lost) < x.shape[1]
+        kept = x.index_select(1, lost) if undoes and lost is not None and len(lost) else None
+        call = _Call(settings, undoes, overwrites and undoes)
+        return _BatchNorm.apply(x, weight, bias, kept, None if kept is None else lost, moments, count, call)[0]
+
+    watcher = None if is_compiling() else watch.current.watcher
+    if watcher is None:
+        return run()
+    if settings.keeps_output or not gate.serves(x):
+        return watcher.watch(run, x if overwrites else None, None, tuple)
+    return watcher.watch(
+        run, None, norms.normalise, lambda: [x, *[passes.per_channel(each, x) for each in (*found[0], weight, bias)]]
+    )
+
+
+def _may_overwrite(x: Tensor) -> bool:
+    # Not a view: a Function that overwrites one may return one tensor only. Not under saved-tensor hooks: they skip
+    # the version check that tells if an earlier op needs the tensor.
+    return (
+        gate.saves(x)
+        and not x.is_leaf
+        and not _torch.saving_is_customised()
+        and _torch.base_of(x) is x
+        and x.is_contiguous(memory_format=passes.memory_format(x))
+    )
+
+
+def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Settings) -> tuple[Tensor, Any]:
+    """[mean, rstd], and the number of values for each channel: an int, or a tensor if there are other ranks."""
+    real = passes.real_type(x)
+    if running is not None and not settings.from_batch:
+        return torch.stack([running[0].to(real), (running[1].to(real) + settings.eps).rsqrt()]), 0
+    own = x.numel() // x.shape[1]
+    # Two passes: a sum of squares loses its digits unless it is centred near the mean.
+    centre = passes.fold(norms.itself, 1, x)[0] / max(own, 1)
+    precise = torch.float32 if x.device.type == "mps" else torch.float64
+    drift, squares = passes.fold(norms.deviations, 2, x, centre).to(precise)
+    offset = drift / max(own, 1)
+    mean, squares = offset + centre, squares.addcmul(drift, offset, value=-1).clamp_min(0)
+    count: Any = own
+    if settings.synced:
+        ranks = collectives.from_each_rank(torch.stack([mean, squares, torch.full_like(mean, own)]), settings.group)
+        means, sums, counts = torch.stack(ranks, 1)
+        count = counts[:, 0].sum()
+        # Reading the count waits for the GPU, but only a rank with next to nothing has to.
+        if own < 2 and (total := int(count)) < 2:
+            check_count(total, x)
+            return torch.stack([mean, squares]).to(real), count + 1
+        mean = (means * counts).sum(0) / count
+        squares = (sums + counts * (means - mean).square()).sum(0)
+    if running is not None:
+        for buffer, value in zip(running, (mean, squares / (count - 1)), strict=True):
+            buffer.copy_(buffer.to(precise).lerp(value, settings.momentum))
+    return torch.stack([mean, (squares / count + settings.eps).rsqrt()]).to(real), count
+
+
+def check_count(count: int, x: Tensor) -> None:
+    if count == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+
+
+def _affine(rstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return (
+        torch.ones_like(rstd) if weight is None else weight.to(rstd.dtype),
+        torch.zeros_like(rstd) if bias is None else bias.to(rstd.dtype),
+    )
+
+
+def _lost_channels(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor, settings: Settings
+) -> Tensor | None:
+    """The channels whose input the output would not tell precisely enough; None if the host cannot wait to know."""
+    if gate.backend_of(x).is_capturing():
+        return None
+    mean, rstd = moments
+    weight, bias = _affine(rstd, weight, bias)
+    # The error of z, in units of the output's rounding: from the bias, from underflow, and from a flat ELU.
+    slope = 1.0 if settings.activation == "identity" else min(settings.param, 1.0)
+    error = bias.abs() + max(torch.finfo(x.dtype).tiny, 1e-30) / slope
+    if settings.activation == "elu":
+        error += passes.fold(norms.depth, 1, x, mean, rstd * weight, bias, combine=norms.highest)[0].expm1()
+    return (error <= weight.abs() * _TOLERATED_GROWTH[x.dtype]).logical_not().nonzero().view(-1)
+
+
+class _Call(NamedTuple):
+    settings: Settings
+    undoes: bool
+    overwrites: bool
+
+
+class _BatchNorm(torch.autograd.Function):
+    """Returns the result and the moments. As an output, the latter lead a double backward back to the input.
+
+    If it `undoes` its output, `kept` has the input of the `lost` channels, if there are any.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kept: Tensor | None, lost: Tensor | None,
+        moments: Tensor, count: Any, call: _Call,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        settings, moments = call.settings, moments.clone()
+        mean, rstd = moments
+        factor, term = _affine(rstd, weight, bias)
+        rule = norms.ACTIVATIONS[settings.activation].forward
+        y = passes.apply(rule, x, mean, rstd * factor, term, settings.param, out=x if call.overwrites else None)
+        if call.overwrites:
+            ctx.mark_dirty(x)
+        if not settings.from_batch:
+            ctx.mark_non_differentiable(moments)
+        if not is_compiling():
+            ctx.set_materialize_grads(False)
+        ctx.call, ctx.count = call, count
+        ctx.save_for_backward(y if call.undoes else x, weight, bias, kept, lost, moments)
+        return _torch.as_output(y), moments
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, moments_grad: Tensor | None) -> Any:
+        source, weight, bias, kept, lost, moments = ctx.saved_tensors
+        settings, wanted = ctx.call.settings, ctx.needs_input_grad
+        rules = norms.ACTIVATIONS[settings.activation]
+        if grad is None:
+            grad = torch.zeros_like(source)
+        grad = passes.in_layout_of(source, grad.to_dense() if grad.is_sparse else grad)
+        mean, rstd = moments
+        factor, term = _affine(rstd, weight, bias)
+        scale = rstd * factor
+
+        rule, centre, spread = rules.from_input, mean, rstd
+        if ctx.call.undoes:
+            if lost is not None:  # their results are replaced below, but an inf would reach a double backward
+                factor = factor.index_fill(0, lost, 1)
+                source = source.index_fill(1, lost, 0) if torch.is_grad_enabled() else source
+            rule, centre, spread = rules.from_output, term, factor.reciprocal()
+        operands = grad, source, centre, spread, scale, term, settings.param
+        if lost is not None:
+            rest = grad.index_select(1, lost), kept, *[each[lost] for each in (mean, rstd, scale, term)], settings.param
+
+        weight_grad = bias_grad = x_grad = None
+        paths: Any = None, None
+        if settings.from_batch or wanted[1] or wanted[2]:
+            sums = passes.fold(rule.terms, 2, *operands)
+            if lost is not None:
+                sums = sums.index_copy(1, lost, passes.fold(rules.from_input.terms, 2, *rest))
+            weight_grad = sums[1].to(weight.dtype) if wanted[1] else None
+            bias_grad = sums[0].to(bias.dtype) if wanted[2] else None
+        if settings.from_batch:
+            paths = sums * scale
+            if moments_grad is not None:
+                paths = paths + torch.stack([-moments_grad[0], moments_grad[1] * rstd.square()])
+            if settings.synced:  # even if this rank's input needs no gradient: another's may
+                paths = collectives.all_reduce(paths, settings.group)
+            paths = (paths / ctx.count).unbind()
+        if wanted[0]:
+            x_grad = passes.apply(rule.input_grad, *operands, *paths)
+            if lost is not None:
+                lost_paths = [None if path is None else path[lost] for path in paths]
+                x_grad.index_copy_(1, lost, passes.apply(rules.from_input.input_grad, *rest, *lost_paths))
+        return x_grad, weight_grad, bias_grad, None, None, None, None, None

@@ -1,0 +1,92 @@
+"""Masks at one bit per element."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._host import views
+from .._kernels.elementwise import WORDS, flat
+from .._lanes.values import Value
+from . import gate
+from .layout import Dims, Layout
+
+
+class Bits(NamedTuple):
+    """A packed mask. Its strides count bits."""
+
+    words: Tensor
+    shape: Dims
+    strides: Dims
+
+    def unpack(self) -> Tensor:
+        mask = Layout(self.shape, self.strides, torch.bool, self.words.device).empty()
+        _copy(1, mask.numel(), mask, self.words)
+        return mask
+
+
+def empty_words(count: int, device: torch.device) -> Tensor:
+    return torch.empty((count + 31) >> 5, dtype=WORDS, device=device)
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+def _nonzero(x: Value) -> Value:
+    return x != 0
+
+
+_copy = flat(_same, 1, False, ())
+_test = flat(_nonzero, 1, False, ())
+
+
+def pack(mask: Tensor) -> Bits:
+    """Where a dense tensor is not zero, in the order of its memory."""
+    words = empty_words(mask.numel(), mask.device)
+    (_copy if mask.dtype == torch.bool else _test)(1, mask.numel(), words, mask)
+    return Bits(words, mask.shape, mask.stride())
+
+
+def _kernels_take(tensor: Tensor) -> bool:
+    return not is_compiling() and gate.is_open(views.plain_device(tensor))
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """Packs a mask, in its logical order, into a 1-d uint8 tensor: eight elements to a byte, lowest bit first.
+
+    The bytes are those of `numpy.packbits(mask, bitorder="little")`. Any element that is not zero counts as set.
+
+    >>> accel.pack_bits(torch.tensor([True, False, True]))
+    tensor([5], dtype=torch.uint8)
+    """
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, not {mask!r}")
+    mask = (mask if mask.layout == torch.strided else mask.to_dense()).bool().contiguous()
+    if _kernels_take(mask):
+        return pack(mask).words.view(torch.uint8).resize_((mask.numel() + 7) // 8)
+    padded = torch.nn.functional.pad(mask.flatten().to(torch.uint8), (0, -mask.numel() % 8))
+    return (padded.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1, dtype=torch.uint8)
+
+
+def unpack_bits(packed: Tensor, shape: Sequence[int] | int) -> Tensor:
+    """The bool tensor of `shape` that `pack_bits` packed.
+
+    >>> accel.unpack_bits(torch.tensor([5], dtype=torch.uint8), (3,))
+    tensor([ True, False,  True])
+    """
+    if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
+        raise TypeError(f"packed must be a uint8 tensor, not {getattr(packed, 'dtype', packed)!r}")
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    count = math.prod(shape)
+    if any(size < 0 for size in shape) or packed.numel() != (count + 7) // 8:
+        raise ValueError(f"shape {shape} does not fit the {packed.numel()} bytes of packed")
+    if not _kernels_take(packed):
+        shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
+        return (packed.reshape(-1, 1) >> shifts & 1).flatten()[:count].bool().view(shape)
+    words = empty_words(count, packed.device)  # kernels read whole, aligned words
+    words.view(torch.uint8)[: packed.numel()] = packed.flatten()
+    return Bits(words, (count,), (1,)).unpack().view(shape)

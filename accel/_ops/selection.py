@@ -1,0 +1,186 @@
+"""Selection by a mask, which is kept at one bit per element of its own size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._host import views
+from .._lanes import values
+from . import bits, broadcast, gate, masked, watch
+from .bits import Bits
+from .layout import Layout, order_of, strides_in_order
+
+Choice = Tensor | float
+_NUMBER = torch.empty((), device="meta")  # torch makes one a 0-d tensor, which has a say in the result's strides
+
+
+def _pack(mask: Tensor, like: Layout) -> Bits:
+    """Packs the mask before broadcasting, with its dims in the order of `like`, where kernels can read it in runs."""
+    own_sizes = [1 if stride == 0 else size for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    shape = (*[1] * (len(like.shape) - mask.dim()), *own_sizes)
+    own = mask.as_strided(own_sizes, mask.stride()).view(shape)
+    layout = Layout(shape, strides_in_order(shape, order_of(like.strides)), torch.bool, mask.device)
+    return bits.pack(layout.holding(own))
+
+
+def _keep(ctx: Any, mask: Bits) -> None:
+    ctx.save_for_backward(mask.words)
+    ctx.mask_geometry = mask.shape, mask.strides
+
+
+def _kept(ctx: Any) -> Bits:
+    return Bits(*ctx.saved_tensors, *ctx.mask_geometry)
+
+
+def _unpacked(mask: Bits) -> Tensor:
+    with _torch.outside_transforms():
+        return mask.unpack()
+
+
+class Select(torch.autograd.Function):
+    """Its backward is a selection too."""
+
+    @staticmethod
+    def forward(ctx: Any, other: Choice, chosen: Choice, mask: Bits, layout: Layout, inplace: bool) -> Tensor:
+        output = layout.empty() if not inplace else other
+        assert isinstance(output, Tensor)
+        if inplace:
+            ctx.mark_dirty(output)
+        broadcast.run(values.where, [output], mask, chosen, other)
+        _keep(ctx, mask)
+        ctx.layout = layout
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        mask = _kept(ctx)
+
+        def select(chosen: Choice, other: Choice) -> Tensor:
+            if gate.serves(grad):
+                return Select.apply(other, chosen, mask, ctx.layout, False)
+            return torch.where(_unpacked(mask), chosen, other)
+
+        wanted = ctx.needs_input_grad
+        return select(0.0, grad) if wanted[0] else None, select(grad, 0.0) if wanted[1] else None, None, None, None
+
+
+def _choice(value: Any, dtype: torch.dtype, mask: Tensor) -> Choice | None:
+    """The value as the kernel takes it, or None if it cannot."""
+    if isinstance(value, Tensor):
+        reachable = views.plain_device(value) is not None and not value.is_complex()
+        return value.to(mask.device, dtype) if reachable and (value.device == mask.device or not value.dim()) else None
+    if isinstance(value, float) and value != value:
+        return float(value)
+    floats = masked.as_floats([value], dtype)
+    return None if floats is None else floats[0]
+
+
+def where(condition: Tensor, input: Any = None, other: Any = None, *, out: Tensor | None = None) -> Any:
+    """`input` where `condition` holds, else `other`. Keeps 1 bit per element of `condition`."""
+    if input is None and other is None and out is None:
+        return torch.where(condition)
+    if out is not None:
+        return torch.where(condition, input, other, out=out)
+    like = input if gate.saves(input) else other
+    if gate.saves(like) and gate.serves_mask(condition, like):
+        dtype = torch.result_type(input, other)
+        first, second = (
+            _choice(each, dtype, condition) if dtype.is_floating_point else None for each in (input, other)
+        )
+        if first is not None and second is not None:
+            choices = (each if isinstance(each, Tensor) else _NUMBER for each in (first, second))
+            layout = Layout.of_result(dtype, condition, *choices)
+            return Select.apply(second, first, _pack(condition, layout), layout, False)
+    return torch.where(condition, input, other)
+
+
+def _takes(input: Tensor, mask: Tensor, other: object = None) -> bool:
+    return gate.serves(input) and gate.wants_grad(input, other) and gate.serves_mask(mask, input)
+
+
+def _joint_layout(input: Tensor, mask: Tensor) -> Layout:
+    return Layout.contiguous(Layout.of_result(input.dtype, input, mask).shape, input.dtype, input.device)
+
+
+def _filler(input: Tensor, mask: Tensor, value: Choice) -> Choice | None:
+    if not _takes(input, mask, value) or (isinstance(value, Tensor) and value.dim()):
+        return None
+    return _choice(value, input.dtype, mask)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Choice) -> Tensor:
+    """`value` where `mask` holds, else `input`. Keeps 1 bit per element of `mask`."""
+    filler = _filler(input, mask, value)
+    if filler is None:
+        return torch.masked_fill(input, mask, value)  # type: ignore[arg-type]
+    layout = _joint_layout(input, mask)
+    return Select.apply(input, filler, _pack(mask, layout), layout, False)
+
+
+def masked_fill_(input: Tensor, mask: Tensor, value: Choice) -> Tensor:
+    """`masked_fill` in place."""
+    filler = _filler(input, mask, value)
+    if filler is None or _joint_layout(input, mask).shape != input.shape:
+        return input.masked_fill_(mask, value)  # type: ignore[arg-type]
+    if not (views.dense(input) and _torch.allows_in_place(input, True)) or isinstance(filler, Tensor):
+        return input.copy_(masked_fill(input, mask, value))  # a tensor as the value may be a view of the input
+    layout = Layout.of(input)
+    return watch.overwrite(input, lambda: Select.apply(input, filler, _pack(mask, layout), layout, True))
+
+
+class MaskedSelect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, mask: Tensor) -> Tensor:
+        output = torch.masked_select(input, mask)
+        ctx.layout = _joint_layout(input, mask)
+        _keep(ctx, _pack(mask, ctx.layout))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        zeros = grad.new_zeros(ctx.layout.shape)
+        return zeros.masked_scatter_(_unpacked(_kept(ctx)), grad), None
+
+
+def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The elements where `mask` holds, in one dim. Keeps 1 bit per element of `mask`, and not the input."""
+    if out is None and _takes(input, mask):
+        return MaskedSelect.apply(input, mask)
+    return torch.masked_select(input, mask, out=out)
+
+
+class MaskedScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+        output = torch.masked_scatter(input, mask, source)
+        ctx.layout, ctx.source_shape = Layout.of(output), source.shape
+        _keep(ctx, _pack(mask, ctx.layout))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        mask, wanted = _unpacked(_kept(ctx)), ctx.needs_input_grad
+        from_source = None
+        if wanted[2]:
+            used = grad.reshape(-1).index_select(0, mask.expand(ctx.layout.shape).flatten().nonzero().squeeze(1))
+            unused = used.new_zeros(ctx.source_shape.numel() - used.shape[0])
+            from_source = torch.cat([used, unused]).view(ctx.source_shape)
+        return grad.masked_fill(mask, 0) if wanted[0] else None, None, from_source
+
+
+def _scatters(input: Tensor, mask: Tensor, source: Tensor) -> bool:
+    return _takes(input, mask, source) and gate.serves_all(input, source)
+
+
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Fills the places where `mask` holds from `source`, in order. Keeps 1 bit per element of `mask`."""
+    return (MaskedScatter.apply if _scatters(input, mask, source) else torch.masked_scatter)(input, mask, source)
+
+
+def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`masked_scatter` in place."""
+    if _scatters(input, mask, source) and _joint_layout(input, mask).shape == input.shape:
+        return input.copy_(MaskedScatter.apply(input, mask, source))
+    return input.masked_scatter_(mask, source)

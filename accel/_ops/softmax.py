@@ -1,0 +1,72 @@
+"""The softmax family. It keeps what torch keeps, so a kernel serves only the shapes where it is the faster."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as TF
+from torch import Tensor
+
+from .._host import views
+from .._kernels import softmax as kernels
+from . import gate
+
+# Below this size, the Python around the kernel costs more than the kernel gains.
+_FEWEST_ELEMENTS = 1 << 16
+# One warp takes a row. torch's CUDA kernels do the same up to this width, and use a whole block beyond it.
+_WIDEST_FOR_A_WARP = 1024
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, logarithmic: bool, negated: bool) -> Tensor:
+        output, width = views.result_like(input), input.shape[-1]
+        kernels.softmax(logarithmic, negated)(input.numel() // width, width, output, input)
+        ctx.save_for_backward(output)
+        ctx.kind = logarithmic, negated
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (output,), (logarithmic, negated) = ctx.saved_tensors, ctx.kind
+        if gate.serves_backward(grad, output):
+            output = output.contiguous()
+            result, width = views.empty_like(output), output.shape[-1]
+            kernels.softmax_backward(*ctx.kind)(output.numel() // width, width, result, grad.contiguous(), output)
+            return result, None, None
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        if logarithmic:
+            result = grad - output.exp() * grad.sum(-1, keepdim=True, dtype=output.dtype)
+        else:
+            result = output * (grad - (grad * output).sum(-1, keepdim=True))
+        return -result if negated else result, None, None
+
+
+def _kernel_is_faster(input: Tensor, dim: Any) -> bool:
+    if not isinstance(dim, int) or dim not in (-1, input.dim() - 1) or input.numel() < _FEWEST_ELEMENTS:
+        return False
+    return input.shape[-1] >= 32 and (input.is_cpu or input.shape[-1] <= _WIDEST_FOR_A_WARP)
+
+
+def _softmax(twin: Any, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None) -> Tensor:
+    if gate.serves(input) and _kernel_is_faster(input, dim) and not gate.is_autocasting(input):
+        cast = input if dtype is None else input.to(dtype)
+        if gate.serves(cast):
+            return Softmax.apply(cast.contiguous(), twin is TF.log_softmax, twin is TF.softmin)
+    return twin(input, dim, stacklevel + 2, dtype)
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """exp(x) / sum(exp(x)) along `dim`. Keeps its output."""
+    return _softmax(TF.softmax, input, dim, _stacklevel, dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """softmax(-x). Keeps its output."""
+    return _softmax(TF.softmin, input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """x - log(sum(exp(x))) along `dim`. Keeps its output."""
+    return _softmax(TF.log_softmax, input, dim, _stacklevel, dtype)

@@ -1,0 +1,181 @@
+"""Every private call into torch."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from torch.utils import _device, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL"))
+_transforms_active = _C._are_functorch_transforms_active
+_dispatch_modes = _C._len_torch_dispatch_stack
+_jit_trace = _C._get_tracing_state
+
+bump_versions: Callable[[Any], None] = _C._increment_version
+pytree: Any = _pytree
+memory_format_of: Callable[[Tensor], torch.memory_format] = suggest_memory_format
+outside_compiler: Callable[[Any], Any] = torch._disable_dynamo  # it imports Dynamo at the first call, not before
+outside_transforms: Callable[[], Any] = _C._DisableFuncTorch
+
+
+def is_transforming() -> bool:
+    """Whether a tracer, `torch.func` or forward-mode AD is at work. None of them would see a kernel."""
+    return bool(
+        _transforms_active()
+        or forward_ad._current_level >= 0
+        or _jit_trace()
+        or (_dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which costs 3 µs and serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def node_type(function: type[torch.autograd.Function]) -> Any:
+    """The class of a Function's nodes, which now call its backward without torch's wrapper."""
+    node: Any = function._backward_cls
+    node.apply = function.backward
+    return node
+
+
+def as_output(tensor: Tensor) -> Tensor:
+    """For the result of a Function that Dynamo traces.
+
+    In torch 2.11 it silently gets a zero gradient if an op has returned it unchanged, as `to` and `copy_` do.
+    """
+    return tensor.clone() if torch.compiler.is_dynamo_compiling() else tensor
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def allows_in_place(tensor: Tensor, recorded: bool) -> bool:
+    """Whether autograd accepts a write, `recorded` or not. A Function finds out only after it has written."""
+    if tensor.is_inference():
+        return torch.is_inference_mode_enabled()
+    if not recorded:
+        return True
+    base = tensor._base
+    if base is None:
+        return not (tensor.requires_grad and tensor.is_leaf)
+    ordinary_view = _C._autograd._get_creation_meta(tensor) == _C._autograd.CreationMeta.DEFAULT
+    return ordinary_view and not (tensor.requires_grad and (base.is_leaf or tensor.is_leaf))
+
+
+NormBase = torch.nn.modules.batchnorm._NormBase
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+is_batched_gradient: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether `DataParallel` made this module."""
+    return getattr(module, "_is_replica", False)
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | None]]:
+    """Unlike `named_children`, with every name of a child that has several."""
+    return list(module._modules.items())
+
+
+# What `convert` needs.
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+outside_autocast: Callable[[], Any] = _C._DisableAutocast
+outside_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+DispatchMode: Any = TorchDispatchMode
+NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
+_top_saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+CAN_SWAP_SAVED = _top_saved_hooks is not None and hasattr(_C._autograd.SavedTensor, "data")
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def saving_is_customised() -> bool:
+    """Whether someone else decides how tensors are saved, as checkpointing and `save_on_cpu` do."""
+    return (
+        _top_saved_hooks is None
+        or _top_saved_hooks(False) is not None
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+    )
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered as their thread makes them."""
+    return node._sequence_nr()
+
+
+@functools.cache
+def _slot_names(node_type: type) -> list[tuple[str, str]]:
+    return [(name.removeprefix("_raw_saved_"), name) for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_slots(node: Any) -> Iterator[tuple[str, Any, Tensor]]:
+    """The name, slot and tensor of all that a node keeps without hooks. A slot has `register_hooks`."""
+    for name, attribute in _slot_names(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, attribute)
+        for slot in found if isinstance(found, tuple) else (found,):
+            if slot is not None and slot.unpack_hook is None and (tensor := slot.data) is not None:
+                yield name, slot, tensor
+
+
+def saved(node: Any, name: str) -> Any:
+    return getattr(node, "_saved_" + name, None)
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op declares that it writes."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def is_default_device_mode(mode: object) -> bool:
+    """Whether this is the mode of `torch.set_default_device`, which insists on the bottom of the stack."""
+    return isinstance(mode, _device.DeviceContext) and _device.CURRENT_DEVICE is not None
+
+
+def remove_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """Under any key: `fuse_modules`, for one, registers the hooks of a module anew on its replacement."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, each in hooks.items() if each is hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def add_hooks(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> None:
+    """Puts `hook` first before the module's forward and last after it, even if that raises.
+
+    Under our own key: torch numbers hooks from 0 in each process, so a new one could replace an unpickled one.
+    """
+    module._forward_pre_hooks[key] = module._forward_hooks[key] = hook
+    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks_always_called[key] = True
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dict, which also has the buffers that are None."""
+    return module._buffers
