@@ -1,0 +1,1 @@
+"""convert, set_replace_torch and the memory report."""

@@ -1,0 +1,107 @@
+"""Measures what one forward pass leaves for backward, by watching which storages outlive it."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from . import scope
+from .calls import tensors_in
+from .ledger import FEWEST_ELEMENTS, Entry
+from .mode import why_aside
+from .rehearsal import unchanged
+
+
+class Held(NamedTuple):
+    module: str  # the one that made it
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    reason: str
+
+
+class _Allocations(_torch.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules = [""]
+        self.made: weakref.WeakKeyDictionary[Any, Held] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.outside_torch_function():
+            result = func(*args, **(kwargs or {}))
+            given = [storage for _, storage in _storages((args, kwargs))]
+            for tensor, storage in _storages(result):
+                if storage not in self.made and not any(storage is other for other in given):
+                    op = func.overloadpacket.__name__
+                    self.made[storage] = Held(self.modules[-1], tuple(tensor.shape), tensor.dtype, storage.nbytes(), op)
+        return result
+
+
+def _storages(value: Any) -> Iterator[tuple[Tensor, Any]]:
+    return ((tensor, tensor.untyped_storage()) for tensor in tensors_in(value) if tensor.layout == torch.strided)
+
+
+def _nodes_of(output: Any) -> list[Any]:
+    """Holding these keeps the graph alive, and not the output."""
+    leaves = _torch.pytree.tree_leaves(output)
+    fields = [vars(leaf) for leaf in leaves if dataclasses.is_dataclass(leaf) and hasattr(leaf, "__dict__")]
+    found = [tensor.grad_fn for tensor in tensors_in([leaves, fields])]
+    return found if any(found) else [output]
+
+
+def _reason(held: Held, entry: Entry | None) -> str:
+    if held.dtype == torch.int32 and held.reason in ("empty", "new_empty"):
+        return "packed bits"
+    if entry is None or entry.keeper is None:
+        small = torch.Size(held.shape).numel() < FEWEST_ELEMENTS
+        return f"made by {held.reason}; " + (
+            "too small to be worth rebuilding" if small else "kept out of accel's sight"
+        )
+    cause = entry.refusal or ("it must be exact there" if entry.recipe else "accel does not repeat that op")
+    return f"made by {held.reason}, needed by {entry.keeper}; {cause}"
+
+
+def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> tuple[list[Held], dict[str, str]]:
+    """What stays, and for each module where accel stepped aside, why."""
+    allocations, own = _Allocations(), scope.current.scope
+    asides: dict[str, str] = {}
+
+    def enter(name: str) -> None:
+        allocations.modules.append(name)
+        if (reason := why_aside()) and not any(map(asides.__contains__, allocations.modules)):
+            asides[name] = reason
+
+    def leave(*_: Any) -> None:
+        allocations.modules.pop()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(unchanged(model))
+        stack.enter_context(torch.enable_grad())
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: enter(name)))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        # The model may overwrite its inputs, and the other pass needs them too.
+        args, kwargs = _torch.pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
+        stack.callback(own.update)
+        stack.callback(setattr, own, "forced", own.forced)
+        torch.clear_autocast_cache()  # or the second pass would not pay for the casts that the first has made
+        own.forced = slim
+        own.update()
+        with allocations:
+            graph = _nodes_of(model(*args, **kwargs))
+        entries = {} if own.mode is None else dict(own.mode.ledger.entries)
+        reasons = weakref.WeakKeyDictionary(
+            {each: _reason(held, entries.get(each)) for each, held in allocations.made.items()}
+        )
+        del entries
+        own.forced = False
+        own.update()  # its recipes may hold tensors that no node does
+        held = [held._replace(reason=reasons[storage]) for storage, held in allocations.made.items()]
+        del graph
+    return held, asides

@@ -1,0 +1,40 @@
+"""Converting a model, and undoing it."""
+
+from typing import TypeVar
+
+import torch
+
+from .. import _torch
+from .._entry import forward_hook
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_HOOK_KEY = -0xACCE1  # pickles hold it too
+
+
+def _set_hooks(model: Model, wanted: bool) -> Model:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
+    # On every module, so that parts which are called alone, or again by checkpointing, are converted too.
+    for module in model.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            _torch.remove_hooks(module, forward_hook)
+            if wanted:
+                _torch.add_hooks(module, _HOOK_KEY, forward_hook)
+    return model
+
+
+def convert(model: Model) -> Model:
+    """Makes a model keep less for backward, in place, and returns it.
+
+    From the same seed it gives the same outputs and gradients, to rounding. Its classes and its `state_dict` do not
+    change, copies and pickles of it stay converted, and converting twice does no harm.
+
+    >>> model = accel.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()))
+    """
+    return _set_hooks(model, True)
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, in place, and returns the model."""
+    return _set_hooks(model, False)
