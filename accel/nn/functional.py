@@ -1,0 +1,59 @@
+"""A drop-in for `torch.nn.functional` whose ops keep less for backward. Names that are not ours are torch's."""
+
+from typing import Any as _Any
+
+import torch.nn.functional as _torch_functional
+
+from .._convert.replace import set_replace_torch
+from .._ops.activations import abs as abs
+from .._ops.activations import (
+    abs_,
+    dropout,
+    hardshrink,
+    hardsigmoid,
+    hardtanh,
+    hardtanh_,
+    leaky_relu,
+    leaky_relu_,
+    relu,
+    relu6,
+    relu_,
+    rrelu,
+    rrelu_,
+    softshrink,
+    threshold,
+    threshold_,
+)
+from .._ops.bounds import clamp, clamp_, clamp_max, clamp_max_, clamp_min, clamp_min_, clip, clip_, maximum, minimum
+from .._ops.bounds import max as max
+from .._ops.bounds import min as min
+from .._ops.pooling import max_pool1d, max_pool2d, max_pool3d
+from .._ops.scans import associative_scan, scan
+from .._ops.selection import masked_fill, masked_fill_, masked_scatter, masked_scatter_, masked_select, where
+from .._ops.smooth import linear, softplus, swiglu
+from .._ops.soft_sort import soft_rank, soft_sort
+from .._ops.softmax import log_softmax, softmax, softmin
+
+# Without abs, max and min, so that a star import leaves the builtins alone.
+__all__ = [
+    "abs_", "associative_scan", "clamp", "clamp_", "clamp_max", "clamp_max_", "clamp_min", "clamp_min_", "clip",
+    "clip_", "dropout", "hardshrink", "hardsigmoid", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "linear",
+    "log_softmax", "masked_fill", "masked_fill_", "masked_scatter", "masked_scatter_", "masked_select", "max_pool1d",
+    "max_pool2d", "max_pool3d", "maximum", "minimum", "relu", "relu6", "relu_", "rrelu", "rrelu_", "scan",
+    "set_replace_torch", "soft_rank", "soft_sort", "softmax", "softmin", "softplus", "softshrink", "swiglu",
+    "threshold", "threshold_", "where",
+]  # fmt: skip
+
+for _name in (*__all__, "abs", "max", "min"):
+    globals()[_name].__module__ = __name__  # what pickles name
+
+for _name, _value in vars(_torch_functional).items():
+    if not _name.startswith("_") and _name not in globals() and callable(_value) and _name.islower():
+        globals()[_name] = _value
+        __all__.append(_name)
+
+
+def __getattr__(name: str) -> _Any:
+    if name.startswith("__") or not hasattr(_torch_functional, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_torch_functional, name)
