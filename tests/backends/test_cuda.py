@@ -1,0 +1,89 @@
+"""The CUDA compiler, launcher and first-use check. The emulator inspects the cubin of each kernel that it runs."""
+
+import re
+
+import pytest
+import torch
+
+import accel
+from accel._host.launch import backends
+from accel._lanes.kernel import Plan
+from accel._ops import gate, masked
+from accel._rules import masked as rules
+
+from .. import emulator
+from ..support import FLOATS, kernels_run
+
+pytestmark = pytest.mark.emulator
+F = accel.nn.functional
+
+
+def relu_plan(dtype):
+    x = torch.ones(1, dtype=dtype)
+    return Plan.of(masked.launcher(rules.relu.forward, 2, False).kernel, (x, x.int(), x), cuda=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_wide_access_and_warp_level_packing(dtype):
+    from accel.cuda import _compiler
+
+    ptx = _compiler.compile_ptx(relu_plan(dtype), (8, 0))
+    assert set(re.findall(r"(ld|st)\.global\.(?:v4\..32|v2\..64)", ptx)) == {"ld", "st"}
+    assert "shfl.sync.bfly" in ptx and ".local" not in ptx
+    name, cubin = _compiler.compile_image(relu_plan(dtype), (9, 0))
+    assert cubin.startswith(b"\x7fELF") and b".text." + name.encode() + b"\0" in cubin
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
+def test_bfloat16_is_rounded_only_where_needed_and_natively_where_possible(capability):
+    from accel.cuda import _compiler
+
+    x = torch.ones(1, dtype=torch.bfloat16)
+    leaky = Plan.of(masked.launcher(rules.leaky_relu.forward, 2, False).kernel, (x, x.int(), x, 0.1), cuda=True)
+    for plan, rounds in ((leaky, True), (relu_plan(x.dtype), False)):
+        ptx = _compiler.compile_ptx(plan, capability)
+        assert ("cvt.rn.bf16" in ptx, "32767" in ptx) == (
+            rounds and capability >= (8, 0),
+            rounds and capability < (8, 0),
+        )
+        assert _compiler.assemble(ptx, capability)[0].startswith(b"\x7fELF")
+
+
+def test_launches_go_through_the_driver():
+    with emulator.emulating():
+        before = emulator.launches()
+        F.relu(torch.randn(9, requires_grad=True)).sum().backward()
+        assert emulator.launches() == before + 2
+
+
+def test_graph_capture_gets_torchs_random_ops_and_tables():
+    x = torch.ones(99, requires_grad=True)
+    with emulator.emulating() as backend, pytest.MonkeyPatch.context() as patch, kernels_run(0, 0):
+        patch.setattr(backend, "capturing", True)
+        accel.add_n([F.dropout(x, 1), x]).sum().backward()
+        accel.optim.FusedSGD([x], lr=0.5, momentum=0.9).step()
+    assert x.unique().tolist() == [0.5]
+
+
+class Miscompiling(emulator.EmulatedBackend):
+    def load(self, kernel, arguments):
+        if kernel.statics[:1] == (rules.gated,):
+            kernel = masked.launcher(lambda grad, passes: grad, 1, False).kernel
+        return super().load(kernel, arguments)
+
+
+def missing_extra():
+    raise ImportError("No module named 'cuda'")
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"), [(Miscompiling, "mask kernel gave a wrong"), (missing_extra, "Install the extra")]
+)
+def test_a_device_that_fails_its_check_gets_torchs_ops_and_one_warning(backend, cause, recwarn):
+    x = torch.tensor([-1.0, 2], requires_grad=True)
+    with emulator.emulating():
+        gate.admit(gate.CPU, torch.device("cpu"), backend)
+        with kernels_run(0, 0):
+            F.relu(F.relu(x)).sum().backward()
+    assert x.grad.tolist() == [0, 1] and backends[gate.CPU].on_host
+    assert [cause in str(warning.message) for warning in recwarn if "accel" in str(warning.message)] == [True]

@@ -1,0 +1,398 @@
+"""A converted model follows the plain one, whatever is done with it."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as TF
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import accel
+from accel._convert import dropout
+from accel._ops import broadcast, gate
+
+from ..support import kernels_run
+from .support import Lambda, assert_follows, image_model, images, loss_of, residual, shaken, share, train_step
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("training", [True, False])
+def test_residual_block_with_in_place_ops(device, layout, training):
+    model = image_model(residual).to(device, memory_format=layout).train(training)
+    with kernels_run(4):
+        assert_follows(model, images(device=device).contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
+def test_the_cpus_batch_norm_kernel_gives_torchs_output(options):
+    plain, x = shaken(nn.BatchNorm2d(70, **options)), torch.randn(3, 70, 9, 11) * 3 + torch.randn(70, 1, 1) * 5
+    with kernels_run(2):
+        assert_follows(plain, x, rtol=2e-6, atol=1e-7)
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):  # where torch uses fused multiply-adds too
+        assert torch.equal(accel.convert(copy.deepcopy(plain))(x), plain(x))
+
+
+BETWEEN_LAYERS = {
+    "layer_norm": lambda m, h: TF.layer_norm(h, (12,), m.weight, m.bias),
+    "layer_norm_of_planes": lambda m, h: TF.layer_norm(h, (13, 12)),
+    "group_norm": lambda m, h: TF.group_norm(h, 2, m.bn.weight, m.bn.bias),
+    "rms_norm": lambda m, h: TF.rms_norm(h, (12,), m.weight),
+    "gelu": lambda m, h: TF.gelu(h, approximate="tanh"),
+    "silu": lambda m, h: TF.silu(h),
+    "silu_in_place": lambda m, h: TF.silu(h, inplace=True),
+    "norm_and_silu_in_place": lambda m, h: TF.silu(m.bn(h), inplace=True),
+    "instance_norm": lambda m, h: TF.instance_norm(h),
+    "instance_norm_and_leaky_relu": lambda m, h: TF.leaky_relu_(
+        TF.instance_norm(h, None, None, m.bn.weight, m.bn.bias)
+    ),
+    "norm_and_hardswish": lambda m, h: TF.hardswish(m.bn(h)),
+    "norm_and_relu6": lambda m, h: TF.relu6(m.bn(h) * 4),
+    "norm_and_dropout_in_place": lambda m, h: TF.dropout(m.bn(h), 0.3, inplace=True),
+    "norm_and_views": lambda m, h: m.bn(h).flatten(2).relu_().view(h.shape),
+    "gated_product": lambda m, h: TF.silu(h) * h,
+    "squeeze_and_excite": lambda m, h: h * h.mean((2, 3), keepdim=True).sigmoid(),
+    "casts": lambda m, h: m.bn(h).float().double(),
+    "accels_own_relu": lambda m, h: accel.nn.functional.relu_(m.bn(h)),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_LAYERS)
+def test_rebuilt_ops_are_right_and_are_not_kept(name, device):
+    model = image_model(lambda m, x: m.last(BETWEEN_LAYERS[name](m, m.first(x))))
+    model.weight, model.bias = (nn.Parameter(torch.randn(12, dtype=torch.float64)) for _ in range(2))
+    x = images(device=device)
+    assert_follows(model.to(device), x)
+    assert accel.memory_report(model, (x,)).accel_bytes < 1.25 * x.nbytes
+    assert share(model, x) < 0.62
+
+
+def edit_through_data(m, h):
+    h.data = h.data.sign()
+
+
+def edit_behind_the_version_counter(m, h):
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(h):
+        h.sign_()
+
+
+def edit_through_numpy(m, h):
+    h.detach().numpy()[:2] *= 3
+
+
+def edit_without_grad(m, h):
+    with torch.no_grad():
+        h[1].clamp_(-0.1, 0.1)
+
+
+def edit_by_index(m, h):
+    h[:, 0] = 5
+
+
+def edit_with_out(m, h):
+    torch.mul(h.detach(), 2, out=h.detach())
+
+
+EDITS = [
+    edit_through_data, edit_through_numpy, edit_without_grad, edit_by_index, edit_with_out,
+    lambda m, h: h.data.mul_(2),
+    lambda m, h: h[:, :4].relu_(),
+    lambda m, h: h.view(-1).mul_(h.new_tensor(3)),
+    lambda m, h: h.detach().unsafe_chunk(2)[0].zero_(),
+    lambda m, h: torch.from_dlpack(h.detach()).add_(1),
+    lambda m, h: h.detach().untyped_storage().fill_(0),
+    edit_behind_the_version_counter,
+    lambda m, h: torch.ops.aten.mul_(h.detach(), 2),
+    lambda m, h: torch._foreach_mul_([h.detach()], 2),
+    lambda m, h: accel.nn.functional.masked_fill_(h, h > 1, 0.0),
+    lambda m, h: TF.dropout(h.flatten(1), 0.5, inplace=True),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("edit", EDITS, ids=range(len(EDITS)))
+def test_edits_of_a_rebuildable_tensor(edit):
+    def forward(m, x):
+        h = m.bn(m.first(x))
+        edit(m, h)
+        return m.last(h)
+
+    assert_follows(image_model(forward), images())
+
+
+@pytest.mark.parametrize("activation", [TF.relu, TF.relu_, TF.leaky_relu, TF.leaky_relu_, TF.hardtanh, torch.abs])
+@pytest.mark.parametrize("side", [0, 1])
+def test_straight_through_edits_around_a_mask(activation, side):
+    def forward(m, x):
+        before = m.bn(m.first(x))
+        after = activation(before)
+        (before, after)[side].data.sub_(0.3).round_()
+        return m.last(after)
+
+    assert_follows(image_model(forward), images())
+
+
+@pytest.mark.parametrize("target", ["source", "saved"])
+@pytest.mark.parametrize("edit", [edit_through_data, edit_through_numpy])
+def test_unversioned_edits_after_a_layer_saved_the_recipe(target, edit):
+    def forward(m, x):
+        source = m.first(x)
+        saved = m.bn(source)
+        out = m.last(saved)
+        edit(m, {"source": source, "saved": saved}[target])
+        return out
+
+    assert_follows(image_model(forward), images())
+
+
+def test_an_alias_taken_early_may_be_written_late():
+    def forward(m, x):
+        h = m.bn(m.first(x))
+        array = h.detach().numpy()
+        h.relu_()
+        array += 1
+        return m.last(h)
+
+    assert_follows(image_model(forward), images())
+
+
+def test_overwriting_what_a_layer_saved_raises_as_in_torch():
+    def forward(m, x):
+        h = m.bn(m.first(x))
+        return m.last(h) + h.add_(1)
+
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        train_step(accel.convert(image_model(forward)), images())
+
+
+def test_overwriting_what_a_recipe_reads_raises():
+    model, x = accel.convert(image_model(lambda m, x: m.last(m.bn(x)))), images()
+    loss = loss_of(model(x))
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        torch.autograd.grad(loss, model.last.weight)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_weights_and_statistics_changed_before_backward(training):
+    def use(model, x):
+        loss = loss_of(model(x))
+        for tensor in (model.bn.weight, model.bn.bias, model.bn.running_mean, model.bn.running_var):
+            tensor.data.mul_(1.5)
+        loss.backward()
+
+    assert_follows(image_model(residual).train(training), images(), use)
+
+
+def test_ops_that_compare_what_they_saved_get_the_exact_tensor():
+    model = image_model(lambda m, x: m.bn(m.first(x)).amax((2, 3)) + m.bn2(m.conv(x)).max(), torch.float32)
+    assert_follows(model, images(torch.float32))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("part", ["module", "function"])
+def test_checkpointing_with_dropout_inside(reentrant, part):
+    def forward(m, x):
+        h = m.bn(m.first(x)).relu()
+        inner = m.inner if part == "module" else lambda h: m.conv(TF.dropout(m.bn2(h).relu(), 0.4))
+        return m.last(checkpoint(inner, h, use_reentrant=reentrant))
+
+    model = image_model(forward)
+    model.inner = image_model(residual)
+    assert_follows(model, images())
+
+
+def test_autocast_follows_and_still_saves(device):
+    def forward(m, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return (x + m.down(TF.gelu(m.up(m.norm(x))))).float()
+
+    model = shaken(Lambda(forward, norm=nn.LayerNorm(64), up=nn.Linear(64, 128), down=nn.Linear(128, 64))).to(device)
+    model = nn.Sequential(nn.Linear(64, 64, device=device), model)
+    x = torch.randn(16, 64, 64, device=device)
+    assert_follows(model, x, rtol=2**-7, atol=1e-5)
+    assert share(model, x) < 0.65
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_models(dtype, device):
+    model = image_model(residual, dtype).to(device)
+    assert_follows(model, images(dtype, device), rtol=torch.finfo(dtype).eps, atol=torch.finfo(dtype).eps / 8)
+
+
+class LoRA(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Conv2d(8, 2, 1).double(), nn.Conv2d(2, 8, 1).double()
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+@pytest.mark.parametrize("added", ["before", "after"])
+def test_lora(added):
+    model = image_model(residual)
+    converted = copy.deepcopy(model)
+    model.conv = LoRA(model.conv)
+    if added == "after":
+        accel.convert(converted)
+    converted.conv = copy.deepcopy(model.conv)
+    with kernels_run():
+        assert_follows(model, images(), converted=converted if added == "after" else accel.convert(converted))
+
+
+def gradient_penalty(model, x):
+    (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    grad.square().sum().backward()
+
+
+def retained_graph(model, x):
+    loss = loss_of(model(x))
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def two_forwards(model, x):
+    (loss_of(model(x)) + loss_of(model(x * 2))).backward()
+
+
+def saved_on_cpu(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        loss = loss_of(model(x))
+    loss.backward()
+
+
+def batched_gradients(model, x):
+    y = model(x)
+    return torch.autograd.grad(y, [x, model.last.bias], torch.randn(2, *y.shape, dtype=y.dtype), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("use", [gradient_penalty, retained_graph, two_forwards, saved_on_cpu, batched_gradients])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_ways_of_calling_backward(use, frozen):
+    model = image_model(residual).train(not frozen)
+    for layer in (model.conv, model.bn, model.bn2):
+        layer.weight.requires_grad_(not frozen)
+    assert_follows(model, images(), use)
+
+
+def test_double_backward_reaches_the_parameters_that_it_does_in_torch():
+    assert_follows(image_model(lambda m, x: m.last(m.first(x).relu())), images(), gradient_penalty)
+
+
+def test_torch_func():
+    def use(model, x):
+        def loss(parameters):
+            return loss_of(torch.func.functional_call(model, parameters, (x.detach(),)))
+
+        return torch.func.grad(loss)(dict(model.named_parameters())), torch.func.jvp(model, (x,), (x,))
+
+    assert_follows(image_model(residual).eval(), images(), use)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_torch_compile(whole):
+    def use(model, x):
+        torch.compiler.reset()
+        (model if whole else model.inner).compile(fullgraph=True, backend="aot_eager")
+        return train_step(model, x)
+
+    model = image_model(lambda m, x: m.last(m.bn2(m.inner(m.bn(m.first(x)).relu()))))
+    model.inner = image_model(residual)
+    assert_follows(model, images(), use)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    model, x = image_model(residual).eval(), images()
+    program = torch.export.export(accel.convert(copy.deepcopy(model)), (x,), strict=strict)
+    assert_close(program.module()(x * 2), model(x * 2))
+
+
+def test_dropout_that_saves_a_bool_mask_as_on_cuda(device):
+    x = torch.randn(99, 77, device=device, requires_grad=True)
+    assert gate.serves(x)
+    y, step = dropout.run(lambda: torch.native_dropout(x, 0.3, True)[0], x, 0.3)
+    with kernels_run():
+        y.sum().backward()
+    assert_close(x.grad, (y != 0) / 0.7)
+    broadcast.run(step.function, [rebuilt := torch.empty_like(y)], *step.operands)
+    assert_close(rebuilt, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[None, :, None]])
+@pytest.mark.parametrize("draws_as_torch", [True, False])
+def test_dropout_is_torchs_bit_for_bit(dtype, view, draws_as_torch, monkeypatch):
+    assert dropout._draws_as_torch(dtype)
+    monkeypatch.setattr(dropout, "_draws_as_torch", lambda _: draws_as_torch)
+    model, x = Lambda(lambda m, x: TF.dropout(view(x), 0.3)), torch.randn(131, 77, dtype=dtype)
+    x[3] = torch.inf
+
+    def use(model, x):
+        y = model(x)
+        y.backward(torch.randn_like(y))
+        return y.nan_to_num(5), y.stride()
+
+    with kernels_run(2):
+        assert_follows(model, x, use, rtol=0, atol=0)
+
+
+def test_a_quantiser_after_an_in_place_relu_on_a_view():
+    def forward(m, x):
+        h = m.up(x).relu_()  # for three dims, a linear layer returns a view
+        h.data.round_()
+        return h
+
+    assert_follows(Lambda(forward, up=nn.Linear(64, 64).double()), torch.randn(8, 9, 64).double())
+
+
+def test_the_input_of_a_masked_op_may_be_given_other_data():
+    def forward(m, x):
+        y = TF.hardtanh(h := m.first(x))
+        h.data = h.data.sign() * h.data.square() * 2
+        return y
+
+    assert_follows(image_model(forward), images())
+
+
+def test_logging_in_inference_mode():
+    def forward(m, x):
+        y = m.last(TF.silu(h := m.first(x)))
+        with torch.inference_mode():
+            h.data.abs().max()
+        return y
+
+    assert_follows(image_model(forward), images())
+
+
+def test_attention_layers(device):
+    layer = nn.TransformerEncoderLayer(32, 4, 128, dropout=0.2, batch_first=True, activation="gelu")
+    model, x = shaken(layer.double()).to(device), torch.randn(4, 40, 32, dtype=torch.float64, device=device)
+    assert_follows(model, x)
+    assert share(model, x) < 0.75
+
+
+def test_tensor_methods_with_their_own_argument_order():
+    def forward(m, x):
+        h = m.first(x)
+        parts = h.where(h > 0, x), h.softmax(0, torch.float64), torch.max(h, x), h.max(1, True)[0], abs(h)
+        return sum(parts) + torch.clamp(input=h, max=1) + torch.max_pool2d(h, 3, 1, 1) + h.masked_fill(x > 1, 2)
+
+    assert_follows(image_model(forward), images())
+
+
+def pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_copies_stay_converted(duplicate):
+    model = image_model(residual)
+    with kernels_run():
+        assert_follows(model, images(), converted=duplicate(accel.convert(copy.deepcopy(model))))

@@ -1,0 +1,49 @@
+"""A rebuilt tensor is right to rounding. These are the places where rounding could grow into a wrong gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as TF
+from torch import nn
+
+import accel
+
+from .support import Lambda, assert_follows, shaken, share
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(64),
+    "group": lambda: nn.GroupNorm(2, 8),
+    "batch": lambda: nn.BatchNorm1d(8),
+    "instance": lambda: nn.InstanceNorm1d(8, affine=True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("norm", NORMS)
+def test_norms_with_half_type_weights_are_rebuilt_exactly(norm, dtype):
+    model = shaken(Lambda(lambda m, x: m.last(m.norm(x + 0)), norm=NORMS[norm](), last=nn.Linear(64, 64))).to(dtype)
+    for mean in (0, 50):  # the first passes any check that is made once
+        x = (torch.randn(16, 8, 64) + mean).to(dtype)
+        assert_follows(model, x, lambda model, x: model(x).sum().backward(), rtol=0, atol=0)
+        model.zero_grad()
+    assert share(model, x.requires_grad_()) < 0.65
+
+
+@pytest.mark.parametrize("steep", [lambda h: h.pow(0.5), lambda h: h**-1, lambda h: h.new_ones(1) / h, lambda h: h**h])
+def test_roots_and_quotients_keep_their_operand(steep):
+    model = Lambda(lambda m, x: steep(TF.layer_norm(x, (64,)).relu()).sum())
+    x = torch.randn(128, 64, requires_grad=True)
+    assert accel.memory_report(model, x).accel_bytes >= x.nbytes
+
+
+def test_a_square_takes_a_rebuilt_operand():
+    model, x = Lambda(lambda m, x: TF.layer_norm(x, (64,)).pow(2).sum()), torch.randn(128, 64, requires_grad=True)
+    assert accel.memory_report(model, x).accel_bytes < 0.1 * x.nbytes
+
+
+@pytest.mark.parametrize("wrap", [float, torch.tensor])
+def test_numbers_are_rounded_to_a_half_type_where_torch_rounds_them(wrap):
+    def forward(m, x):
+        return m.last((wrap(1.003) * x.sigmoid() + wrap(100.3)).sub(wrap(100.1)) * wrap(1.003) / wrap(0.997))
+
+    model = Lambda(forward, last=nn.Linear(64, 64)).bfloat16()
+    assert_follows(model, torch.randn(128, 64).bfloat16(), rtol=0, atol=0)

@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+import pytest
+
+from ..support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("group", "fewest"), [pytest.param("ops", 5000, marks=pytest.mark.slow), ("modules", 100), ("optimizer", 20)]
+)
+def test_torchs_own_samples(group, fewest):
+    command = [sys.executable, "-m", "tests.external.torch_samples", group]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout.split()[0]) >= fewest

@@ -1,0 +1,48 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+from accel._host.launch import launch_count
+
+ROOT = Path(__file__).parent.parent
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+@contextlib.contextmanager
+def kernels_run(at_least=1, at_most=None):
+    """Fails if the block was served by torch's ops."""
+    before = launch_count()
+    yield
+    launched = launch_count() - before
+    assert launched >= at_least, f"only {launched} kernels ran"
+    assert at_most is None or launched <= at_most, f"{launched} kernels ran"
+
+
+def saved_bytes(run):
+    """The bytes of the distinct storages that autograd keeps during `run`."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def run_python(code, timeout=240, **environment):
+    """Runs code in a fresh process, and returns it once it has succeeded."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=timeout, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
