@@ -1,0 +1,1 @@
+"""accel beside its peers. Run `python -m benchmarks --help`."""

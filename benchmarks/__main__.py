@@ -1,0 +1,38 @@
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from . import models, ops
+
+GROUPS = "ops", "models", "collectives"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
+    parser.add_argument("group", nargs="?", choices=GROUPS, help="all of them by default")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", default="", help="the rows whose name has this in it")
+    parser.add_argument("--compile", action="store_true", help="show torch.compile beside the models")
+    parser.add_argument("--rounds", type=int, default=12, help="of each model")
+    args = parser.parse_args()
+    if args.group in (None, "ops"):
+        ops.run(args.device, args.only)
+        if args.device.type == "cpu" and not args.only:
+            print(
+                "\naccel asks for huge pages under large outputs. With THP_MEM_ALLOC_ENABLE=1, torch does too:",
+                flush=True,
+            )
+            command = [sys.executable, "-m", "benchmarks", "ops", "--device", "cpu", "--only", "relu 32M"]
+            subprocess.run(command, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}, check=True)
+    if args.group in (None, "models"):
+        models.run(args.device, args.only, args.compile, args.rounds)
+    if args.group in (None, "collectives"):
+        subprocess.run([sys.executable, Path(__file__).with_name("collectives.py")], check=True)
+
+
+if __name__ == "__main__":
+    main()
