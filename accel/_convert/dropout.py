@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._host import views
-from .._ops import bits, masked
+from .._ops import bits, draws, masked
 from .._ops.layout import Layout
 from .._rules import arithmetic
 from .._rules import masked as rules
@@ -24,30 +24,15 @@ def _noise_value(p: float, dtype: torch.dtype) -> float:
     return torch.ones(1, dtype=dtype, device="cpu").div_(1 - p).item()
 
 
-def _draw(like: Tensor, p: float) -> Tensor:
-    return torch.empty_like(like).bernoulli_(1 - p)
-
-
-@functools.cache
-def _draws_as_torch(dtype: torch.dtype) -> bool:
-    """Whether `_draw` gives the mask of torch's dropout on the CPU. It always has, but that is not promised."""
-    ones = torch.ones(9, 11, dtype=dtype, device="cpu").t()
-
-    def outcome(drop: Callable[[Tensor, float], Tensor]) -> tuple[Tensor, Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            return drop(ones, 0.4) != 0, torch.get_rng_state()
-
-    return all(map(torch.equal, outcome(_draw), outcome(torch.nn.functional.dropout)))
-
-
 def can_fuse(input: Tensor) -> bool:
-    return input.is_cpu and views.dense(input) and _draws_as_torch(input.dtype)
+    return input.is_cpu and views.dense(input) and draws.way_for(input) is not None
 
 
 def run_fused(input: Tensor, p: float) -> tuple[Tensor, Step]:
-    """torch draws; one kernel does the rest, which on the CPU would be three passes."""
+    """The draw and one kernel, where torch makes three passes on the CPU."""
     scale, layout = _noise_value(p, input.dtype), Layout.of_result(input.dtype, input)
-    result = masked.apply(rules.dropout_by_draws, (input, _draw(input, p)), (scale,), False, layout)
+    drawn = draws.way_for(input)(input, 1 - p)  # type: ignore[misc]
+    result = masked.apply(rules.dropout_by_draws, (input, drawn), (scale,), False, layout)
     (words,) = result.grad_fn.saved_tensors  # type: ignore[union-attr]
     return result, Step(arithmetic.dropped, (input, bits.Bits(words, layout.shape, layout.strides), scale))
 

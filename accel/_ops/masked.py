@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from .._host import views
 from .._host.launch import Launcher
-from .._kernels.elementwise import flat
+from .._kernels.elementwise import WORDS, flat
 from .._rules.masked import Masked
 from . import gate, seeds, watch
 from .layout import Layout
@@ -46,7 +46,10 @@ def narrowed(number: float, dtype: torch.dtype) -> float:
 def apply(
     rule: Masked, operands: tuple[Tensor, ...], scalars: tuple[Any, ...], inplace: bool, layout: Layout | None = None
 ) -> Tensor:
-    """The operands have passed the gate and share a dtype. Several cannot be `inplace`, and need their `layout`."""
+    """The operands have passed the gate. Several cannot be `inplace`, and need their `layout`.
+
+    They share a dtype, or are packed bits in the order of that layout.
+    """
     first = operands[0]
     if inplace and not (
         views.dense(first) and _torch.allows_in_place(first, first.requires_grad and torch.is_grad_enabled())
@@ -76,7 +79,7 @@ def launcher(function: Callable[..., Any], outputs: int, random: bool, single: t
 
 
 def _spread(operands: tuple[Tensor, ...], layout: Layout) -> tuple[Tensor, ...]:
-    return tuple(operand if operand.numel() == 1 else layout.holding(operand) for operand in operands)
+    return tuple(each if each.numel() == 1 or each.dtype == WORDS else layout.holding(each) for each in operands)
 
 
 class MaskedOp(torch.autograd.Function):

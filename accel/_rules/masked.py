@@ -67,9 +67,8 @@ def dropout(x: Value, p: Value, scale: Value, uniform: Value) -> tuple[Value]:
 
 
 @masked(dropped, linked=False, continuous=False)
-def dropout_by_draws(x: Value, drawn: Value, scale: Value) -> tuple[Value, Value]:
-    """`drawn` is 1 where x is kept, and 0 elsewhere."""
-    return dropped(x, drawn != 0, scale), drawn != 0
+def dropout_by_draws(x: Value, kept: Value, scale: Value) -> tuple[Value, Value]:
+    return dropped(x, kept, scale), kept
 
 
 def _clamped(x: Value, low: Value, high: Value) -> Value:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel._convert import dropout
-from accel._ops import broadcast, gate
+from accel._ops import broadcast, draws, gate
 
 from ..support import kernels_run
 from .support import Lambda, assert_follows, image_model, images, loss_of, residual, shaken, share, train_step
@@ -325,10 +325,10 @@ def test_dropout_that_saves_a_bool_mask_as_on_cuda(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[None, :, None]])
-@pytest.mark.parametrize("draws_as_torch", [True, False])
-def test_dropout_is_torchs_bit_for_bit(dtype, view, draws_as_torch, monkeypatch):
-    assert dropout._draws_as_torch(dtype)
-    monkeypatch.setattr(dropout, "_draws_as_torch", lambda _: draws_as_torch)
+@pytest.mark.parametrize("slower_way", [False, draws.by_torch, None])
+def test_dropout_is_torchs_bit_for_bit(dtype, view, slower_way, monkeypatch):
+    if slower_way is not False:
+        monkeypatch.setattr(draws, "way_for", lambda _: slower_way)
     model, x = Lambda(lambda m, x: TF.dropout(view(x), 0.3)), torch.randn(131, 77, dtype=dtype)
     x[3] = torch.inf
 

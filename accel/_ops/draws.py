@@ -1,0 +1,60 @@
+"""The mask that torch's dropout would draw on the CPU, as packed bits. It leaves the generator as torch would."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._kernels import twister
+from .._rules.twister import STATE_WORDS
+from . import bits, gate
+
+Draw = Callable[[Tensor, float], Tensor]  # (a dense tensor, the chance of a set bit) -> words, in the order of memory
+
+
+def by_torch(like: Tensor, chance: float) -> Tensor:
+    return bits.pack(torch.empty_like(like).bernoulli_(chance)).words
+
+
+def by_kernel(like: Tensor, chance: float) -> Tensor:
+    """torch runs its generator a word at a time, and this in vectors."""
+    count, generator = like.numel(), torch.default_generator
+    state = generator.get_state()
+    before = state.numpy().tobytes()
+    words, used = _torch.twister_in(state)
+    window = torch.empty(twister.WINDOW, dtype=torch.int32, device="cpu")
+    window.numpy()[:STATE_WORDS] = words
+    mask = bits.empty_words(count, like.device)
+    twister.bernoulli()(1, count, mask, window, used, *divmod(math.ceil(chance * 2**53), 2**32))
+    last = used + 2 * ((count - 1) % twister.ROUND) + 1  # the place in the window of the last word that was drawn
+    start = last - last % STATE_WORDS
+    _torch.set_twister(state, window.numpy()[start : start + STATE_WORDS], last + 1 - start)
+    if generator.get_state().numpy().tobytes() != before:  # another thread has drawn these numbers meanwhile
+        return by_torch(like, chance)
+    generator.set_state(state)
+    return mask
+
+
+def _is_torchs(draw: Draw, dtype: torch.dtype) -> bool:
+    ones = torch.ones(53, 61, dtype=dtype, device="cpu").t()
+
+    def outcome(draw: Draw) -> tuple[Tensor, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            return draw(ones, 0.6), torch.get_rng_state()
+
+    expected = outcome(lambda x, chance: bits.pack(torch.nn.functional.dropout(x, 1 - chance)).words)
+    return all(map(torch.equal, outcome(draw), expected))
+
+
+@functools.cache
+def _fastest(dtype: torch.dtype, on_host: bool) -> Draw | None:
+    ways = (by_kernel, by_torch) if on_host and _torch.knows_generator_state() else (by_torch,)
+    return next((draw for draw in ways if _is_torchs(draw, dtype)), None)
+
+
+def way_for(tensor: Tensor) -> Draw | None:
+    """The fastest way that has been seen to give torch's mask. None is promised: some builds draw through MKL."""
+    return _fastest(tensor.dtype, gate.backend_of(tensor).on_host)
