@@ -36,7 +36,7 @@ _READING_METHODS = """
     float double half bfloat16 int long short bool byte char cpu cuda type new new_tensor __iter__
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __div__ __rdiv__ __floordiv__
     __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ __matmul__ __rmatmul__ __pos__ __abs__ __invert__
-    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __or__ __xor__ __contains__ __reversed__
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __or__ __xor__ __contains__ __reversed__ _safe_softmax
 """.split()  # noqa: SIM905
 _WRITING_METHODS = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__".split()  # noqa: SIM905
 _PYTHON_HOMES = "torch.nn.functional", "torch.functional", "torch._tensor"

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from .._host import views
 from .._ops import gate, local_batch_norm
-from . import dropout, nodes, table
+from . import composites, dropout, nodes, table
 from .calls import Effect, effect_of, tensors_in
 from .ledger import FEWEST_ELEMENTS, Ledger, Step
 from .recipes import Kept, View
@@ -85,9 +85,9 @@ class Slimming(TorchFunctionMode):
             self.blind = was_blind
 
     def _handle(self, func: Any, args: Any, kwargs: Any, written: Any) -> Any:
-        if func in table.RMS_NORMS and gate.saves(args[0]) and not torch.is_autocast_enabled(args[0].device.type):
+        if func in composites.ON_THE_CPU and gate.serves(args[0]) and args[0].is_cpu:
             with self:
-                if (result := table.unfused_rms_norm(*args, **kwargs)) is not None:
+                if (result := composites.ON_THE_CPU[func](*args, **kwargs)) is not None:
                     return result
         if func in table.DROPOUTS and gate.saves(args[0]) and 0 < (p := args[1] if args[1:] else kwargs["p"]) < 1:
             # Only `F.dropout` names all its arguments to a mode; in the other forms, torch must parse them.

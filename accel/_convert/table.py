@@ -125,7 +125,7 @@ def _group_norm(
 
 
 def _rms_norm(result: Tensor, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Step | None:
-    """Only CUDA has it as one node. For the CPU, see `unfused_rms_norm`."""
+    """Only CUDA has it as one node. For the CPU, see `composites`."""
     statistics = _statistics(result, "FusedRmsNormBackward0")
     if statistics is None or _coarse(statistics):
         return None
@@ -195,7 +195,6 @@ REBUILDS: dict[Any, Callable[..., Step | None]] = _table(
 )  # fmt: skip
 
 DROPOUTS = frozenset([TF.dropout, torch.dropout, torch.dropout_])
-RMS_NORMS = frozenset(_callables("rms_norm"))
 
 # Python functions of torch's whose inner calls are worth seeing.
 LOOKED_INTO = frozenset([TF.multi_head_attention_forward])
@@ -211,15 +210,3 @@ AUTOCAST_TO_FLOAT_ON_CUDA = frozenset(_callables("layer_norm group_norm"))
 ONE_NODE_SAVES = frozenset(_callables("linear matmul __matmul__"))
 
 BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward, torch.autograd.grad])
-
-
-def unfused_rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:
-    """The ops that torch runs in C++ on the CPU, made here, where they can be seen. None if torch must judge."""
-    shape = tuple(normalized_shape)
-    weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
-    if not (input.is_cpu and shape and input.shape[-len(shape) :] == shape and weight_fits and input.is_contiguous()):
-        return None
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    mean_square = wide.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
-    result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return (result if weight is None else result * weight).to(input.dtype)

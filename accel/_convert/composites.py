@@ -1,0 +1,109 @@
+"""Ops that torch composes in C++ on the CPU, composed here of the same calls, where the mode can see them.
+
+Each takes the arguments of torch's function, and returns None if torch must judge or serve the call.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as TF
+from torch import Tensor
+
+from .. import _torch
+from .._ops import gate
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:
+    shape = tuple(normalized_shape)
+    weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
+    if not (shape and input.shape[-len(shape) :] == shape and weight_fits and input.is_contiguous()):
+        return None
+    if not input.requires_grad or torch.is_autocast_enabled("cpu"):
+        return None
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean_square = wide.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(input.dtype)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: Any = 0.0, is_causal: bool = False,
+    *, scale: Any = None, enable_gqa: bool = False,
+) -> Tensor | None:  # fmt: skip
+    """With dropout the CPU has no fused kernel, and keeps the weights three times over."""
+    with _torch.outside_torch_function():
+        if not (
+            type(dropout_p) is float
+            and 0 < dropout_p < 1
+            and (scale is None or (type(scale) is float and scale > 0))
+            and not (is_causal and attn_mask is not None)
+            and _are_ordinary(query, key, value, attn_mask, enable_gqa)
+            and _torch.attends_by_plain_ops()
+            and _attends_as_torch(_arriving_dtype(query))
+        ):
+            return None
+    query, key, value = (each.to(_arriving_dtype(each)) for each in (query, key, value))
+    mask = attn_mask if attn_mask is None else attn_mask.to(_arriving_dtype(attn_mask))
+    with _torch.outside_autocast():
+        return _attend(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def _arriving_dtype(tensor: Tensor) -> torch.dtype:
+    """What autocast makes of an argument of attention."""
+    is_cast = torch.is_autocast_enabled("cpu") and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype("cpu") if is_cast else tensor.dtype
+
+
+def _are_ordinary(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    dtype = _arriving_dtype(query)
+    return (
+        gate.serves_all(query, key, value)
+        and dtype == _arriving_dtype(key) == _arriving_dtype(value)
+        and query.dim() == key.dim() == value.dim() > 2
+        and key.shape[:-1] == value.shape[:-1]
+        and not (grouped and query.shape[-3] % key.shape[-3])
+        and (mask is None or gate.serves_mask(mask, query) or gate.serves_all(query, mask))
+        and (mask is None or _arriving_dtype(mask) in (torch.bool, torch.float32, dtype))
+    )
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool, *,
+    scale: float | None, enable_gqa: bool,
+) -> Tensor:  # fmt: skip
+    dtype = query.dtype
+    if dtype.itemsize == 2:
+        query, key, value = query.float(), key.float(), value.float()
+    root = math.sqrt(1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    query = query * root
+    if is_causal:
+        mask = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool).tril()
+    if enable_gqa and (group := query.shape[-3] // key.shape[-3]) > 1:
+        key, value = key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+    weights = query @ (key.transpose(-2, -1) * root)
+    if mask is not None:
+        weights.add_(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    weights = _torch.safe_softmax(weights, -1)
+    return (TF.dropout(weights, p) @ value).to(dtype)
+
+
+@functools.cache
+def _attends_as_torch(dtype: torch.dtype) -> bool:
+    """A later torch may have a fused kernel, or draw its mask in another way."""
+
+    def outcome(attend: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        with torch.random.fork_rng(devices=[]), _torch.outside_autocast():
+            inputs = torch.randn(3, 2, 2, 9, 8, dtype=dtype, device="cpu", requires_grad=True).unbind()
+            return attend(*inputs, None, 0.3, True, scale=None, enable_gqa=False), torch.get_rng_state()
+
+    return all(map(torch.equal, outcome(_attend), outcome(TF.scaled_dot_product_attention)))
+
+
+ON_THE_CPU: dict[Any, Callable[..., Tensor | None]] = {
+    torch.rms_norm: _rms_norm,
+    TF.rms_norm: _rms_norm,
+    TF.scaled_dot_product_attention: _attention,
+}
