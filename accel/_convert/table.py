@@ -1,5 +1,6 @@
 """What `convert` does with each torch callable. It knows ops, never models."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from .. import _torch
 from .._ops import activations, bounds, broadcast, local_batch_norm, masked, pooling, selection
 from .._rules import arithmetic, norms, smooth
+from .._rules import masked as masked_rules
 from .ledger import Owned, Step
 from .nodes import BATCH_NORMS
 
@@ -137,13 +139,37 @@ def _unary(rule: Callable[..., Any]) -> Callable[..., Step]:
     return lambda result, input, *_, **__: Step(rule, (input,))
 
 
+def _frozen(option: Any) -> Any:
+    """An argument in a form that its owner cannot change before backward."""
+    if isinstance(option, list | tuple):
+        return tuple(map(_frozen, option))
+    if option is None or isinstance(option, numbers.Real | str):
+        return option
+    raise TypeError(f"{type(option)} may change")
+
+
 def _by_torch(function: Callable[..., Tensor]) -> Callable[..., Step]:
     """For an op that has no rule: torch's own runs again, as a pass of its own."""
 
     def describe(result: Tensor, input: Tensor, *args: Any, inplace: bool = False, **kwargs: Any) -> Step:
-        return Step(lambda x: function(x, *args, **kwargs), (input,), fused=False)
+        dtype = result.dtype  # autocast may have changed it
+        args, kwargs = _frozen(args), {name: _frozen(option) for name, option in kwargs.items()}
+        return Step(lambda x: function(x.to(dtype), *args, **kwargs), (input,), fused=False)
 
     return describe
+
+
+def _prelu(result: Tensor, input: Tensor, weight: Tensor) -> Step | None:
+    if input.dtype != result.dtype or weight.dtype != result.dtype:  # autocast has cast them, and torch keeps the casts
+        return None
+    return Step(masked_rules.leaky_relu.forward, (input, *_per_channel(input, weight)))
+
+
+def _channel_dropout(result: Tensor, input: Tensor, *_: Any, **__: Any) -> Step | None:
+    """torch multiplies by one number for each channel of each sample, and saves those."""
+    if type(node := result.grad_fn).__name__ != "MulBackward0":
+        return None
+    return Step(arithmetic.product, (input, Owned(_torch.saved(node, "other"))), kind="channel dropout")
 
 
 def _binary(rule: Callable[..., Any], result: Tensor, *operands: Any) -> Step | None:
@@ -184,9 +210,9 @@ REBUILDS: dict[Any, Callable[..., Step | None]] = _table(
     (_callables("rms_norm"), _rms_norm),
     ([TF.silu], _unary(smooth.silu)),
     ([TF.hardswish], _unary(arithmetic.hardswish)),
-    ([TF.gelu], _by_torch(TF.gelu)),
-    ([TF.mish], _by_torch(TF.mish)),
-    ([TF.elu], _by_torch(TF.elu)),
+    (_callables("prelu"), _prelu),
+    (_callables("dropout1d dropout2d dropout3d"), _channel_dropout),
+    *[([func], _by_torch(func)) for func in _callables("gelu mish elu selu celu softplus glu pad interpolate", TF)],
     (_callables("to type type_as float double half bfloat16 contiguous clone", Tensor), _unary(arithmetic.copy)),
     (_callables("mul mul_ multiply __mul__ __rmul__ __imul__"), _product),
     (_callables("div div_ true_divide __truediv__ __itruediv__"), _quotient),

@@ -51,6 +51,19 @@ BETWEEN_LAYERS = {
     "norm_and_hardswish": lambda m, h: TF.hardswish(m.bn(h)),
     "norm_and_relu6": lambda m, h: TF.relu6(m.bn(h) * 4),
     "norm_and_dropout_in_place": lambda m, h: TF.dropout(m.bn(h), 0.3, inplace=True),
+    "selu": lambda m, h: TF.selu(h),
+    "celu": lambda m, h: TF.celu(h, 0.7),
+    "softplus": lambda m, h: TF.softplus(h, 2, threshold=1),
+    "prelu": lambda m, h: TF.prelu(h, m.bn.bias),
+    "prelu_with_one_slope": lambda m, h: h.prelu(m.weight[0]),
+    "norm_and_channel_dropout": lambda m, h: TF.dropout2d(m.bn(h), 0.4),
+    "norm_and_channel_dropout_in_place": lambda m, h: TF.dropout2d(m.bn(h), 0.4, inplace=True),
+    "norm_and_padding": lambda m, h: TF.pad(TF.relu6(m.bn(h)), (0, 1, -1, 2), value=0.5),
+    "norm_and_reflection": lambda m, h: TF.pad(m.bn(h), [2, 1, 1, 1], "reflect"),
+    "norm_and_circular_padding": lambda m, h: TF.pad(m.bn(h), [2, 1, 1, 1], "circular"),
+    "norm_and_upsampling": lambda m, h: TF.interpolate(m.bn(h).relu(), scale_factor=2),
+    "norm_and_bilinear_upsampling": lambda m, h: TF.interpolate(m.bn(h), [20, 19], mode="bilinear"),
+    "padding_and_glu": lambda m, h: TF.glu(TF.pad(m.bn(h), (6, 6)), -1),
     "norm_and_views": lambda m, h: m.bn(h).flatten(2).relu_().view(h.shape),
     "gated_product": lambda m, h: TF.silu(h) * h,
     "squeeze_and_excite": lambda m, h: h * h.mean((2, 3), keepdim=True).sigmoid(),
@@ -67,6 +80,18 @@ def test_rebuilt_ops_are_right_and_are_not_kept(name, device):
     assert_follows(model.to(device), x)
     assert accel.memory_report(model, (x,)).accel_bytes < 1.25 * x.nbytes
     assert share(model, x) < 0.62
+
+
+@pytest.mark.parametrize("kind", [list, lambda values: [torch.tensor(each) for each in values]])
+def test_options_that_change_after_the_call(kind):
+    def forward(m, x):
+        widths = kind([2, 0])
+        y = m.last(TF.pad(m.bn(m.first(x)), widths))
+        widths[0] -= 2
+        widths[1] += 2
+        return y
+
+    assert_follows(image_model(forward), images())
 
 
 def edit_through_data(m, h):
