@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 
 from dlpack cimport CPU, Exchange, View, device_of, exchange_of
-from threads cimport RangeFunction, run_ranges
+from threads cimport RangeFunction, run_on_demand, run_ranges
 
 import os
 
@@ -25,6 +25,11 @@ cdef enum:
     ABSENT = 255  # kinds of argument; a tensor's kind is its DLPack type code
     INTEGER = 254
     REAL = 253
+
+cdef enum Sharing:  # of a grid among the CPU's threads
+    SERIAL
+    EVEN
+    ON_DEMAND
 
 ctypedef int (*LaunchKernel)(
     void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**
@@ -68,7 +73,7 @@ cdef class Variant:
     cdef bint single  # whether Python floats travel as float32
     cdef object owner  # keeps the code loaded
 
-    cdef int run(self, int64_t* slots, int count, bint threaded, View* where) except -1:
+    cdef int run(self, int64_t* slots, int count, Sharing sharing, View* where) except -1:
         raise NotImplementedError
 
 
@@ -76,10 +81,13 @@ cdef class CpuVariant(Variant):
     def __init__(self, uintptr_t function, span, single, owner):
         self.function, self.span, self.single, self.owner = <void*>function, span, single, owner
 
-    cdef int run(self, int64_t* slots, int count, bint threaded, View* where) except -1:
-        cdef int threads = thread_count() if threaded else 1
+    cdef int run(self, int64_t* slots, int count, Sharing sharing, View* where) except -1:
+        cdef int threads = 1 if sharing == SERIAL else thread_count()
         with nogil:
-            run_ranges(<RangeFunction>self.function, slots, slots[0], threads)
+            if sharing == ON_DEMAND and threads > 1:
+                run_on_demand(<RangeFunction>self.function, slots, slots[0], threads)
+            else:
+                run_ranges(<RangeFunction>self.function, slots, slots[0], threads)
         return 0
 
 
@@ -98,7 +106,7 @@ cdef class CudaVariant(Variant):
         self.push = <PushContext><uintptr_t>driver.address("cuCtxPushCurrent_v2")
         self.pop = <PopContext><uintptr_t>driver.address("cuCtxPopCurrent_v2")
 
-    cdef int run(self, int64_t* slots, int count, bint threaded, View* where) except -1:
+    cdef int run(self, int64_t* slots, int count, Sharing sharing, View* where) except -1:
         cdef void* pointers[MAX_SLOTS]
         cdef void* stream = NULL
         cdef void* popped
@@ -128,10 +136,10 @@ cdef class Launcher:
     """
 
     cdef readonly object kernel
-    cdef int64_t grain
+    cdef int64_t grain, on_demand_from
 
     def __init__(self, kernel):
-        self.kernel, self.grain = kernel, kernel.grain
+        self.kernel, self.grain, self.on_demand_from = kernel, kernel.grain, kernel.on_demand_from
 
     def __call__(self, int64_t rows, int64_t columns, *args):
         global launched
@@ -186,4 +194,6 @@ cdef class Launcher:
         slots[0] = rows * slots[1]
         slots[2] = columns
         launched += 1
-        variant.run(slots, HEADER + count, rows * columns >= self.grain, &first)
+        cdef int64_t work = rows * columns
+        cdef Sharing sharing = SERIAL if work < self.grain else EVEN if work < self.on_demand_from else ON_DEMAND
+        variant.run(slots, HEADER + count, sharing, &first)

@@ -36,7 +36,8 @@ def _number(source: Any) -> Any:
 
 
 # The pool may have gone to sleep while the table was built. At 256,000 elements, waking it gains a tenth of the step.
-@kernel(whole_rows=True, grain=1 << 17)
+# Beyond the caches no thread has a share of its own to find there, and work on demand gains 2% on ResNet-50.
+@kernel(whole_rows=True, grain=1 << 17, on_demand_from=1 << 22)
 def sgd(
     team: Team, options: rules.Options, dtypes: tuple[torch.dtype, ...], has_buffer: bool, has_master: bool,
     table: Pointer, rows: Lanes, first: Any, grad_scale: Any, found_inf: Any, *settings: Any,

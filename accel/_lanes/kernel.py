@@ -21,6 +21,8 @@ class Kernel:
     whole_rows: bool = False  # an item is a row, however long
     one_row: bool = False  # the grid has one row, which saves a division
     grain: int = 32768  # the smallest grid that is worth waking threads for; torch's figure
+    # From this grid on, threads take work as they fall idle. Not for fresh outputs: it slowed a 32M ReLU by a tenth.
+    on_demand_from: int = 2**63 - 1
     cpu_lanes: int = 32  # one word of a mask
     cuda_lanes: int | None = None  # by default, as many as fill 16 bytes
     dtype: torch.dtype | None = None  # that of the data, if the arguments do not show it

@@ -255,3 +255,18 @@ def test_a_group_taken_from_torchs_sgd():
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     assert second.tolist() == [0.75] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_step_that_threads_share_on_demand_reaches_each_element_once(threads):
+    params = [torch.zeros(size) for size in (3_000_001, 7, 1_500_000, 2049)]
+    grads, before = [torch.randn_like(param) for param in params], torch.get_num_threads()
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    torch.set_num_threads(threads)
+    try:
+        with kernels_run(1, 1):
+            FusedSGD(params, lr=1).step()
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(torch.cat(params), -torch.cat(grads))
