@@ -13,11 +13,13 @@ from dlpack cimport (
     Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain, read_view,
     same_layout,
 )
+from prefetch cimport fetch_ahead, impl_word_of
 
 import torch
 
 cdef Exchange* api = exchange_of(torch.Tensor)
 cdef tuple plain_types = plain_types_of(torch)
+cdef int impl_word = impl_word_of(torch)
 
 cdef enum:
     MAX_COLUMNS = 4
@@ -91,6 +93,7 @@ def partition(list columns, int64_t chunk, bytearray memory=None):
         for position in range(length):
             key = 0
             for column in range(width):
+                fetch_ahead(impl_word, plain_types, <list>columns[column], position)
                 tensor = (<list>columns[column])[position]
                 if not (
                     read_view(api, plain_types, tensor, &views[column])
@@ -152,13 +155,14 @@ def addresses(tensors):
 def with_gradients(list params, state, str key):
     """The parameters that have a gradient, those gradients, and each one's `state[param].get(key)`."""
     cdef list found = [], grads = [], entries = []
-    cdef Py_ssize_t cursor = 0
+    cdef Py_ssize_t position, cursor = 0
     cdef PyObject* next_param = NULL
     cdef PyObject* next_entry = NULL
     # A tensor's hash is a Python function, and costs more than all the rest. The state is nearly always in the
     # order of the parameters, so walk along it and look up only what is out of step.
     cdef bint walking = isinstance(state, dict) and PyDict_Next(state, &cursor, &next_param, &next_entry)
-    for param in params:
+    for position, param in enumerate(params):
+        fetch_ahead(impl_word, plain_types, params, position)
         grad = param.grad
         if walking and next_param == <PyObject*>param:
             entry = <object>next_entry
