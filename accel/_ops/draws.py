@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._host import generators
 from .._kernels import twister
 from .._rules.twister import STATE_WORDS
 from . import bits, gate
@@ -22,8 +23,8 @@ def by_torch(like: Tensor, chance: float) -> Tensor:
 def by_kernel(like: Tensor, chance: float) -> Tensor:
     """torch runs its generator a word at a time, and this in vectors."""
     count, generator = like.numel(), torch.default_generator
-    state = generator.get_state()
-    before = state.numpy().tobytes()
+    before = generator.get_state()
+    state = before.clone()
     words, used = _torch.twister_in(state)
     window = torch.empty(twister.WINDOW, dtype=torch.int32, device="cpu")
     window.numpy()[:STATE_WORDS] = words
@@ -32,10 +33,8 @@ def by_kernel(like: Tensor, chance: float) -> Tensor:
     last = used + 2 * ((count - 1) % twister.ROUND) + 1  # the place in the window of the last word that was drawn
     start = last - last % STATE_WORDS
     _torch.set_twister(state, window.numpy()[start : start + STATE_WORDS], last + 1 - start)
-    if generator.get_state().numpy().tobytes() != before:  # another thread has drawn these numbers meanwhile
-        return by_torch(like, chance)
-    generator.set_state(state)
-    return mask
+    # Another thread may have drawn these numbers meanwhile.
+    return mask if generators.replace_state(generator, before, state) else by_torch(like, chance)
 
 
 def _is_torchs(draw: Draw, dtype: torch.dtype) -> bool:

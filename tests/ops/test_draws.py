@@ -1,5 +1,7 @@
 """The masks of a converted model's dropout on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -77,3 +79,16 @@ def test_numbers_that_another_thread_took_meanwhile_are_not_used_again(monkeypat
     monkeypatch.setattr(twister, "bernoulli", lambda: lambda *args: (launch(*args), torch.rand(5)))
     torch.manual_seed(0)
     assert torch.equal(draws.by_kernel(like, 0.5), expected)
+
+
+def test_threads_share_out_the_masks_that_one_would_draw(monkeypatch):
+    like = torch.empty(50_000)
+    assert gate.serves(like)
+    monkeypatch.setattr(draws, "by_torch", draws.by_kernel)  # so that every mask is the kernel's
+
+    def masks(threads):
+        torch.manual_seed(0)
+        with ThreadPoolExecutor(threads) as pool:
+            return sorted(pool.map(lambda _: draws.by_kernel(like, 0.5).numpy().tobytes(), range(400)))
+
+    assert masks(4) == masks(1)

@@ -1,0 +1,3 @@
+from torch import Generator, Tensor
+
+def replace_state(generator: Generator, expected: Tensor, new: Tensor) -> bool: ...
