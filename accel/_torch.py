@@ -100,12 +100,13 @@ _top_saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", Non
 CAN_SWAP_SAVED = _top_saved_hooks is not None and hasattr(_C._autograd.SavedTensor, "data")
 
 
-safe_softmax: Callable[..., Tensor] = torch._safe_softmax  # a row of -inf gives zeros
+safe_softmax: Any = getattr(torch, "_safe_softmax", None)  # a row of -inf gives zeros
 
 
 def attends_by_plain_ops() -> bool:
     """Whether attention may fall back on its "math" back end, with half types widened."""
-    return _C._get_math_sdp_enabled() and not _C._get_math_sdp_allow_fp16_bf16_reduction()
+    flags = torch.backends.cuda  # they steer the CPU too
+    return safe_softmax is not None and flags.math_sdp_enabled() and not flags.fp16_bf16_reduction_math_sdp_allowed()
 
 
 def version(tensor: Tensor) -> int:
