@@ -53,6 +53,8 @@ def activations() -> Iterator[Row]:
         yield twin("4M", name, args, SQUARE)
     yield twin("4M", "clamp", (-1, 1), SQUARE)
     yield twin("4M", "dropout", (0.1,), SQUARE)
+    converted = accel.convert(torch.nn.Dropout(0.1))
+    yield differentiated("dropout 4M, converted", converted, torch.nn.Dropout(0.1), SQUARE)
     yield twin("4M", "rrelu", (0.1, 0.3, True), SQUARE)
 
 
