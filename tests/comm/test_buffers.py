@@ -95,6 +95,7 @@ def test_a_copy_larger_than_the_caches():
     assert torch.equal(flat, torch.cat(tensors))
 
 
+@pytest.mark.emulator
 def test_a_graph_capture_gets_torchs_copies():
     from tests import emulator
 

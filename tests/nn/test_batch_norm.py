@@ -179,6 +179,7 @@ def test_one_tensor_is_kept_where_torch_keeps_two(device, activation):
     assert 17 / 16 <= saved_before_a_convolution(layer, x) < 17 / 16 + 0.01
 
 
+@pytest.mark.emulator
 def test_a_graph_capture_keeps_the_input():
     from tests import emulator
 
