@@ -8,7 +8,6 @@ from libc.string cimport memcpy
 from dlpack cimport (
     COMPLEX, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, plain_types_of, read_plain, read_view, same_shape,
 )
-from prefetch cimport fetch_ahead, impl_word_of
 from threads cimport run_ranges
 
 import torch
@@ -38,7 +37,6 @@ cdef extern from *:
 
 cdef Exchange* api = exchange_of(torch.Tensor)
 cdef tuple plain_types = plain_types_of(torch)
-cdef int impl_word = impl_word_of(torch)
 cdef object strided_layout = torch.strided
 cdef object is_neg = torch.Tensor.is_neg, is_inference = torch.Tensor.is_inference
 cdef object requires_grad = torch.Tensor.requires_grad
@@ -138,7 +136,6 @@ cdef class Survey:
         self.uniform = True
         # Each question to torch costs as much as copying a kilobyte, so none is asked twice or looked up by name.
         for position in range(len(tensors)):
-            fetch_ahead(impl_word, plain_types, tensors, position)
             tensor = tensors[position]
             elements = count_of(&view) if read_view(api, plain_types, tensor, &view) else 0
             if not elements:
