@@ -25,7 +25,7 @@ _QUERIES = """
     is_xpu is_quantized is_mkldnn itemsize nbytes names output_nr retains_grad _version _base _backward_hooks T mT H mH
     size dim ndimension numel nelement stride storage_offset element_size get_device is_contiguous is_floating_point
     is_complex is_neg is_conj is_inference dim_order register_hook retain_grad __len__ __hash__ __repr__ __format__
-    __bool__ __int__ __float__ __index__ item tolist _set_grad_enabled
+    __bool__ __int__ __float__ __index__ item tolist
 """.split()  # noqa: SIM905
 # Only for speed: without this list, their nodes would be searched in vain.
 _KEEPING_NOTHING = """

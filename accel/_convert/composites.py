@@ -13,7 +13,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from .. import _torch
-from .._ops import gate
+from .._ops import draws, gate
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:
@@ -94,12 +94,12 @@ def _attend(
 def _attends_as_torch(dtype: torch.dtype) -> bool:
     """A later torch may have a fused kernel, or draw its mask in another way."""
 
-    def outcome(attend: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-        with torch.random.fork_rng(devices=[]), _torch.outside_autocast():
-            inputs = torch.randn(3, 2, 2, 9, 8, dtype=dtype, device="cpu", requires_grad=True).unbind()
-            return attend(*inputs, None, 0.3, True, scale=None, enable_gqa=False), torch.get_rng_state()
+    def sample(attend: Callable[..., Tensor]) -> Tensor:
+        inputs = torch.randn(3, 2, 2, 9, 8, dtype=dtype, device="cpu", requires_grad=True).unbind()
+        return attend(*inputs, None, 0.3, True, scale=None, enable_gqa=False)
 
-    return all(map(torch.equal, outcome(_attend), outcome(TF.scaled_dot_product_attention)))
+    with _torch.outside_autocast():
+        return draws.agree(lambda: sample(_attend), lambda: sample(TF.scaled_dot_product_attention))
 
 
 ON_THE_CPU: dict[Any, Callable[..., Tensor | None]] = {

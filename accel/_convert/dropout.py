@@ -24,15 +24,15 @@ def _noise_value(p: float, dtype: torch.dtype) -> float:
     return torch.ones(1, dtype=dtype, device="cpu").div_(1 - p).item()
 
 
-def can_fuse(input: Tensor) -> bool:
-    return input.is_cpu and views.dense(input) and draws.way_for(input) is not None
+def draw_for(input: Tensor) -> draws.Draw | None:
+    """What `run_fused` needs, or None if it cannot serve this input."""
+    return draws.way_for(input) if input.is_cpu and views.dense(input) else None
 
 
-def run_fused(input: Tensor, p: float) -> tuple[Tensor, Step]:
+def run_fused(draw: draws.Draw, input: Tensor, p: float) -> tuple[Tensor, Step]:
     """The draw and one kernel, where torch makes three passes on the CPU."""
     scale, layout = _noise_value(p, input.dtype), Layout.of_result(input.dtype, input)
-    drawn = draws.way_for(input)(input, 1 - p)  # type: ignore[misc]
-    result = masked.apply(rules.dropout_by_draws, (input, drawn), (scale,), False, layout)
+    result = masked.apply(rules.dropout_by_draws, (input, draw(input, 1 - p)), (scale,), False, layout)
     (words,) = result.grad_fn.saved_tensors  # type: ignore[union-attr]
     return result, Step(arithmetic.dropped, (input, bits.Bits(words, layout.shape, layout.strides), scale))
 

@@ -91,8 +91,8 @@ class Slimming(TorchFunctionMode):
                     return result
         if func in table.DROPOUTS and gate.saves(args[0]) and 0 < (p := args[1] if args[1:] else kwargs["p"]) < 1:
             # Only `F.dropout` names all its arguments to a mode; in the other forms, torch must parse them.
-            if kwargs.get("training") is True and written is None and dropout.can_fuse(args[0]):
-                return self._follow(lambda: dropout.run_fused(args[0], float(p)), None)
+            if kwargs.get("training") is True and written is None and (draw := dropout.draw_for(args[0])):
+                return self._follow(lambda: dropout.run_fused(draw, args[0], float(p)), None)
             return self._follow(lambda: dropout.run(lambda: func(*args, **kwargs), args[0], float(p)), written)
         if _torch.any_autocast() and (func in table.AUTOCAST_TO_HALF or func in table.AUTOCAST_TO_FLOAT_ON_CUDA):
             args = self._autocast(func in table.AUTOCAST_TO_HALF, args)

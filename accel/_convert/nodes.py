@@ -121,9 +121,7 @@ class _MaskSource:
 
     def pin(self, alias: Tensor, unseen: bool) -> None:
         node: Any = self.node()
-        live = live_view(alias, *self.place)
-        if unseen and self.input and (input := self.input()) is not None:
-            live.tensor = input  # torch's node would follow even `input.data = other`
+        live = live_view(alias, *self.place, self.input if unseen else None)
         try:
             slots = [slot for _, slot, tensor in _torch.saved_slots(node) if not tensor.is_floating_point()]
         except RuntimeError:  # its backward has run

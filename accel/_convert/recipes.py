@@ -127,12 +127,15 @@ def _as_rule(program: tuple[Any, ...]) -> Callable[..., Value]:
     return lambda *operands: _evaluate(program, operands)
 
 
-def live_view(alias: Tensor, layout: Layout, offset: int, version: int) -> Kept:
-    """The tensor that has this layout in the storage of `alias`."""
+def live_view(alias: Tensor, layout: Layout, offset: int, version: int, original: weakref.ref[Tensor] | None) -> Kept:
+    """The tensor that has this layout in the storage of `alias`; or `original` itself, while that lives."""
     live = alias.detach()
     if live.dtype != layout.dtype:
         live = live.as_strided((live.untyped_storage().nbytes() // live.itemsize,), (1,), 0).view(layout.dtype)
-    return Kept(live.as_strided(layout.shape, layout.strides, offset), version)
+    kept = Kept(live.as_strided(layout.shape, layout.strides, offset), version)
+    if original and (tensor := original()) is not None:
+        kept.tensor = tensor  # torch's node would follow even `tensor.data = other`
+    return kept
 
 
 class Saved:
@@ -151,9 +154,7 @@ class Saved:
         if isinstance(view := self.source, View):
             view.recipe.users -= 1
             layout = view.recipe.layout._replace(shape=view.shape, strides=view.strides)
-            self.source = live_view(alias, layout, view.offset, self.version)
-            if unseen and (original := self.original()) is not None:
-                self.source.tensor = original  # torch's node would follow even `original.data = other`
+            self.source = live_view(alias, layout, view.offset, self.version, self.original if unseen else None)
 
     def get(self) -> Tensor:
         if isinstance(view := self.source, View):

@@ -7,7 +7,7 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, fma, rounded, smaller, where
+from .._lanes.values import Lanes, fma, smaller, where
 from .._rules import sgd as rules
 
 # Elements in a chunk: enough to hide the bisection, and few enough that ResNet-50's weights fill a large GPU.
@@ -50,8 +50,7 @@ def sgd(
             param, grad = tile.load(params), tile.load(grads)
             buffer = tile.load(state[0]) if has_buffer else None
             if has_master:
-                master = tile.load(state[-1])
-                param = where(rounded(master, params.dtype) == param, master, param)  # else the user has changed it
+                param = rules.precise(param, tile.load(state[-1]), params.dtype)
             if scale is not None:
                 grad = grad / scale
                 tile.store(grads, grad)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .._host import views
 from .._kernels.elementwise import WORDS, flat
 from .._lanes.values import Value
+from .._rules import arithmetic
 from . import gate
 from .layout import Dims, Layout
 
@@ -32,15 +31,11 @@ def empty_words(count: int, device: torch.device) -> Tensor:
     return torch.empty((count + 31) >> 5, dtype=WORDS, device=device)
 
 
-def _same(x: Value) -> Value:
-    return x
-
-
 def _nonzero(x: Value) -> Value:
     return x != 0
 
 
-_copy = flat(_same, 1, False, ())
+_copy = flat(arithmetic.copy, 1, False, ())
 _test = flat(_nonzero, 1, False, ())
 
 
@@ -49,10 +44,6 @@ def pack(mask: Tensor) -> Bits:
     words = empty_words(mask.numel(), mask.device)
     (_copy if mask.dtype == torch.bool else _test)(1, mask.numel(), words, mask)
     return Bits(words, mask.shape, mask.stride())
-
-
-def _kernels_take(tensor: Tensor) -> bool:
-    return not is_compiling() and gate.is_open(views.plain_device(tensor))
 
 
 def pack_bits(mask: Tensor) -> Tensor:
@@ -66,7 +57,7 @@ def pack_bits(mask: Tensor) -> Tensor:
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a tensor, not {mask!r}")
     mask = (mask if mask.layout == torch.strided else mask.to_dense()).bool().contiguous()
-    if _kernels_take(mask):
+    if gate.serves_any_dtype(mask):
         return pack(mask).words.view(torch.uint8).resize_((mask.numel() + 7) // 8)
     padded = torch.nn.functional.pad(mask.flatten().to(torch.uint8), (0, -mask.numel() % 8))
     return (padded.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1, dtype=torch.uint8)
@@ -84,7 +75,7 @@ def unpack_bits(packed: Tensor, shape: Sequence[int] | int) -> Tensor:
     count = math.prod(shape)
     if any(size < 0 for size in shape) or packed.numel() != (count + 7) // 8:
         raise ValueError(f"shape {shape} does not fit the {packed.numel()} bytes of packed")
-    if not _kernels_take(packed):
+    if not gate.serves_any_dtype(packed):
         shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
         return (packed.reshape(-1, 1) >> shifts & 1).flatten()[:count].bool().view(shape)
     words = empty_words(count, packed.device)  # kernels read whole, aligned words

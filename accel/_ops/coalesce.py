@@ -14,6 +14,7 @@ from .._host import views
 from .._kernels import copies
 from .._kernels.chunks import CHUNK
 from . import gate, watch
+from .layout import is_expanded
 
 BUFFER_SIZE = 10 * 2**20
 
@@ -53,10 +54,8 @@ def check_buffer_size(buffer_size: float) -> None:
 def check_writable(name: str, tensor: Tensor, recorded: bool) -> None:
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         raise RuntimeError(f"{name} has layout {tensor.layout}, which cannot be overwritten")
-    if not tensor.is_sparse and tensor.numel():
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            if size > 1 and stride == 0:
-                raise RuntimeError(f"{name} is an expanded view, with strides {tensor.stride()}: clone it first")
+    if not tensor.is_sparse and tensor.numel() and is_expanded(tensor):
+        raise RuntimeError(f"{name} is an expanded view, with strides {tensor.stride()}: clone it first")
     if not is_compiling() and not _torch.allows_in_place(tensor, recorded):
         if tensor.is_inference():
             raise RuntimeError(f"{name} is an inference tensor, which may be overwritten only in inference mode")
@@ -195,7 +194,7 @@ def _packed(tensors: list[Tensor], found: host.Survey) -> Tensor:
 
 
 def _copy(tensors: list[Tensor], found: host.Survey, flat: Tensor, inward: bool) -> None:
-    backend = gate.backend_of(flat) if gate.is_open(views.plain_device(flat)) else None
+    backend = gate.backend_of(flat) if gate.serves_any_dtype(flat) else None
     if backend is None or backend.is_capturing():
         pairs = list(zip(tensors, host.carve(flat, tensors, False), strict=True))
     else:

@@ -37,15 +37,19 @@ def by_kernel(like: Tensor, chance: float) -> Tensor:
     return mask if generators.replace_state(generator, before, state) else by_torch(like, chance)
 
 
-def _is_torchs(draw: Draw, dtype: torch.dtype) -> bool:
-    ones = torch.ones(53, 61, dtype=dtype, device="cpu").t()
+def agree(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> bool:
+    """Whether two random ops give the same bits and leave the same state. The generator stays as it was."""
 
-    def outcome(draw: Draw) -> tuple[Tensor, Tensor]:
+    def outcome(run: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng(devices=[]):
-            return draw(ones, 0.6), torch.get_rng_state()
+            return run(), torch.get_rng_state()
 
-    expected = outcome(lambda x, chance: bits.pack(torch.nn.functional.dropout(x, 1 - chance)).words)
-    return all(map(torch.equal, outcome(draw), expected))
+    return all(map(torch.equal, outcome(ours), outcome(theirs)))
+
+
+def _is_torchs(draw: Draw, dtype: torch.dtype) -> bool:
+    ones, chance = torch.ones(53, 61, dtype=dtype, device="cpu").t(), 0.6
+    return agree(lambda: draw(ones, chance), lambda: bits.pack(torch.nn.functional.dropout(ones, 1 - chance)).words)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _cache, _torch
 from .._host import views
@@ -19,6 +19,10 @@ refusals: dict[int, str] = {}  # why a device gets torch's ops
 def serves(tensor: object) -> bool:
     """Whether kernels can take this float tensor, directly or through a dense copy."""
     return not is_dynamo_compiling() and is_open(views.real_device(tensor))
+
+
+def serves_any_dtype(tensor: Tensor) -> bool:
+    return not is_compiling() and is_open(views.plain_device(tensor))
 
 
 def saves(tensor: Any) -> bool:

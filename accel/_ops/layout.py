@@ -51,6 +51,10 @@ def common_dtype(*operands: Tensor) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def expanded_strides(geometry: Geometry, shape: Dims) -> Dims:
     own_shape, strides = geometry
     kept = (0 if size == 1 else stride for size, stride in zip(own_shape, strides, strict=True))

@@ -126,7 +126,7 @@ class Step:
         wide = torch.promote_types(param.dtype, torch.float32)
         value = param.to(wide)
         if parts[1]:
-            value = torch.where(state[-1].to(param.dtype) == param, state[-1], value)
+            value = rules.precise(value, state[-1], param.dtype)
         lr, *numbers = [
             each.to(param.device).reshape(()) if isinstance(each, Tensor) else each for each in self._numbers()
         ]

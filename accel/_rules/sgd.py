@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from .._lanes.values import Value, fma, where
+import torch
+
+from .._lanes.values import Value, fma, rounded, where
 
 
 class Options(NamedTuple):
@@ -11,6 +13,11 @@ class Options(NamedTuple):
     decays: bool
     nesterov: bool
     maximize: bool
+
+
+def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
+    """The master weight of a parameter that is stored in `dtype`; or the parameter, if the user has changed it."""
+    return where(rounded(master, dtype) == param, master, param)
 
 
 def direction(

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.optim.optimizer import ParamsT
 
-from .._host import tables, views
+from .._host import tables
 from .._ops import gate
+from .._ops.layout import is_expanded
 from .._ops.sgd import Batch, Step
 
 _HALF_TYPES = torch.float16, torch.bfloat16
@@ -175,7 +176,7 @@ class FusedSGD(torch.optim.Optimizer):
 
 
 def _stays_on_device(flag: Tensor) -> bool:
-    return not is_compiling() and gate.is_open(views.plain_device(flag)) and not gate.backend_of(flag).on_host
+    return gate.serves_any_dtype(flag) and not gate.backend_of(flag).on_host
 
 
 def _check_single(name: str, value: object) -> None:
@@ -219,12 +220,8 @@ def fused_sgd_(
                 raise RuntimeError(
                     f"{name}[{index}] is {tensor.dtype}: a parameter and its partners share a float dtype"
                 )
-            if tensor.layout == torch.strided and name != "grads" and _is_expanded(tensor):
+            if tensor.layout == torch.strided and name != "grads" and is_expanded(tensor):
                 raise RuntimeError(f"{name}[{index}] is an expanded view, with strides {tensor.stride()}")
     with torch.no_grad():
         step = Step(lr, weight_decay, momentum, dampening, nesterov, maximize, grad_scale, found_inf)
         step.run(Batch([params, grads, *[buffers] * bool(momentum)], (bool(momentum), False)), bool(is_first_step))
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
