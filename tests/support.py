@@ -25,6 +25,16 @@ def kernels_run(at_least=1, at_most=None):
     assert at_most is None or launched <= at_most, f"{launched} kernels ran"
 
 
+@contextlib.contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def saved_bytes(run):
     """The bytes of the distinct storages that autograd keeps during `run`."""
     storages = {}

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from accel import comm
 from accel._host.coalesce import Survey
 from accel._ops import gate
-from tests.support import kernels_run
+from tests.support import kernels_run, using_threads
 
 DTYPES = [
     torch.bool, torch.uint8, torch.int16, torch.float16, torch.bfloat16, torch.float32, torch.int64, torch.float64,
@@ -73,16 +73,12 @@ def test_contiguous_tensors_need_no_torch_op(device):
 
 @given(st.lists(st.integers(0, 30_000), min_size=1, max_size=8), st.integers(1, 5))
 def test_threads_copy_each_byte_and_no_other(sizes, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with using_threads(threads):
         arenas = [torch.zeros(size + 2) for size in sizes]
         flat = torch.randn(sum(sizes))
         comm.unflatten_into(flat, [arena[1:-1] for arena in arenas])
         out = torch.zeros(sum(sizes) + 2)
         comm.flatten([arena[1:-1] for arena in arenas], out=out[1:-1])
-    finally:
-        torch.set_num_threads(before)
     assert torch.equal(out[1:-1], flat)
     assert all(arena[0] == arena[-1] == 0 for arena in [*arenas, out])
 

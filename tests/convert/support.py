@@ -63,7 +63,7 @@ def assert_follows(model, x, use=train_step, converted=None, **tolerance):
         result = use(subject, given)
         return result, given.grad, [p.grad for p in subject.parameters()], subject.state_dict(), torch.rand(3)
 
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 and not tolerance:
         tolerance = {"rtol": 1e-9, "atol": 1e-11}
     assert_close(outcome(converted or accel.convert(copy.deepcopy(model))), outcome(model), **tolerance)
 

@@ -14,7 +14,7 @@ import accel
 from accel._kernels.elementwise import flat
 from accel._ops import first_use, seeds
 
-from ..support import FLOATS, kernels_run, saved_bytes
+from ..support import FLOATS, kernels_run, saved_bytes, using_threads
 
 F = accel.nn.functional
 NAN = math.nan
@@ -205,15 +205,12 @@ def test_rrelu_draws_uniform_slopes(device):
 @pytest.mark.parametrize("op", [F.dropout, lambda x, inplace=False: F.rrelu(x, training=True, inplace=inplace)])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[:, ::2]])
 def test_one_seed_gives_one_draw(device, op, view):
-    x, threads = torch.randn(300, 200, device=device), torch.get_num_threads()
+    x = torch.randn(300, 200, device=device)
 
     def draw(requires_grad, inplace, count):
         torch.manual_seed(3)
-        torch.set_num_threads(count)
-        try:
+        with using_threads(count):
             return op(view(x.clone().requires_grad_(requires_grad) * 1), inplace=inplace)
-        finally:
-            torch.set_num_threads(threads)
 
     first = draw(False, False, 1)
     for variant in ((True, False, 3), (True, True, 2), (False, True, 1)):

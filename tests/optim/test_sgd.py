@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from accel.optim import FusedSGD, fused_sgd_
 
-from ..support import FLOATS, kernels_run
+from ..support import FLOATS, kernels_run, using_threads
 
 SHAPES = [(), (3,), (0,), (2049,), (5, 7, 3, 3), (70, 99)]
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "dampening": 0.5}
@@ -260,13 +260,9 @@ def test_a_group_taken_from_torchs_sgd():
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_step_that_threads_share_on_demand_reaches_each_element_once(threads):
     params = [torch.zeros(size) for size in (3_000_001, 7, 1_500_000, 2049)]
-    grads, before = [torch.randn_like(param) for param in params], torch.get_num_threads()
+    grads = [torch.randn_like(param) for param in params]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
-    torch.set_num_threads(threads)
-    try:
-        with kernels_run(1, 1):
-            FusedSGD(params, lr=1).step()
-    finally:
-        torch.set_num_threads(before)
+    with using_threads(threads), kernels_run(1, 1):
+        FusedSGD(params, lr=1).step()
     assert torch.equal(torch.cat(params), -torch.cat(grads))
