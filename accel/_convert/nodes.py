@@ -19,9 +19,9 @@ from .ledger import FEWEST_ELEMENTS, Ledger
 from .recipes import Kept, Saved, live_view
 
 # A rebuilt tensor is right to rounding, so only nodes that are smooth in it may have one. Others, such as amax,
-# compare what they saved for equality, and would send the gradient astray.
+# compare what they saved for equality, or have a slope that jumps, as ELU, hardswish and softplus do.
 _SMOOTH = re.compile(
-    r"(Convolution|Addmm|Mm|Bmm|Baddbmm|Addbmm|Mv|Addmv|Mul|Div|Addcmul|Gelu|Silu|Hardswish|Mish|Elu|Softplus|Glu"
+    r"(Convolution|Addmm|Mm|Bmm|Baddbmm|Addbmm|Mv|Addmv|Mul|Div|Addcmul|Gelu|Silu|Mish|Glu"
     r"|(Native|Cudnn)BatchNorm|NativeLayerNorm|NativeGroupNorm|FusedRmsNorm|LocalBatchNorm|Var|MseLoss|ScaledDotProduct\w+)Backward\d?"
 )
 BATCH_NORMS = "NativeBatchNormBackward0", "CudnnBatchNormBackward0"
@@ -50,8 +50,8 @@ def _needs(name: str, slot: str) -> tuple[Test, Test]:
         return _weight_is_frozen, _always
     if slot == "input" and name in BATCH_NORMS:
         return lambda node: not _torch.saved(node, "training") and _weight_is_frozen(node), _always
-    if name == "PowBackward0":  # a root is infinitely steep at 0, where rounding may land
-        return _never, lambda node: isinstance(power := _torch.saved(node, "exponent"), int | float) and power >= 2
+    if name == "PowBackward0":  # a fractional power is steep or undefined around 0, where rounding may land
+        return _never, lambda node: _torch.saved(node, "exponent") in range(2, 100)
     if slot == "other" and name.startswith("Div"):  # and so is a quotient, in its divisor
         return _never, _never
     if slot == "self" and _READS_ONLY_THE_SHAPE.fullmatch(name):

@@ -48,7 +48,7 @@ BETWEEN_LAYERS = {
     "instance_norm_and_leaky_relu": lambda m, h: TF.leaky_relu_(
         TF.instance_norm(h, None, None, m.bn.weight, m.bn.bias)
     ),
-    "norm_and_hardswish": lambda m, h: TF.hardswish(m.bn(h)),
+    "hardswish": lambda m, h: TF.hardswish(h),
     "norm_and_relu6": lambda m, h: TF.relu6(m.bn(h) * 4),
     "norm_and_dropout_in_place": lambda m, h: TF.dropout(m.bn(h), 0.3, inplace=True),
     "selu": lambda m, h: TF.selu(h),

@@ -47,3 +47,24 @@ def test_numbers_are_rounded_to_a_half_type_where_torch_rounds_them(wrap):
 
     model = Lambda(forward, last=nn.Linear(64, 64)).bfloat16()
     assert_follows(model, torch.randn(128, 64).bfloat16(), rtol=0, atol=0)
+
+
+KINKS = {  # an op whose slope jumps, and where
+    "selu": (TF.selu, 0),
+    "elu": (lambda h: TF.elu(h, 0.1), 0),
+    "hardswish": (TF.hardswish, 3),
+    "hardswish_below": (TF.hardswish, -3),
+    "softplus": (lambda h: TF.softplus(h, threshold=1), 1),
+    "fractional_power": (lambda h: h.pow(2.5).nan_to_num(), 0),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_a_rebuilt_value_does_not_cross_a_kink(name):
+    activation, kink = KINKS[name]
+    layers = {"first": nn.Conv2d(3, 32, 1), "norm": nn.GroupNorm(32, 32), "last": nn.Conv2d(32, 2, 3)}
+    model = Lambda(lambda m, x: m.last(activation(m.norm(m.first(x)))), **layers).double()
+    nn.init.constant_(model.norm.bias, kink)
+    x = torch.randn(4, 3, 16, 16, dtype=torch.float64)
+    x[:2] = 0  # the norm of a blank image lands on the kink, to rounding
+    assert_follows(model, x, rtol=1e-6, atol=1e-6, equal_nan=True)
