@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._lanes.values import Value, rounded
+from .._lanes.values import F64, Value, rounded
 from .._ops import broadcast
 from .._ops.layout import Dims, Layout
 
@@ -101,12 +101,16 @@ class Recipe:
         """(rule, dtype, inputs), where an input is another program or a position in `operands`, which this fills."""
         inputs: list[Any] = []
         for each in self.inputs:
-            if isinstance(each, View) and each.recipe.fused and each.is_whole(self.layout):
+            if isinstance(each, View) and each.recipe.fused and each.is_whole(self.layout) and self._as_wide(each):
                 inputs.append(each.recipe._program(operands, each.recipe.layout.dtype))
             else:
                 inputs.append(len(operands))
                 operands.append(_value_of(each))
         return self.function, narrowed_to, tuple(inputs)
+
+    def _as_wide(self, input: View) -> bool:
+        """A kernel computes in one precision, so a chain ends where float64 starts or stops."""
+        return (input.recipe.layout.dtype == torch.float64) == (self.layout.dtype == torch.float64)
 
 
 def _value_of(source: Any) -> Any:
@@ -119,6 +123,8 @@ def _evaluate(program: Any, operands: tuple[Value, ...]) -> Value:
     rule, dtype, inputs = program
     value = rule(*(_evaluate(each, operands) for each in inputs))
     value = value[0] if isinstance(value, tuple) else value  # a masked rule gives its bits too
+    if dtype == torch.float64:
+        return value.to(F64)
     return value if dtype is None else rounded(value, dtype)  # as it was stored in forward
 
 

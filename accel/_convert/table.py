@@ -174,9 +174,7 @@ def _channel_dropout(result: Tensor, input: Tensor, *_: Any, **__: Any) -> Step 
 
 def _binary(rule: Callable[..., Any], result: Tensor, *operands: Any) -> Step | None:
     """None beside a 0-d tensor of another dtype: whether torch rounds it first depends on the op and the device."""
-    if result.itemsize == 2 and any(
-        isinstance(x, Tensor) and not x.dim() and x.dtype != result.dtype for x in operands
-    ):
+    if any(isinstance(x, Tensor) and not x.dim() and x.dtype != result.dtype for x in operands):
         return None
     return Step(rule, operands)
 

@@ -68,3 +68,21 @@ def test_a_rebuilt_value_does_not_cross_a_kink(name):
     x = torch.randn(4, 3, 16, 16, dtype=torch.float64)
     x[:2] = 0  # the norm of a blank image lands on the kink, to rounding
     assert_follows(model, x, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+WIDE_STRETCHES = {
+    "sum": lambda h: (h.double() + 1e9 - 1e9).float(),
+    "product": lambda h: ((h.double() * h.double() + 1) * 1e60 / 1e60 - 1).float(),
+    "cancelling_products": lambda h: ((h.double() * h.double() - (h * h).double()) * 1e7).float(),
+    "half_types": lambda h: (h.bfloat16().double() * 1e9 + 1 - h.bfloat16().double() * 1e9).float(),
+    "zero_dims": lambda h: h + h.new_tensor(2**24 + 1, dtype=torch.float64) - 2**24,
+}
+
+
+@pytest.mark.parametrize("name", WIDE_STRETCHES)
+def test_each_step_is_rebuilt_in_its_own_precision(name, device):
+    def forward(m, x):
+        return m.last(WIDE_STRETCHES[name](m.first(x).tanh()))
+
+    model = Lambda(forward, first=nn.Linear(64, 64), last=nn.Linear(64, 64)).to(device)
+    assert_follows(model, torch.randn(128, 64, device=device), rtol=0, atol=0)
