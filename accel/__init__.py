@@ -2,9 +2,9 @@
 
 from . import comm, cuda, distributed, nn, optim
 from ._convert.models import convert, revert
-from ._convert.report import memory_report
-from ._ops.bits import pack_bits, unpack_bits
-from ._ops.sums import add_n, addcmul, addcmul_
+from ._ops.masked.packing import pack_bits, unpack_bits
+from ._ops.smooth.sums import add_n, addcmul, addcmul_
+from ._report.report import memory_report
 
 __all__ = [
     "add_n", "addcmul", "addcmul_", "comm", "convert", "cuda", "distributed", "memory_report", "nn", "optim",

@@ -4,8 +4,8 @@ import typing as _typing
 
 import torch as _torch
 
-from ._ops import coalesce as _coalesce
-from ._ops import coalesce_sums as _sums
+from ._comm import coalesce as _coalesce
+from ._comm import sums as _sums
 
 __all__ = [
     "all_reduce_coalesced",

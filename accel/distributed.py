@@ -7,8 +7,8 @@ import typing as _typing
 
 import torch as _torch
 
-from ._ops import coalesce as _coalesce
-from ._ops import collectives as _collectives
+from ._comm import coalesce as _coalesce
+from ._comm import collectives as _collectives
 
 __all__ = ["all_gather", "all_reduce", "all_reduce_coalesced", "broadcast_coalesced", "sync_module"]
 

@@ -10,7 +10,7 @@ import torch
 from .. import _cache, _torch
 from .._cpu import target
 from .._host.launch import thread_count
-from .._ops import first_use, gate
+from .._runtime import first_use, gate
 
 _PACKAGES = "accel-torch", "torch", "numba", "llvmlite", "numpy", "numba-cuda"
 _VECTOR_FEATURES = "sse4.2", "avx2", "fma", "f16c", "avx512f", "avx512bw", "neon", "sve"

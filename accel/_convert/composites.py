@@ -13,7 +13,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from .. import _torch
-from .._ops import draws, gate
+from .._runtime import draws, gate
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from .._host import views
-from .._ops import bits, draws, masked
-from .._ops.layout import Layout
+from .._ops.masked import function as masked
 from .._rules import arithmetic
 from .._rules import masked as rules
+from .._runtime import bits, draws
+from .._runtime.layout import Layout
 from .ledger import Step, confirm
 from .recipes import Kept, Recipe, Saved, View
 

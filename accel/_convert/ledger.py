@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import _torch
 from .._host import views
-from .._ops.bits import Bits
-from .._ops.layout import Layout
+from .._runtime.bits import Bits
+from .._runtime.layout import Layout
 from .recipes import MOST_READS, MOST_STEPS, Kept, Recipe, View
 
 # Smaller tensors are left to torch: following one costs some 30 µs, and would save 16 KiB.

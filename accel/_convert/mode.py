@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._host import views
-from .._ops import gate, local_batch_norm
+from .._ops.norms import local_batch_norm
+from .._runtime import gate
 from . import composites, dropout, nodes, table
 from .calls import Effect, effect_of, tensors_in
 from .ledger import FEWEST_ELEMENTS, Ledger, Step

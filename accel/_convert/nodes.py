@@ -12,9 +12,10 @@ from torch.nn import Parameter
 
 from .. import _torch
 from .._host import views
-from .._ops import masked, watch
-from .._ops.layout import Layout
+from .._ops.masked import function as masked
 from .._rules import masked as rules
+from .._runtime import watch
+from .._runtime.layout import Layout
 from .ledger import FEWEST_ELEMENTS, Ledger
 from .recipes import Kept, Saved, live_view
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import _torch
 from .._lanes.values import F64, Value, rounded
-from .._ops import broadcast
-from .._ops.layout import Dims, Layout
+from .._runtime import broadcast
+from .._runtime.layout import Dims, Layout
 
 # A chain ends, and its tensor is kept, beyond these. Eight reads cover the longest stage of ResNet-50.
 MOST_READS = 8

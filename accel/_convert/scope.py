@@ -6,7 +6,7 @@ from types import FrameType
 
 from .. import _torch
 from .._host import frames
-from .._ops import watch
+from .._runtime import watch
 from .mode import Slimming
 
 

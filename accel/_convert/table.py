@@ -9,9 +9,12 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from .. import _torch
-from .._ops import activations, bounds, broadcast, local_batch_norm, masked, pooling, selection
+from .._ops.masked import activations, bounds, pooling, selection
+from .._ops.norms import local_batch_norm
 from .._rules import arithmetic, norms, smooth
 from .._rules import masked as masked_rules
+from .._runtime import broadcast
+from .._runtime.scalars import narrowed
 from .ledger import Owned, Step
 from .nodes import BATCH_NORMS
 
@@ -185,7 +188,7 @@ def _sum(sign: int) -> Callable[..., Step | None]:
             return None
         if result.is_cpu and result.itemsize == 2:  # there, unlike in a product, torch first rounds the numbers
             other, alpha = (
-                each if isinstance(each, Tensor) else masked.narrowed(each, result.dtype) for each in (other, alpha)
+                each if isinstance(each, Tensor) else narrowed(each, result.dtype) for each in (other, alpha)
             )
         return _binary(arithmetic.scaled_sum, result, input, other, sign * alpha)
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import _torch
-from .._ops import batch_norm as ops
-from .._ops import collectives, gate
+from .._comm import collectives
+from .._ops.norms import batch_norm as ops
+from .._runtime import gate
 
 
 class SyncBatchNorm(_torch.BatchNormBase):

@@ -5,8 +5,8 @@ from typing import Any as _Any
 import torch.nn.functional as _torch_functional
 
 from .._convert.replace import set_replace_torch
-from .._ops.activations import abs as abs
-from .._ops.activations import (
+from .._ops.masked.activations import abs as abs
+from .._ops.masked.activations import (
     abs_,
     dropout,
     hardshrink,
@@ -24,15 +24,26 @@ from .._ops.activations import (
     threshold,
     threshold_,
 )
-from .._ops.bounds import clamp, clamp_, clamp_max, clamp_max_, clamp_min, clamp_min_, clip, clip_, maximum, minimum
-from .._ops.bounds import max as max
-from .._ops.bounds import min as min
-from .._ops.pooling import max_pool1d, max_pool2d, max_pool3d
-from .._ops.scans import associative_scan, scan
-from .._ops.selection import masked_fill, masked_fill_, masked_scatter, masked_scatter_, masked_select, where
-from .._ops.smooth import linear, softplus, swiglu
-from .._ops.soft_sort import soft_rank, soft_sort
-from .._ops.softmax import log_softmax, softmax, softmin
+from .._ops.masked.bounds import (
+    clamp,
+    clamp_,
+    clamp_max,
+    clamp_max_,
+    clamp_min,
+    clamp_min_,
+    clip,
+    clip_,
+    maximum,
+    minimum,
+)
+from .._ops.masked.bounds import max as max
+from .._ops.masked.bounds import min as min
+from .._ops.masked.pooling import max_pool1d, max_pool2d, max_pool3d
+from .._ops.masked.selection import masked_fill, masked_fill_, masked_scatter, masked_scatter_, masked_select, where
+from .._ops.sequences.scans import associative_scan, scan
+from .._ops.sequences.soft_sort import soft_rank, soft_sort
+from .._ops.smooth.activations import linear, softplus, swiglu
+from .._ops.smooth.softmax import log_softmax, softmax, softmin
 
 # Without abs, max and min, so that a star import leaves the builtins alone.
 __all__ = [

@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import ParamsT
 
 from .._host import tables
-from .._ops import gate
-from .._ops.layout import is_expanded
-from .._ops.sgd import Batch, Step
+from .._runtime import gate
+from .._runtime.layout import is_expanded
+from ._step import Batch, Step
 
 _HALF_TYPES = torch.float16, torch.bfloat16
 _BUFFER, _MASTER = "momentum_buffer", "master_weight"

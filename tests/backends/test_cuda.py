@@ -8,8 +8,9 @@ import torch
 import accel
 from accel._host.launch import backends
 from accel._lanes.kernel import Plan
-from accel._ops import gate, masked
+from accel._ops.masked import function as masked
 from accel._rules import masked as rules
+from accel._runtime import gate
 
 from .. import emulator
 from ..support import FLOATS, kernels_run

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from accel import comm
 from accel._host.coalesce import Survey
-from accel._ops import gate
+from accel._runtime import gate
 from tests.support import kernels_run, using_threads
 
 DTYPES = [

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel._convert import dropout
-from accel._ops import broadcast, draws, gate
+from accel._runtime import broadcast, draws, gate
 
 from ..support import kernels_run
 from .support import Lambda, assert_follows, image_model, images, loss_of, residual, shaken, share, train_step

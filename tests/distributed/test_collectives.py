@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from accel import distributed
-from accel._ops import coalesce
+from accel._comm import coalesce
 
 from .ranks import collectives
 

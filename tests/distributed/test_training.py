@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import accel
-from accel._ops.sgd import Step
 from accel.nn._batch_norm import InPlaceABN, SyncBatchNorm
+from accel.optim._step import Step
 from tests.support import ROOT, kernels_run
 
 from .ranks import LOOPBACK, TIMEOUT, collectives

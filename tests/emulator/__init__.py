@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from accel._host.launch import backends
-from accel._ops import gate
+from accel._runtime import gate
 from accel.cuda._backend import CudaBackend
 from accel.cuda._driver import Driver
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import accel
 from accel._kernels import twister
-from accel._ops import draws, gate
+from accel._runtime import draws, gate
 
 from ..support import kernels_run
 

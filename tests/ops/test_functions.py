@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import accel
-from accel._ops import broadcast
 from accel._rules import exponentials
+from accel._runtime import broadcast
 
 from ..support import kernels_run, saved_bytes
 from .test_masked import NAN, exactly

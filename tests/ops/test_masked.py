@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel._kernels.elementwise import flat
-from accel._ops import first_use, seeds
+from accel._runtime import first_use, seeds
 
 from ..support import FLOATS, kernels_run, saved_bytes, using_threads
 

@@ -9,8 +9,8 @@ from scipy.optimize import isotonic_regression
 from scipy.special import logsumexp
 from torch.testing import assert_close
 
-from accel._ops import gate
-from accel._ops.soft_sort import _sorted
+from accel._ops.sequences.soft_sort import _sorted
+from accel._runtime import gate
 from accel.nn.functional import soft_rank, soft_sort
 
 from ..support import kernels_run

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import pytree
+from ..._torch import pytree
 
 
 def _leaves(xs: Any, dim: int) -> tuple[list[Tensor], Any, int]:

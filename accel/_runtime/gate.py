@@ -10,6 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import _cache, _torch
 from .._host import views
 from .._host.launch import backends
+from . import first_use
 
 CPU = -1
 _usable: dict[int, bool] = {}
@@ -94,8 +95,6 @@ def _cuda_backend(index: int) -> Any:
 
 def admit(number: int, device: torch.device, make_backend: Any) -> None:
     """Opens a device to kernels only if they give known answers on it. Otherwise warns, once."""
-    from . import first_use
-
     try:
         backends[number] = make_backend()
         first_use.check(device)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._host import views
-from .._host.launch import thread_count
-from .._kernels import whole_channels as kernels
-from . import gate
+from ... import _torch
+from ..._host import views
+from ..._host.launch import thread_count
+from ..._kernels import whole_channels as kernels
+from ..._runtime import gate
 
 _SMALLEST_PLANE = 16  # below it most lanes would idle
 

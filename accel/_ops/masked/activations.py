@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from .._rules import masked as rules
-from . import edges, gate, masked
-from .layout import Layout
+from ..._rules import masked as rules
+from ..._runtime import gate
+from ..._runtime.layout import Layout
+from ..._runtime.scalars import as_floats, narrowed
+from . import edges
+from . import function as masked
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -76,8 +79,8 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """Moves x towards 0 by `lambd`, and no further. Keeps 1 bit per element."""
-    if gate.saves(input) and (floats := masked.as_floats([lambd], input.dtype)) and 0 <= lambd < torch.inf:
-        narrow = masked.narrowed(floats[0], input.dtype)
+    if gate.saves(input) and (floats := as_floats([lambd], input.dtype)) and 0 <= lambd < torch.inf:
+        narrow = narrowed(floats[0], input.dtype)
         return masked.apply(
             rules.softshrink, (input,), (narrow if edges.SOFTSHRINK_ROUNDS else floats[0], narrow), False
         )
@@ -118,7 +121,7 @@ def rrelu(
 ) -> Tensor:
     """A leaky ReLU whose slopes are uniform in [lower, upper] in training. Keeps 1 bit per element and a seed."""
     ready = _draws(input) if training else gate.saves(input)
-    bounds = masked.as_floats((lower, upper), input.dtype) if ready else None
+    bounds = as_floats((lower, upper), input.dtype) if ready else None
     if bounds is None or not -torch.inf < lower <= upper < torch.inf:
         return TF.rrelu(input, lower, upper, training, inplace)
     rule, scalars = (rules.rrelu, bounds) if training else (rules.leaky_relu, (sum(bounds) / 2,))

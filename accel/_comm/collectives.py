@@ -10,7 +10,8 @@ from torch import distributed as dist
 from torch.compiler import is_compiling
 
 from .. import _torch
-from . import coalesce, gate
+from .._runtime import gate
+from . import coalesce
 
 Group = Any  # a process group, or None for the default one; a build of torch without distributed has no such class
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .. import _torch
-from .._rules import norms
-from . import batch_norm_passes as passes
-from . import collectives, gate, watch
+from ... import _torch
+from ..._comm import collectives
+from ..._rules import norms
+from ..._runtime import gate, watch
+from . import passes
 
 # How many times an output's rounding error may grow when it is undone. Half types have few digits to spare.
 _TOLERATED_GROWTH = {torch.float64: 2.0**12, torch.float32: 2.0**8, torch.bfloat16: 8.0, torch.float16: 8.0}

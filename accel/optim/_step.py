@@ -12,8 +12,8 @@ from .. import _torch
 from .._host import tables, views
 from .._kernels import chunks
 from .._rules import sgd as rules
-from . import gate
-from .layout import Layout
+from .._runtime import gate
+from .._runtime.layout import Layout
 
 _GRADS = 1
 

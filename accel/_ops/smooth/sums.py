@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._host import tables, views
-from .._kernels import sums as kernels
-from .._rules import smooth as rules
-from . import broadcast, gate, masked, watch
-from .layout import Layout, common_dtype
+from ... import _torch
+from ..._host import tables, views
+from ..._kernels import sums as kernels
+from ..._rules import smooth as rules
+from ..._runtime import broadcast, gate, watch
+from ..._runtime.layout import Layout, common_dtype
+from ..._runtime.scalars import as_floats
 
 
 class AddN(torch.autograd.Function):
@@ -80,7 +81,7 @@ def _addcmul_layout(operands: tuple[Tensor, Tensor, Tensor], value: Any) -> Layo
     if not (gate.serves_all(*operands) and gate.wants_grad(*operands)):
         return None
     dtype = common_dtype(*operands)
-    if masked.as_floats([value], dtype) is None or any(map(gate.is_autocasting, operands)):
+    if as_floats([value], dtype) is None or any(map(gate.is_autocasting, operands)):
         return None
     return Layout.of_result(dtype, *operands)
 

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._host import views
-from .._lanes import values
-from . import bits, broadcast, gate, masked, watch
-from .bits import Bits
-from .layout import Layout, order_of, strides_in_order
+from ... import _torch
+from ..._host import views
+from ..._lanes import values
+from ..._runtime import bits, broadcast, gate, watch
+from ..._runtime.bits import Bits
+from ..._runtime.layout import Layout, order_of, strides_in_order
+from ..._runtime.scalars import as_floats
 
 Choice = Tensor | float
 _NUMBER = torch.empty((), device="meta")  # torch makes one a 0-d tensor, which has a say in the result's strides
@@ -73,7 +74,7 @@ def _choice(value: Any, dtype: torch.dtype, mask: Tensor) -> Choice | None:
         return value.to(mask.device, dtype) if reachable and (value.device == mask.device or not value.dim()) else None
     if isinstance(value, float) and value != value:
         return float(value)
-    floats = masked.as_floats([value], dtype)
+    floats = as_floats([value], dtype)
     return None if floats is None else floats[0]
 
 

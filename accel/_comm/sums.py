@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._host import coalesce as host
-from . import coalesce, gate
+from .._runtime import gate
+from . import coalesce
 
 Rows = list[list[Tensor]]  # one list for each device
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from .._host import views
-from .._kernels import softmax as kernels
-from . import gate
+from ..._host import views
+from ..._kernels import softmax as kernels
+from ..._runtime import gate
 
 # Below this size, the Python around the kernel costs more than the kernel gains.
 _FEWEST_ELEMENTS = 1 << 16

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from .._host import views
-from .._rules import smooth as rules
-from . import broadcast, gate, masked
-from .layout import Layout
+from ..._host import views
+from ..._rules import smooth as rules
+from ..._runtime import broadcast, gate
+from ..._runtime.layout import Layout
+from ..._runtime.scalars import as_floats
 
 
 class Softplus(torch.autograd.Function):
@@ -34,7 +35,7 @@ class Softplus(torch.autograd.Function):
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x where beta * x exceeds `threshold`. Keeps its input."""
     if gate.serves(input) and not gate.is_autocasting(input):
-        settings = masked.as_floats((beta, threshold), input.dtype)
+        settings = as_floats((beta, threshold), input.dtype)
         if settings is not None:
             return Softplus.apply(input, *settings)
     return TF.softplus(input, beta, threshold)

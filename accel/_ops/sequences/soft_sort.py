@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .. import _torch
-from .._kernels import isotonic as kernels
-from .._kernels import sorting
-from . import gate
+from ... import _torch
+from ..._kernels import isotonic as kernels
+from ..._kernels import sorting
+from ..._runtime import gate
 
 
 class _Problem(NamedTuple):

@@ -2,22 +2,20 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._host import views
-from .._host.launch import Launcher
-from .._kernels.elementwise import WORDS, flat
-from .._rules.masked import Masked
-from . import gate, seeds, watch
-from .layout import Layout
-
-_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
+from ... import _torch
+from ..._host import views
+from ..._host.launch import Launcher
+from ..._kernels.elementwise import WORDS, flat
+from ..._rules.masked import Masked
+from ..._runtime import gate, seeds, watch
+from ..._runtime.layout import Layout
+from ..._runtime.scalars import as_floats
 
 
 def unary(rule: Masked, twin: Callable[..., Tensor], input: Tensor, inplace: bool, *scalars: Any) -> Tensor:
@@ -27,20 +25,6 @@ def unary(rule: Masked, twin: Callable[..., Tensor], input: Tensor, inplace: boo
             return apply(rule, (input,), floats, inplace)
         return _forward((rule, floats, False, None), input)[0]
     return twin(input, *scalars, inplace)
-
-
-def as_floats(scalars: Sequence[Any], dtype: torch.dtype, narrow: bool = False) -> tuple[float, ...] | None:
-    """The scalars as a kernel takes them, or None if one is NaN, overflows `dtype` or is no real number."""
-    if not all(isinstance(scalar, (float, int, numbers.Real)) for scalar in scalars):
-        return None
-    floats = tuple(map(float, scalars))
-    if not all(abs(number) <= _LARGEST[dtype] or math.isinf(number) for number in floats):
-        return None
-    return tuple(narrowed(number, dtype) for number in floats) if narrow else floats
-
-
-def narrowed(number: float, dtype: torch.dtype) -> float:
-    return number if dtype.itemsize > 2 else torch.tensor(number, dtype=dtype, device="cpu").item()
 
 
 def apply(

@@ -13,8 +13,8 @@ from .._host import coalesce as host
 from .._host import views
 from .._kernels import copies
 from .._kernels.chunks import CHUNK
-from . import gate, watch
-from .layout import is_expanded
+from .._runtime import gate, watch
+from .._runtime.layout import is_expanded
 
 BUFFER_SIZE = 10 * 2**20
 

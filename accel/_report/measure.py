@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from . import scope
-from .calls import tensors_in
-from .ledger import FEWEST_ELEMENTS, Entry
-from .mode import why_aside
+from .._convert import scope
+from .._convert.calls import tensors_in
+from .._convert.ledger import FEWEST_ELEMENTS, Entry
+from .._convert.mode import why_aside
 from .rehearsal import unchanged
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._host import views
-from .._kernels import channels
-from .._rules import norms
-from . import broadcast, gate
-from .layout import Layout
+from ... import _torch
+from ..._host import views
+from ..._kernels import channels
+from ..._rules import norms
+from ..._runtime import broadcast, gate
+from ..._runtime.layout import Layout
 
 
 def real_type(batch: Tensor) -> torch.dtype:

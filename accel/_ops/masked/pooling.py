@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from .. import _torch
-from .._kernels import pooling as kernels
-from .._kernels.elementwise import flat
-from .._lanes.team import STORED_AS
-from .._lanes.values import Value
-from . import gate
-from .bits import empty_words
-from .layout import Dims, Layout, strides_in_order
+from ... import _torch
+from ..._kernels import pooling as kernels
+from ..._kernels.elementwise import flat
+from ..._lanes.team import STORED_AS
+from ..._lanes.values import Value
+from ..._runtime import gate
+from ..._runtime.bits import empty_words
+from ..._runtime.layout import Dims, Layout, strides_in_order
 
 Sizes = int | Sequence[int]
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rules import masked as rules
-from . import edges, gate, masked
-from .layout import Layout, common_dtype
+from ..._rules import masked as rules
+from ..._runtime import gate
+from ..._runtime.layout import Layout, common_dtype
+from . import edges
+from . import function as masked
 
 Bound = Tensor | float | None
 

@@ -1,0 +1,1 @@
+"""Ops that keep bits for backward: activations, bounds, selection and pooling."""

@@ -1,0 +1,1 @@
+"""Ops along one dim: scans and soft sorting."""

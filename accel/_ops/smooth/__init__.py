@@ -1,0 +1,1 @@
+"""Ops that keep what torch keeps, or less, and make fewer passes."""

@@ -1,0 +1,1 @@
+"""What a model keeps for backward, measured and shown."""
