@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -156,9 +156,7 @@ class Slimming(TorchFunctionMode):
                 return copy
         return None
 
-    def watch(
-        self, run: Callable[[], Tensor], written: Tensor | None, rule: Any, operands: Callable[[], Sequence[Any]]
-    ) -> Tensor:
+    def watch(self, run: Callable[[], Tensor], written: Tensor | None = None, formula: Any = None) -> Tensor:
         """The same for one of accel's own ops."""
         if self.blind or not self.is_wanted():
             return run()
@@ -167,4 +165,9 @@ class Slimming(TorchFunctionMode):
                 self.ledger.before_write(written)
             if why_aside() or not _torch.CAN_SWAP_SAVED:
                 return run()
-            return self._follow(lambda: (run(), rule and Step(rule, operands())), written)
+
+            def call() -> tuple[Tensor, Step | None]:
+                result, found = run(), formula and formula()
+                return result, Step(found.rule, found.operands) if found and found.smooth else None
+
+            return self._follow(call, written)

@@ -14,7 +14,6 @@ from .. import _torch
 from .._host import views
 from .._ops.masked import function as masked
 from .._rules import masked as rules
-from .._runtime import watch
 from .._runtime.layout import Layout
 from .ledger import FEWEST_ELEMENTS, Ledger
 from .recipes import Kept, Saved, live_view
@@ -138,7 +137,7 @@ def _mask_of(call: Any, plane: int, live: Kept) -> Tensor:
 
 def tie_mask(ledger: Ledger, input: Tensor, result: Any) -> bool:
     """Call after accel's op has served one of torch's functions. Returns whether it was a masked op."""
-    node = watch.take_hidden_node(result) or getattr(result, "grad_fn", None)
+    node = getattr(result, "grad_fn", None)
     if isinstance(node, masked.NODE) and len((rule := node.call[0]).backwards) == 1:
         keeps_result = rule is rules.relu or (rule is rules.leaky_relu and result is input)
         if keeps_result or result is not input:  # else torch keeps a copy, which nobody can reach

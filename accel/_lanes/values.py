@@ -17,6 +17,7 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 
 # A kernel's value or a Python number. Rules without bit tricks take torch tensors as well.
 Value = Any
+Rule = Callable[..., Value]  # scalar maths on values; it may return several
 
 
 def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[[Lanes, Value], Lanes]:

@@ -1,39 +1,40 @@
 """Lets the conversion see accel's own ops, which write through raw pointers where torch shows it nothing."""
 
 import threading
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from .._lanes.values import Rule
+from .._rules.masked import Masked
+from .broadcast import Operand
+
+
+class Formula(NamedTuple):
+    """A result as `rule(*operands)`, element by element."""
+
+    rule: Rule
+    operands: Sequence[Operand]
+    exact: bool = False  # this very rule computed the result, so it gives the same bits again
+    smooth: bool = True  # a rounding error in an operand stays one
+    masked: Masked | None = None  # the masked op whose forward the rule is
 
 
 class Watcher(Protocol):
     def watch(
-        self, run: Callable[[], Tensor], written: Tensor | None, rule: Callable[..., Any] | None,
-        operands: Callable[[], Sequence[Any]],
-    ) -> Tensor:  # fmt: skip
-        """Calls `run`, which overwrites `written`. If there is a `rule`, its result is `rule(*operands())`."""
+        self, run: Callable[[], Tensor], written: Tensor | None = None, formula: Callable[[], Formula] | None = None
+    ) -> Tensor:
+        """Calls `run`, which overwrites `written`. Afterwards it may ask for the formula of the result."""
 
 
 class _Current(threading.local):
     watcher: Watcher | None = None
-    hidden: tuple[weakref.ref[Tensor], weakref.ref[Any]] | None = None
 
 
 current = _Current()
 
 
-def note_hidden_node(view: Tensor, node: Any) -> None:
-    """The node of an op that overwrites a view is wrapped in another, and cannot be reached through `grad_fn`."""
-    current.hidden = weakref.ref(view), weakref.ref(node)
-
-
-def take_hidden_node(result: object) -> Any:
-    hidden, current.hidden = current.hidden, None
-    return hidden[1]() if hidden and hidden[0]() is result else None
-
-
 def overwrite(tensor: Tensor, run: Callable[[], Tensor]) -> Tensor:
     """Calls `run`, a kernel that writes to `tensor`."""
-    return run() if current.watcher is None else current.watcher.watch(run, tensor, None, tuple)
+    return run() if current.watcher is None else current.watcher.watch(run, tensor)

@@ -48,12 +48,12 @@ def apply(
 
 def _watched(watcher: watch.Watcher, call: Any, operands: tuple[Tensor, ...]) -> Tensor:
     rule, scalars, inplace, _ = call
-    return watcher.watch(
-        lambda: _forward(call, *operands)[0],
-        operands[0] if inplace else None,
-        rule.forward if rule.continuous and not rule.random else None,
-        lambda: (*operands, *scalars),
-    )
+
+    def formula() -> watch.Formula:
+        return watch.Formula(rule.forward, (*operands, *scalars), exact=True, smooth=rule.continuous, masked=rule)
+
+    written = operands[0] if inplace else None
+    return watcher.watch(lambda: _forward(call, *operands)[0], written, None if rule.random else formula)
 
 
 @functools.cache
@@ -94,9 +94,7 @@ class MaskedOp(torch.autograd.Function):
         launcher(rule.forward, 1 + rule.bits, rule.random, single)(1, count, output, *masks, *operands, *scalars)
         ctx.call = rule, scalars, geometry
         ctx.materialize_grads = False
-        if inplace and _torch.base_of(output) is not output:  # it may then return one tensor only
-            watch.note_hidden_node(output, ctx)
-        elif rule.linked:
+        if rule.linked and not (inplace and _torch.base_of(output) is not output):  # a view must be the only output
             anchor = views.nothing_beside(output)
             ctx.to_save = *masks, anchor
             return output, anchor

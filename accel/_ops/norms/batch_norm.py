@@ -58,10 +58,13 @@ def batch_norm(
     if watcher is None:
         return run()
     if settings.keeps_output or not gate.serves(x):
-        return watcher.watch(run, x if overwrites else None, None, tuple)
-    return watcher.watch(
-        run, None, norms.normalise, lambda: [x, *[passes.per_channel(each, x) for each in (*found[0], weight, bias)]]
-    )
+        return watcher.watch(run, x if overwrites else None)
+
+    def formula() -> watch.Formula:
+        per_channel = [passes.per_channel(each, x) for each in (*found[0], weight, bias)]
+        return watch.Formula(norms.normalise, [x, *per_channel])
+
+    return watcher.watch(run, formula=formula)
 
 
 def _may_overwrite(x: Tensor) -> bool:
