@@ -1,19 +1,19 @@
 """Applies a rule to every element. An int32 tensor stands for packed bits, lowest bit first."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile
-from .._lanes.values import I16, I32, I64, Lanes, constant
+from .._lanes.values import I16, I32, I64, Lanes, Rule, Value, constant
 from .._rules.philox import philox
 
 WORDS = torch.int32
+Argument = Pointer | Lanes | None  # a tensor, a number or None, inside a kernel
 
 
-def _apply(rule: Callable[..., Any], values: list[Any]) -> tuple[Any, ...]:
+def _apply(rule: Rule, values: Sequence[Value]) -> tuple[Value, ...]:
     results = rule(*values)
     return results if isinstance(results, tuple) else (results,)
 
@@ -28,7 +28,9 @@ def _uniform(tile: Tile, key: Lanes, stream: Lanes) -> Lanes:
 
 
 @kernel(one_row=True)
-def flat(team: Team, rule: Callable[..., Any], outputs: int, random: bool, single: tuple[int, ...], *args: Any) -> None:
+def flat(
+    team: Team, rule: Rule, outputs: int = 1, random: bool = False, single: tuple[int, ...] = (), *args: Value
+) -> None:
     """Over tensors of one dense layout. The arguments are the outputs, the inputs and, if `random`, a seed.
 
     An output may be None or an input. The inputs whose positions are in `single` have one element.
@@ -43,14 +45,14 @@ def flat(team: Team, rule: Callable[..., Any], outputs: int, random: bool, singl
                 (tile.store_bits if target.dtype == WORDS else tile.store)(target, result)
 
 
-def _read(tile: Tile, source: Any) -> Any:
+def _read(tile: Tile, source: Argument) -> Lanes | None:
     if not isinstance(source, Pointer):
         return source
     return tile.load_bits(source) if source.dtype == WORDS else tile.load(source)
 
 
 @kernel(cooperative=False)
-def strided(team: Team, rule: Callable[..., Any], outputs: int, dims: int, steps: tuple[int, ...], *args: Any) -> None:
+def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, ...], *args: Value) -> None:
     """Over tensors of any strides, broadcast ones included. Outputs are not packed.
 
     The arguments are the outputs and inputs, the sizes of the `dims` outer dims, and each tensor's `dims + 1`
@@ -60,7 +62,7 @@ def strided(team: Team, rule: Callable[..., Any], outputs: int, dims: int, steps
     operands, sizes, strides = args[:count], args[count : count + dims], iter(args[count + dims :])
     indices = split_index(team.row, sizes)
     known_steps = iter(steps)
-    places: list[Any] = []
+    places: list[Value] = []
     for operand in operands:
         if isinstance(operand, Pointer):
             offset = sum((index * next(strides) for index in indices), team.integer(0))
@@ -76,7 +78,7 @@ def strided(team: Team, rule: Callable[..., Any], outputs: int, dims: int, steps
                 tile.store(target.pointer + target.offset, result, target.step)
 
 
-def split_index(index: Lanes, sizes: tuple[Any, ...]) -> list[Lanes]:
+def split_index(index: Lanes, sizes: Sequence[Value]) -> list[Lanes]:
     """The coordinates of a flat index. The first size is not read."""
     coordinates = []
     for size in reversed(sizes[1:]):
@@ -87,10 +89,10 @@ def split_index(index: Lanes, sizes: tuple[Any, ...]) -> list[Lanes]:
 
 
 class _Row:
-    def __init__(self, pointer: Pointer, offset: Lanes, step: Any) -> None:
+    def __init__(self, pointer: Pointer, offset: Lanes, step: Lanes | int) -> None:
         self.pointer, self.offset, self.step = pointer, offset, step
 
-    def constant_or_self(self) -> Any:
+    def constant_or_self(self) -> "Lanes | _Row":
         if not isinstance(self.step, int) or self.step:
             return self
         if self.pointer.dtype == WORDS:

@@ -1,6 +1,7 @@
 """Declaring a kernel, and the plan of one compiled variant of it."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,14 +54,27 @@ class Plan:
 
 
 def kernel(**traits: Any) -> Callable[[Callable[..., None]], Callable[..., Launcher]]:
-    """Turns a body into `body(*statics)(rows, columns, *arguments)`. Nothing compiles before that second call."""
+    """Turns a body into `body(*statics)(rows, columns, *arguments)`. Nothing compiles before that second call.
+
+    Statics may be given by name, and left out where the body has a default. Other keywords replace `traits`.
+    """
 
     def declare(body: Callable[..., None]) -> Callable[..., Launcher]:
+        _, *parameters = inspect.signature(body).parameters.values()
+
         @functools.wraps(body)
         @functools.cache
-        def specialise(*statics: Any, **overrides: Any) -> Launcher:
-            return Launcher(Kernel(body, statics, **traits | overrides))
+        def specialise(*given: object, **named: Any) -> Launcher:
+            statics = list(given)
+            for parameter in parameters[len(given) :]:
+                if (value := named.pop(parameter.name, parameter.default)) is parameter.empty:
+                    break
+                statics.append(value)
+            return _launcher(Kernel(body, tuple(statics), **traits | named))
 
         return specialise
 
     return declare
+
+
+_launcher = functools.cache(Launcher)  # so that all spellings of a kernel share its compiled variants

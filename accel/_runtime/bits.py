@@ -32,8 +32,8 @@ def _nonzero(x: Value) -> Value:
     return x != 0
 
 
-_copy = flat(arithmetic.copy, 1, False, ())
-_test = flat(_nonzero, 1, False, ())
+_copy = flat(arithmetic.copy)
+_test = flat(_nonzero)
 
 
 def pack(mask: Tensor) -> Bits:

@@ -1,20 +1,20 @@
 """Runs a rule over operands of any strides."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from .._kernels.elementwise import strided
+from .._lanes.values import Rule
 from .bits import Bits
 from .layout import Geometry, walk
 
 Operand = Tensor | Bits | float | None
 
 
-def run(rule: Callable[..., Any], outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
+def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
     """Writes `rule(*inputs)` to the outputs that are not None. They share a shape, which the inputs broadcast to."""
-    args: list[Any] = []
+    args: list[Tensor | float | None] = []
     geometries: list[Geometry] = []
     for operand in (*outputs, *inputs):
         if isinstance(operand, Bits):
@@ -23,8 +23,8 @@ def run(rule: Callable[..., Any], outputs: Sequence[Tensor | None], *inputs: Ope
         elif isinstance(operand, Tensor):
             geometries.append((operand.shape, operand.stride()))
         args.append(operand)
-    rows, columns, dims, steps, numbers = walk(tuple(geometries))
-    strided(rule, len(outputs), dims, steps)(rows, columns, *args, *numbers)
+    way = walk(tuple(geometries))
+    strided(rule, len(outputs), way.dims, way.steps)(way.rows, way.columns, *args, *way.numbers)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -34,16 +34,16 @@ def check(device: torch.device) -> None:
         count, words = len(known), empty_words(len(known), device)
         x, y = known.to(device), known.to(device, copy=True)
 
-        flat(rules.relu.forward, 2, False, ())(1, count, y, words, x)
+        flat(rules.relu.forward, outputs=2)(1, count, y, words, x)
         _expect("relu", y, known.relu())
         half = known.to(device, torch.float16)
-        flat(rules.gated, 1, False, ())(1, count, half, half, words)
+        flat(rules.gated)(1, count, half, half, words)
         _expect("mask", half, known.relu())
         brain = known.to(device, torch.bfloat16)
-        flat(arithmetic.product, 1, False, ())(1, count, brain, brain, 0.3)
+        flat(arithmetic.product)(1, count, brain, brain, 0.3)
         _expect("bfloat16", brain, (known * 0.3).bfloat16())
 
-        flat(_draws, 1, True, (), cuda_lanes=8)(1, count, y, 0, 0)
+        flat(_draws, random=True, cuda_lanes=8)(1, count, y, 0, 0)
         draws = [word >> shift & 0xFFFF for word in _PHILOX_OF_ZEROS for shift in (0, 16)]
         _expect("random", y[:8], torch.tensor(draws, device="cpu"))
 

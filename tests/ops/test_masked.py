@@ -149,7 +149,7 @@ def test_the_generator_is_philox(device):
     assert philox_in_integers(0, 0) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     assert philox_in_integers(2**128 - 1, 2**64 - 1) == [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]
     key, stream, draws = 0x7123456789ABCDEF, 0x0FEDCBA987654321, torch.empty(8 * 150, device=device)
-    flat(first_use._draws, 1, True, (), cuda_lanes=8)(1, len(draws), draws, key, stream)
+    flat(first_use._draws, random=True, cuda_lanes=8)(1, len(draws), draws, key, stream)
     words = [word for position in range(150) for word in philox_in_integers(stream << 64 | position, key)]
     exactly(draws, [word >> shift & 0xFFFF for word in words for shift in (0, 16)])
 
