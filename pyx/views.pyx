@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t, uintptr_t
 
 from dlpack cimport (
-    CPU, Exchange, View, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain,
-    read_view, same_layout,
+    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, is_dense, is_real, plain_types_of,
+    read_plain, read_view, same_layout,
 )
 
 import torch
@@ -23,7 +23,9 @@ cdef extern from *:
 cdef Exchange* api = exchange_of(torch.Tensor)
 cdef tuple plain_types = plain_types_of(torch)
 cdef object torch_empty_like = torch.empty_like
-cdef dict blanks = {}  # device number -> an empty tensor there, the device, and the fastest way to allocate words
+cdef object narrow_copy = torch.Tensor.narrow_copy, as_strided_copy = torch.as_strided_copy
+cdef object is_leaf = torch.Tensor.is_leaf, dtype_of = torch.Tensor.dtype, new_tuple = tuple.__new__
+cdef dict places = {}  # by device number
 
 cdef uintptr_t HUGE_PAGE = 2 << 20
 # Faulting in fresh 4 KiB pages costs more than a kernel. From this size on, numpy asks for huge pages too.
@@ -137,31 +139,67 @@ def result_and_source(tensor, bint keeps_strides):
     return result, (tensor if same_layout(&one, &other) else result.copy_(tensor))
 
 
-def masks_for(tensor, int planes):
-    """The tensor's element count, `planes` buffers of one bit per element, and the fields of its Layout."""
+def empty_link(tensor):
+    """A tensor with this one's history that keeps no memory alive. A view would hold on to its base."""
+    cdef View view
+    if ask(is_leaf, tensor):  # the graph holds on to it anyway
+        return tensor
+    api.view(<void*>tensor, &view)
+    if view.ndim and view.device_type == CPU and is_contiguous(&view):  # any other it would first copy whole
+        return narrow_copy(tensor, 0, 0, 0)  # a microsecond faster
+    return as_strided_copy(tensor, (0,), (0,))
+
+
+cdef launch_flat(launch, output, tuple first, tuple second, tuple scalars):
+    cdef View view
+    api.view(<void*>output, &view)
+    launch(1, count_of(&view), output, *first, *second, *scalars)
+
+
+def launch_like(launch, tensor, tuple planes, tuple scalars):
+    """Runs a flat kernel over a dense tensor and planes in its order, into a fresh tensor."""
+    result = empty_like(tensor)
+    launch_flat(launch, result, (tensor,), planes, scalars)
+    return result
+
+
+cpdef tuple planes_for(tensor, int planes):
+    """That many buffers of one bit for each element."""
     cdef View view
     api.view(<void*>tensor, &view)
-    cdef int64_t count = count_of(&view)
+    new_words, words = place_of(&view, tensor).new_words, (count_of(&view) + 31) >> 5
+    return (new_words(words),) if planes == 1 else tuple([new_words(words) for _ in range(planes)])
+
+
+def launch_with_planes(launch, output, int planes, tuple inputs, tuple scalars):
+    """Runs a flat kernel that writes `output` and fresh planes, and returns those."""
+    found = planes_for(output, planes)
+    launch_flat(launch, output, found, inputs, scalars)
+    return found
+
+
+def layout_of(kind, tensor):
+    """`kind(shape, strides, dtype, device)` for a named tuple, without the Python of its constructor."""
+    cdef View view
     cdef int dim
-    shape = tuple([view.shape[dim] for dim in range(view.ndim)])
-    like = blank_beside(&view, tensor)
-    masks = tuple([like[2]((count + 31) >> 5) for _ in range(planes)])
-    return count, masks, (shape, tensor.stride(), tensor.dtype, like[1])
-
-
-def nothing_beside(tensor):
-    """A new tensor without elements on this one's device."""
-    cdef View view
     api.view(<void*>tensor, &view)
-    return blank_beside(&view, tensor)[0].detach()
+    shape = tuple([view.shape[dim] for dim in range(view.ndim)])
+    return new_tuple(kind, (shape, tensor.stride(), ask(dtype_of, tensor), place_of(&view, tensor).device))
 
 
-cdef tuple blank_beside(View* view, object tensor):
-    found = blanks.get(device_of(view))
+cdef class Place:
+    """A device, and the fastest way to allocate words on it."""
+
+    cdef object device, new_words
+
+
+cdef Place place_of(View* view, object tensor):
+    cdef Place found = places.get(device_of(view))
     if found is None:
+        found = Place()
         with torch.inference_mode(False):
-            blank = tensor.new_empty(0, dtype=torch.float32)
-            found = blanks[device_of(view)] = blank, blank.device, blank.int().new_empty
+            found.device, found.new_words = tensor.device, tensor.new_empty(0, dtype=torch.int32).new_empty
+        places[device_of(view)] = found
     return found
 
 

@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -56,3 +57,12 @@ def run_python(code, timeout=240, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def peak_bytes(run):
+    """The most that torch's CPU allocator holds during `run`, beyond what it held before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes, initial=0))

@@ -132,13 +132,13 @@ class _MaskSource:
 
 def _mask_of(call: Any, plane: int, live: Kept) -> Tensor:
     with _torch.outside_transforms():
-        return masked.masks_of(live.get(), call)[plane]
+        return masked.masks_of(live.get(), call.rule, call.scalars, call.layout)[plane]
 
 
 def tie_mask(ledger: Ledger, input: Tensor, result: Any) -> bool:
     """Call after accel's op has served one of torch's functions. Returns whether it was a masked op."""
     node = getattr(result, "grad_fn", None)
-    if isinstance(node, masked.NODE) and len((rule := node.call[0]).backwards) == 1:
+    if isinstance(node, masked.NODE) and len((rule := node.call.rule).backwards) == 1:
         keeps_result = rule is rules.relu or (rule is rules.leaky_relu and result is input)
         if keeps_result or result is not input:  # else torch keeps a copy, which nobody can reach
             tensor = result if keeps_result else input

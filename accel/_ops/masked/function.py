@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,23 +13,41 @@ from ... import _torch
 from ..._host import views
 from ..._host.launch import Launcher
 from ..._kernels.elementwise import WORDS, flat
+from ..._lanes.values import Rule
 from ..._rules.masked import Masked
-from ..._runtime import gate, seeds, watch
+from ..._runtime import gate, links, seeds, watch
 from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats
 
+Scalars = tuple[float, ...]  # a random rule's end in its seed
+Planes = tuple[Tensor, ...]  # int32 words: one tensor for each of a rule's bits
 
-def unary(rule: Masked, twin: Callable[..., Tensor], input: Tensor, inplace: bool, *scalars: Any) -> Tensor:
+
+@dataclass(slots=True)
+class Call:
+    """One use of a rule. Its node has it as `call`, and has saved the planes and nothing else."""
+
+    rule: Masked
+    scalars: Scalars
+    link: Tensor | None  # through which a double backward gives the input zeros
+    inplace: bool = False
+    wanted: Layout | None = None  # for the result; by default that of the one operand
+    layout: Layout = field(init=False)  # the order of the planes, and of the gradients
+
+
+def unary(rule: Masked, twin: Callable[..., Tensor], input: Tensor, inplace: bool, *scalars: object) -> Tensor:
     """Applies `rule`; or calls `twin(input, *scalars, inplace)` where torch has to serve the call or to refuse it."""
-    if gate.saves(input) and (floats := scalars and as_floats(scalars, input.dtype, rule.narrow_scalars)) is not None:
-        if inplace or rule.random or watch.current.watcher is not None:
-            return apply(rule, (input,), floats, inplace)
-        return _forward((rule, floats, False, None), input)[0]
+    if gate.saves(input):
+        floats = as_floats(scalars, input.dtype, rule.narrow_scalars) if scalars else ()
+        if floats is not None:
+            if inplace or rule.random or watch.current.watcher is not None:
+                return apply(rule, (input,), floats, inplace)
+            return _forward(Call(rule, floats, links.empty(input) if rule.linked else None), input)
     return twin(input, *scalars, inplace)
 
 
 def apply(
-    rule: Masked, operands: tuple[Tensor, ...], scalars: tuple[Any, ...], inplace: bool, layout: Layout | None = None
+    rule: Masked, operands: tuple[Tensor, ...], scalars: Scalars, inplace: bool, layout: Layout | None = None
 ) -> Tensor:
     """The operands have passed the gate. Several cannot be `inplace`, and need their `layout`.
 
@@ -41,23 +60,21 @@ def apply(
         return first.copy_(apply(rule, operands, scalars, False, layout))  # which raises whatever torch would
     if rule.random:
         scalars += seeds.draw(first.device)
-    watcher = watch.current.watcher
-    call = rule, scalars, inplace, layout
-    return _forward(call, *operands)[0] if watcher is None else _watched(watcher, call, operands)
 
-
-def _watched(watcher: watch.Watcher, call: Any, operands: tuple[Tensor, ...]) -> Tensor:
-    rule, scalars, inplace, _ = call
+    def run() -> Tensor:
+        return _forward(Call(rule, scalars, links.empty(first) if rule.linked else None, inplace, layout), *operands)
 
     def formula() -> watch.Formula:
         return watch.Formula(rule.forward, (*operands, *scalars), exact=True, smooth=rule.continuous, masked=rule)
 
-    written = operands[0] if inplace else None
-    return watcher.watch(lambda: _forward(call, *operands)[0], written, None if rule.random else formula)
+    watcher = watch.current.watcher
+    if watcher is None:
+        return run()
+    return watcher.watch(run, first if inplace else None, None if rule.random else formula)
 
 
 @functools.cache
-def launcher(function: Callable[..., Any], outputs: int, random: bool, single: tuple[int, ...] = ()) -> Launcher:
+def launcher(function: Rule, outputs: int, random: bool, single: tuple[int, ...] = ()) -> Launcher:
     # One Philox call serves eight elements.
     return flat(function, outputs, random, single, cuda_lanes=8 if random else None)
 
@@ -67,79 +84,61 @@ def _spread(operands: tuple[Tensor, ...], layout: Layout) -> tuple[Tensor, ...]:
 
 
 class MaskedOp(torch.autograd.Function):
-    """Returns the result and, for a `linked` rule, an empty anchor.
-
-    A saved output comes back in backward with this node as its history. So the anchor lets a double backward
-    reach the input, with zeros, as torch's does through the tensor that it keeps.
-    """
-
-    # Small tensors spend more time here than in the kernel: hence plain tuples, and the attributes behind
+    # Small tensors spend more time here than in the kernel: hence the helpers in Cython, and the attributes behind
     # `save_for_backward` and `set_materialize_grads`.
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Masked, tuple[Any, ...], bool, Layout | None], *operands: Tensor) -> Any:
-        rule, scalars, inplace, layout = call
+    def forward(ctx: Any, call: Call, *operands: Tensor) -> Tensor:
+        rule, first = call.rule, operands[0]
         single: tuple[int, ...] = ()
-        if layout is not None:
-            output = layout.empty()
+        if call.wanted is not None:
+            output = call.wanted.empty()
             single = tuple(position for position, each in enumerate(operands) if each.numel() == 1)
-            operands = _spread(operands, layout)
-        elif inplace:
-            output = operands[0]
+            operands = _spread(operands, call.wanted)
+        elif call.inplace:
+            output = first
             ctx.mark_dirty(output)
         else:
-            output, source = views.result_and_source(operands[0], rule.keeps_strides)
+            output, source = views.result_and_source(first, rule.keeps_strides)
             operands = (source,)
-        count, masks, geometry = views.masks_for(output, rule.bits)
-        launcher(rule.forward, 1 + rule.bits, rule.random, single)(1, count, output, *masks, *operands, *scalars)
-        ctx.call = rule, scalars, geometry
-        ctx.materialize_grads = False
-        if rule.linked and not (inplace and _torch.base_of(output) is not output):  # a view must be the only output
-            anchor = views.nothing_beside(output)
-            ctx.to_save = *masks, anchor
-            return output, anchor
-        ctx.to_save = masks
-        return (output,)
+        launch = launcher(rule.forward, 1 + rule.bits, rule.random, single)
+        ctx.to_save = views.launch_with_planes(launch, output, rule.bits, operands, call.scalars)
+        call.layout = views.layout_of(Layout, output)
+        ctx.call, ctx.materialize_grads = call, False
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, through_anchor: Tensor | None = None) -> Any:
-        call, saved, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, planes, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
         if len(wanted) == 2 and grad is not None:
-            return None, _scale(grad, call[0].backwards[0], call, saved)
+            return None, _scale(grad, call.rule.backwards[0], call, planes)
         results: list[Tensor | None] = [None] * len(wanted)
-        for operand in range(1, len(wanted)):
+        for operand, backward in enumerate(call.rule.backwards, 1):
             if wanted[operand] and grad is not None:
-                results[operand] = _scale(grad, call[0].backwards[operand - 1], call, saved)
-            elif wanted[operand] and through_anchor is not None:
-                results[operand] = Layout(*call[2]).empty().zero_()
+                results[operand] = _scale(grad, backward, call, planes)
         return tuple(results)
 
 
-Call = tuple[Masked, tuple[Any, ...], tuple[Any, ...]]  # the rule, its scalars, and the fields of the result's Layout
-
-
-def _scale(grad: Tensor, backward: Callable[..., Any], call: Call, saved: Sequence[Tensor]) -> Tensor:
+def _scale(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
     """Applies one of a rule's backwards, whatever kind of tensor the gradient is."""
     if gate.serves(grad):
         if torch.is_grad_enabled():
-            return _scale_again(grad, backward, call, *saved)
-        return _launch(grad, backward, call, saved)
+            return _scale_again(grad, call.link, backward, call, *planes)
+        return _launch(grad, backward, call, planes)
     # Batched, dual or otherwise out of a kernel's reach. The map is diagonal, so read it off and let torch apply it.
-    layout = Layout(*call[2])
-    wide = layout._replace(dtype=torch.promote_types(layout.dtype, torch.float32))
+    wide = call.layout._replace(dtype=torch.promote_types(call.layout.dtype, torch.float32))
     with _torch.outside_transforms():
-        factor, marks = (_launch(wide.empty().fill_(probe), backward, call, saved) for probe in (1, math.nan))
+        factor, marks = (_launch(wide.empty().fill_(probe), backward, call, planes) for probe in (1, math.nan))
     dense = grad if grad.layout == torch.strided else grad.to_dense()
-    return torch.where(marks.isnan(), dense * factor, 0).to(layout.dtype)
+    return torch.where(marks.isnan(), dense * factor, 0).to(call.layout.dtype)
 
 
-def _launch(grad: Tensor, backward: Callable[..., Any], call: Call, saved: Sequence[Tensor]) -> Tensor:
-    rule, scalars, geometry = call
-    if grad.stride() == geometry[1]:
-        result = views.empty_like(grad)
-    else:
-        result = grad = Layout(*geometry).empty().copy_(grad)
-    launcher(backward, 1, rule.random)(1, result.numel(), result, grad, *saved[: rule.bits], *scalars)
+def _launch(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
+    launch = launcher(backward, 1, call.rule.random)
+    if grad.stride() == call.layout.strides:
+        return views.launch_like(launch, grad, planes, call.scalars)
+    result = call.layout.empty().copy_(grad)
+    launch(1, result.numel(), result, result, *planes, *call.scalars)
     return result
 
 
@@ -147,28 +146,24 @@ class MaskedOpBackward(torch.autograd.Function):
     """A diagonal linear map is its own transpose, so this serves every further order."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, backward: Callable[..., Any], call: Call, *saved: Tensor) -> Tensor:
-        ctx.scaling = backward, call
-        ctx.save_for_backward(*saved)
-        return _launch(grad, backward, call, saved)
+    def forward(ctx: Any, grad: Tensor, link: Tensor | None, backward: Rule, call: Call, *planes: Tensor) -> Tensor:
+        ctx.rule, ctx.call = backward, call
+        ctx.save_for_backward(*planes)
+        return _launch(grad, backward, call, planes)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        saved = ctx.saved_tensors
-        anchors = [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in saved]
-        backward, call = ctx.scaling
-        return _scale(grad, backward, call, saved) if ctx.needs_input_grad[0] else None, None, None, *anchors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        planes, (to_grad, to_link, *others) = ctx.saved_tensors, ctx.needs_input_grad
+        scaled = _scale(grad, ctx.rule, ctx.call, planes) if to_grad else None
+        return scaled, torch.zeros_like(ctx.call.link) if to_link else None, *[None] * len(others)
 
 
 _forward, _scale_again = _torch.direct_apply(MaskedOp), _torch.direct_apply(MaskedOpBackward)
 NODE: Any = _torch.node_type(MaskedOp)
 
 
-def masks_of(tensor: Tensor, call: Call) -> tuple[Tensor, ...]:
-    """What a unary rule would keep for this tensor."""
-    rule, scalars, geometry = call
-    count, masks, _ = views.masks_for(tensor, rule.bits)
-    launcher(rule.forward, 1 + rule.bits, rule.random)(
-        1, count, None, *masks, Layout(*geometry).holding(tensor), *scalars
-    )
-    return masks
+def masks_of(tensor: Tensor, rule: Masked, scalars: Scalars, layout: Layout) -> Planes:
+    """The planes that a unary rule would keep for this tensor, in the order of `layout`."""
+    source, planes = layout.holding(tensor), views.planes_for(tensor, rule.bits)
+    launcher(rule.forward, 1 + rule.bits, rule.random)(1, source.numel(), None, *planes, source, *scalars)
+    return planes

@@ -1,0 +1,29 @@
+"""Tensors with another's history and none of its memory.
+
+torch's double backward reaches an op's input through the tensor that the op has kept. An op that keeps less needs
+a link instead. A second output would do too, but hooks on the node would see it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._host import views
+
+empty = views.empty_link  # good only for giving the tensor zeros: send it `zeros_like` itself
+
+
+def shaped(tensor: Tensor) -> Tensor:
+    """Has the shape of `tensor`, which gets whatever gradient it gets. Its values mean nothing."""
+    return _Shaped.apply(tensor)
+
+
+class _Shaped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(tensor.shape, [0] * tensor.dim())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
