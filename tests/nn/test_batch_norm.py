@@ -345,3 +345,32 @@ def test_a_training_pass_leaves_the_backward_of_an_earlier_eval_pass_alone():
     layer.train()(x * 9)
     y.sum().backward()
     torch.testing.assert_close(x.grad, torch.ones(8, 4))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_node_has_one_output(device, training):
+    x = torch.randn(4, 3, 5, device=device, requires_grad=True)
+    with kernels_run():
+        y = accel.nn.InPlaceABN(3).to(device).train(training)(x * 1)
+    (expected,) = torch.autograd.grad(2 * y.square().sum(), x, retain_graph=True)
+    y.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "make", [accel.nn.SyncBatchNorm, lambda size: accel.nn.InPlaceABN(size, activation="identity")]
+)
+def test_batched_gradients_can_be_differentiated_again(make):
+    x, grads = torch.randn(4, 3, 5, dtype=torch.float64, requires_grad=True), torch.randn(2, 4, 3, 5).double()
+
+    def third_order(layer):
+        y = layer(x * 1)
+        (first,) = torch.vmap(lambda grad: torch.autograd.grad(y, x, grad, create_graph=True))(grads)
+        (second,) = torch.autograd.grad(first.sin().sum(), x, create_graph=True)
+        return first, second, *torch.autograd.grad(second.sin().sum(), x)
+
+    def by_formula(x):  # the third derivative of torch's own op takes the statistics for constants
+        return (x - x.mean((0, 2), keepdim=True)) * (x.var((0, 2), correction=0, keepdim=True) + 1e-5).rsqrt()
+
+    with kernels_run():
+        torch.testing.assert_close(third_order(make(3).double()), third_order(by_formula))

@@ -3,8 +3,9 @@
 A rank runs the same collectives whether kernels or torch's ops serve it, so its batch may be empty or odd.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,11 +14,14 @@ from torch.compiler import is_compiling
 from ... import _torch
 from ..._comm import collectives
 from ..._rules import norms
-from ..._runtime import gate, watch
+from ..._runtime import gate, links, watch
 from . import passes
 
 # How many times an output's rounding error may grow when it is undone. Half types have few digits to spare.
 _TOLERATED_GROWTH = {torch.float64: 2.0**12, torch.float32: 2.0**8, torch.bfloat16: 8.0, torch.float16: 8.0}
+
+Count = int | Tensor  # of the values of each channel; a tensor if there are other ranks
+Gradients = tuple[Tensor | None, ...]
 
 
 @dataclass
@@ -51,8 +55,9 @@ def batch_norm(
                 lost = _lost_channels(x, weight, bias, moments, settings)
         undoes = lost is not None and len(lost) < x.shape[1]
         kept = x.index_select(1, lost) if undoes and lost is not None and len(lost) else None
-        call = _Call(settings, undoes, overwrites and undoes)
-        return _BatchNorm.apply(x, weight, bias, kept, None if kept is None else lost, moments, count, call)[0]
+        link = links.shaped(x) if undoes and settings.from_batch else None
+        call = _Call(settings, count, undoes, overwrites and undoes, link)
+        return _BatchNorm.apply(x, weight, bias, kept, None if kept is None else lost, moments, call)
 
     watcher = None if is_compiling() else watch.current.watcher
     if watcher is None:
@@ -79,8 +84,8 @@ def _may_overwrite(x: Tensor) -> bool:
     )
 
 
-def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Settings) -> tuple[Tensor, Any]:
-    """[mean, rstd], and the number of values for each channel: an int, or a tensor if there are other ranks."""
+def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Settings) -> tuple[Tensor, Count]:
+    """[mean, rstd], and the count."""
     real = passes.real_type(x)
     if running is not None and not settings.from_batch:
         return torch.stack([running[0].to(real), (running[1].to(real) + settings.eps).rsqrt()]), 0
@@ -91,7 +96,7 @@ def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Setting
     drift, squares = passes.fold(norms.deviations, 2, x, centre).to(precise)
     offset = drift / max(own, 1)
     mean, squares = offset + centre, squares.addcmul(drift, offset, value=-1).clamp_min(0)
-    count: Any = own
+    count: Count = own
     if settings.synced:
         ranks = collectives.from_each_rank(torch.stack([mean, squares, torch.full_like(mean, own)]), settings.group)
         means, sums, counts = torch.stack(ranks, 1)
@@ -138,76 +143,105 @@ def _lost_channels(
 
 class _Call(NamedTuple):
     settings: Settings
+    values: Count
     undoes: bool
     overwrites: bool
+    link: Tensor | None  # to the input, where that is not kept
 
 
 class _BatchNorm(torch.autograd.Function):
-    """Returns the result and the moments. As an output, the latter lead a double backward back to the input.
-
-    If it `undoes` its output, `kept` has the input of the `lost` channels, if there are any.
-    """
+    """If it `undoes` its output, `kept` has the input of the `lost` channels, if there are any."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kept: Tensor | None, lost: Tensor | None,
-        moments: Tensor, count: Any, call: _Call,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        settings, moments = call.settings, moments.clone()
-        mean, rstd = moments
+        moments: Tensor, call: _Call,
+    ) -> Tensor:  # fmt: skip
+        settings, (mean, rstd) = call.settings, moments
         factor, term = _affine(rstd, weight, bias)
         rule = norms.ACTIVATIONS[settings.activation].forward
         y = passes.apply(rule, x, mean, rstd * factor, term, settings.param, out=x if call.overwrites else None)
         if call.overwrites:
             ctx.mark_dirty(x)
-        if not settings.from_batch:
-            ctx.mark_non_differentiable(moments)
-        if not is_compiling():
-            ctx.set_materialize_grads(False)
-        ctx.call, ctx.count = call, count
+        ctx.call = call
         ctx.save_for_backward(y if call.undoes else x, weight, bias, kept, lost, moments)
-        return _torch.as_output(y), moments
+        return _torch.as_output(y)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, moments_grad: Tensor | None) -> Any:
-        source, weight, bias, kept, lost, moments = ctx.saved_tensors
-        settings, wanted = ctx.call.settings, ctx.needs_input_grad
-        rules = norms.ACTIVATIONS[settings.activation]
-        if grad is None:
-            grad = torch.zeros_like(source)
-        grad = passes.in_layout_of(source, grad.to_dense() if grad.is_sparse else grad)
-        mean, rstd = moments
-        factor, term = _affine(rstd, weight, bias)
-        scale = rstd * factor
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        call, (source, *others, moments) = ctx.call, ctx.saved_tensors
+        if torch.is_grad_enabled() and call.settings.from_batch:
+            y, moments = _Retraced.apply(call.link if call.undoes else source, *others, moments, source.detach(), call)
+            source = y if call.undoes else source
+        return _gradients(call, ctx.needs_input_grad, (source, *others, moments), grad, None)
 
-        rule, centre, spread = rules.from_input, mean, rstd
-        if ctx.call.undoes:
-            if lost is not None:  # their results are replaced below, but an inf would reach a double backward
-                factor = factor.index_fill(0, lost, 1)
-                source = source.index_fill(1, lost, 0) if torch.is_grad_enabled() else source
-            rule, centre, spread = rules.from_output, term, factor.reciprocal()
-        operands = grad, source, centre, spread, scale, term, settings.param
+
+class _Retraced(torch.autograd.Function):
+    """The same node again, with the moments as a second output, which leads a double backward back to the input.
+
+    It stands in for the first node on every rank, whichever tensor that one keeps, so their collectives still match.
+    """
+
+    @staticmethod
+    def forward(
+        x: Tensor, weight: Tensor | None, bias: Tensor | None, kept: Tensor | None, lost: Tensor | None,
+        moments: Tensor, source: Tensor, call: _Call,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        return source.detach(), moments.clone()  # the first is read only if the source is the output
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        (x, *others, _, _, ctx.call), (y, moments) = inputs, output
+        ctx.save_for_backward(y if ctx.call.undoes else x, *others, moments)
+
+    @staticmethod
+    def vmap(*_: object) -> NoReturn:
+        """torch wants one for a backward under `vmap`. There only the gradient is batched, so it is not called."""
+        raise NotImplementedError("batch norm cannot be retraced from batched tensors")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, moments_grad: Tensor) -> Gradients:
+        return *_gradients(ctx.call, ctx.needs_input_grad, ctx.saved_tensors, grad, moments_grad), None
+
+
+def _gradients(
+    call: _Call, wanted: Sequence[bool], saved: Sequence[Any], grad: Tensor, moments_grad: Tensor | None
+) -> Gradients:
+    settings, (source, weight, bias, kept, lost, moments) = call.settings, saved
+    rules = norms.ACTIVATIONS[settings.activation]
+    grad = passes.in_layout_of(source, grad.to_dense() if grad.is_sparse else grad)
+    mean, rstd = moments
+    factor, term = _affine(rstd, weight, bias)
+    scale = rstd * factor
+
+    rule, centre, spread = rules.from_input, mean, rstd
+    if call.undoes:
+        if lost is not None:  # their results are replaced below, but an inf would reach a double backward
+            factor = factor.index_fill(0, lost, 1)
+            source = source.index_fill(1, lost, 0) if torch.is_grad_enabled() else source
+        rule, centre, spread = rules.from_output, term, factor.reciprocal()
+    operands = grad, source, centre, spread, scale, term, settings.param
+    if lost is not None:
+        rest = grad.index_select(1, lost), kept, *[each[lost] for each in (mean, rstd, scale, term)], settings.param
+
+    weight_grad = bias_grad = x_grad = None
+    shares: Sequence[Tensor | None] = None, None
+    if settings.from_batch or wanted[1] or wanted[2]:
+        sums = passes.fold(rule.terms, 2, *operands)
         if lost is not None:
-            rest = grad.index_select(1, lost), kept, *[each[lost] for each in (mean, rstd, scale, term)], settings.param
-
-        weight_grad = bias_grad = x_grad = None
-        paths: Any = None, None
-        if settings.from_batch or wanted[1] or wanted[2]:
-            sums = passes.fold(rule.terms, 2, *operands)
-            if lost is not None:
-                sums = sums.index_copy(1, lost, passes.fold(rules.from_input.terms, 2, *rest))
-            weight_grad = sums[1].to(weight.dtype) if wanted[1] else None
-            bias_grad = sums[0].to(bias.dtype) if wanted[2] else None
-        if settings.from_batch:
-            paths = sums * scale
-            if moments_grad is not None:
-                paths = paths + torch.stack([-moments_grad[0], moments_grad[1] * rstd.square()])
-            if settings.synced:  # even if this rank's input needs no gradient: another's may
-                paths = collectives.all_reduce(paths, settings.group)
-            paths = (paths / ctx.count).unbind()
-        if wanted[0]:
-            x_grad = passes.apply(rule.input_grad, *operands, *paths)
-            if lost is not None:
-                lost_paths = [None if path is None else path[lost] for path in paths]
-                x_grad.index_copy_(1, lost, passes.apply(rules.from_input.input_grad, *rest, *lost_paths))
-        return x_grad, weight_grad, bias_grad, None, None, None, None, None
+            sums = sums.index_copy(1, lost, passes.fold(rules.from_input.terms, 2, *rest))
+        weight_grad = sums[1].to(weight.dtype) if wanted[1] else None
+        bias_grad = sums[0].to(bias.dtype) if wanted[2] else None
+    if settings.from_batch:
+        paths = sums * scale
+        if moments_grad is not None:
+            paths = paths + torch.stack([-moments_grad[0], moments_grad[1] * rstd.square()])
+        if settings.synced:  # even if this rank's input needs no gradient: another's may
+            paths = collectives.all_reduce(paths, settings.group)
+        shares = (paths / call.values).unbind()
+    if wanted[0]:
+        x_grad = passes.apply(rule.input_grad, *operands, *shares)
+        if lost is not None:
+            lost_shares = [None if share is None else share[lost] for share in shares]
+            x_grad.index_copy_(1, lost, passes.apply(rules.from_input.input_grad, *rest, *lost_shares))
+    return x_grad, weight_grad, bias_grad, None, None, None, None
