@@ -86,6 +86,7 @@ CASES = [
     twin("max_pool1d", 3, 2, bits=2 / 2, shapes=((3, 5, 101),), exact=False),
     twin("max_pool2d", 2, bits=2 / 4),
     twin("max_pool2d", 3, 2, 1, bits=4 * 35 / 126, label="_overlapping", exact=False),
+    twin("max_pool2d", 4, 3, bits=4 * 8 / 126, label="_by_torch"),
     twin("max_pool3d", 2, bits=3 / 8, shapes=((2, 5, 4, 6, 8),)),
     twin("softmax", -1, bits=None, shapes=ROWS, exact=False),
     twin("softmin", -1, bits=None, shapes=ROWS, exact=False),

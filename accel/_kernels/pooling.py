@@ -1,7 +1,7 @@
-"""Max-pool. Forward notes each winner's place in its window; backward has each input collect from its windows.
+"""Max-pool over small windows. Forward notes each winner's place; backward has each input collect from its windows.
 
 So no two threads write one element, and gradients are deterministic. Lanes run along the channels if those come
-last in memory, and otherwise along the last pooled dim.
+last in memory, and otherwise along the last pooled dim. Both ways visit every place of a window for each element.
 """
 
 import math
@@ -14,29 +14,29 @@ from .._lanes.values import I32, Lanes, Value, larger, where
 from .elementwise import split_index
 
 
+class Window(NamedTuple):
+    """Along one dim. It is known at compile time, which unrolls the loops and makes the divisions cheap."""
+
+    width: int
+    stride: int
+    padding: int
+
+
 class _Axis(NamedTuple):
-    stride: int  # known at compile time, which makes its divisions cheap
+    window: int
+    stride: int
+    padding: int
     size: Lanes
     pooled: Lanes
-    window: Lanes
-    padding: Lanes
-    dilation: Lanes
 
-    def steps_below(self, limit: Value) -> Lanes:
+    def steps_below(self, limit: Lanes) -> Lanes:
         """How many of 0, stride, 2 * stride, ... lie below `limit`."""
         return (larger(limit, 0) + (self.stride - 1)) // self.stride
 
 
-# Each dim's stride; then its window, padding and dilation, if those too are to be known at compile time.
-Known = tuple[tuple[int, ...], ...]
-
-
-def _axes(team: Team, known: Known, numbers: Sequence[Lanes]) -> list[_Axis]:
-    axes = []
-    for dim, (stride, *rest) in enumerate(known):
-        size, pooled, *given = numbers[5 * dim : 5 * dim + 5]
-        axes.append(_Axis(stride, size, pooled, *map(team.integer, rest or given)))
-    return axes
+def _axes(windows: tuple[Window, ...], sizes: Sequence[Lanes]) -> list[_Axis]:
+    """`sizes` has the input's pooled dims, and then the output's."""
+    return [_Axis(*window, *sizes[dim :: len(windows)]) for dim, window in enumerate(windows)]
 
 
 def _inputs_of(
@@ -48,7 +48,7 @@ def _inputs_of(
         return
     axis = axes[0]
     for tap in team.range(0, axis.window):
-        position = at[0] * axis.stride + tap * axis.dilation - axis.padding
+        position = at[0] * axis.stride + tap - axis.padding
         with team.when((position >= 0) & (position < axis.size)):
             yield from _inputs_of(team, axes[1:], at[1:], row * axis.size + position, place * axis.window + tap)
 
@@ -62,7 +62,7 @@ def _windows_of(
         return
     axis = axes[0]
     for tap in team.range(0, axis.window):
-        start = at[0] + axis.padding - tap * axis.dilation
+        start = at[0] + axis.padding - tap
         position = start // axis.stride
         with team.when((start >= 0) & (start % axis.stride == 0) & (position < axis.pooled)):
             yield from _windows_of(team, axes[1:], at[1:], row * axis.pooled + position, place * axis.window + tap)
@@ -70,10 +70,10 @@ def _windows_of(
 
 @kernel(cooperative=False, cpu_lanes=16, grain=4096)
 def max_pool(
-    team: Team, known: Known, channels_last: bool,
-    output: Pointer, places: Pointer, input: Pointer, *numbers: Lanes,
+    team: Team, windows: tuple[Window, ...], channels_last: bool,
+    output: Pointer, places: Pointer, input: Pointer, *sizes: Lanes,
 ) -> None:  # fmt: skip
-    axes = _axes(team, known, numbers)
+    axes = _axes(windows, sizes)
     outer, last = axes if channels_last else axes[:-1], axes[-1]
     plane, *at = split_index(team.row, (None, *(axis.pooled for axis in outer)))
     for tile in team.tiles():
@@ -88,7 +88,7 @@ def max_pool(
                 compare(tile.load(input + row * team.columns), place, True)
                 continue
             for tap in team.range(0, last.window):
-                shift = tap * last.dilation - last.padding
+                shift = tap - last.padding
                 valid = tile.between(last.steps_below(-shift), last.steps_below(last.size - shift))
                 compare(
                     tile.load(input + (row * last.size + shift), last.stride, valid), place * last.window + tap, valid
@@ -99,11 +99,11 @@ def max_pool(
 
 @kernel(cooperative=False, cpu_lanes=16, grain=4096)
 def max_pool_backward(
-    team: Team, known: Known, channels_last: bool,
-    result: Pointer, grad: Pointer, places: Pointer, *numbers: Lanes,
+    team: Team, windows: tuple[Window, ...], channels_last: bool,
+    result: Pointer, grad: Pointer, places: Pointer, *sizes: Lanes,
 ) -> None:  # fmt: skip
     """Unless channels come last, a column stands for `stride` inputs in a row, so that its windows are adjacent."""
-    axes = _axes(team, known, numbers)
+    axes = _axes(windows, sizes)
     outer, last = axes if channels_last else axes[:-1], axes[-1]
     plane, *at = split_index(team.row, (None, *(axis.size for axis in outer)))
     for tile in team.tiles():
@@ -123,10 +123,9 @@ def max_pool_backward(
             total = Variable(team.full(0))
             for row, place in _windows_of(team, outer, at, plane, team.integer(0)):
                 for tap in team.range(0, last.window):
-                    reach = last.window * last.dilation  # keeps the dividend positive
-                    start = phase + last.padding - tap * last.dilation + reach * last.stride
+                    start = phase + last.padding - tap + last.window * last.stride  # kept positive for the division
                     with team.when(start % last.stride == 0):
-                        shift = start // last.stride - reach
+                        shift = start // last.stride - last.window
                         valid = tile.between(-shift, last.pooled - shift)
                         total.value += share(row * last.pooled + shift, place * last.window + tap, valid)
             return total.value

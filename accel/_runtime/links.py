@@ -14,6 +14,11 @@ from .._host import views
 empty = views.empty_link  # good only for giving the tensor zeros: send it `zeros_like` itself
 
 
+def tied(gradient: Tensor, link: Tensor) -> Tensor:
+    """The same values, through which a double backward gives zeros to the tensor behind an `empty` link."""
+    return gradient + torch.as_strided_copy(link, (0,), (0,)).sum() if torch.is_grad_enabled() else gradient
+
+
 def shaped(tensor: Tensor) -> Tensor:
     """Has the shape of `tensor`, which gets whatever gradient it gets. Its values mean nothing."""
     return _Shaped.apply(tensor)

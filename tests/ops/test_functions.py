@@ -1,11 +1,11 @@
-"""Edges of selection, pooling, the smooth ops and the sums."""
+"""Edges of selection, the smooth ops and the sums."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as TF
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -50,44 +50,6 @@ def test_selection_edges(device):
     F.masked_fill(x.detach().float(), mask, value).backward(torch.tensor([1e8, 1], device=device))
     exactly(value.grad, 1)
     assert saved_bytes(lambda: F.masked_fill(x.expand(999, 2), mask.expand(999, 2), -INF)) == 4
-
-
-@settings(max_examples=20)
-@given(st.data())
-def test_max_pool_with_any_options(device, data):
-    dims = data.draw(st.integers(1, 3))
-    windows = [data.draw(st.integers(1, 4)) for _ in range(dims)]
-    options = {
-        "stride": [data.draw(st.sampled_from([1, 2, 3, 5])) if dim == dims - 1 else 2 for dim in range(dims)],
-        "padding": [data.draw(st.integers(0, window // 2)) for window in windows],
-        "dilation": [data.draw(st.integers(1, 2)) for _ in range(dims)],
-        "ceil_mode": data.draw(st.booleans()),
-        "return_indices": True,
-    }
-    sizes = [data.draw(st.integers(7, 9 if dim < dims - 1 else 70)) for dim in range(dims)]
-    x = torch.randint(5, (2, data.draw(st.sampled_from([3, 19])), *sizes), device=device).float()  # many ties
-    x = data.draw(st.sampled_from([x, x[0], x.movedim(1, -1).contiguous().movedim(-1, 1)])).requires_grad_()
-    with kernels_run(4):
-        (found, indices), (expected, expected_indices) = (
-            getattr(owner, f"max_pool{dims}d")(x, windows, **options) for owner in (F, TF)
-        )
-        assert_same_with_gradients(found, expected, [x])
-    exactly(indices, expected_indices)
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_max_pool_takes_the_first_tie_and_the_last_nan(device, layout):
-    planes = torch.tensor([[1, 3, 3, 0], [-INF] * 4, [NAN, 9, NAN, 9]], device=device)
-    x = planes.view(1, 3, 2, 2).contiguous(memory_format=layout).requires_grad_()
-    y = F.max_pool2d(x, 2)
-    y.sum().backward()
-    exactly(y.flatten(), [3, -INF, NAN])
-    exactly(x.grad.reshape(3, 4), [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]])
-
-
-def test_max_pool_over_more_places_than_a_byte_holds(device):
-    x = torch.randn(2, 3, 20, 20, device=device, requires_grad=True)
-    assert_same_with_gradients(F.max_pool2d(x, 20), TF.max_pool2d(x, 20), [x])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -19,6 +19,7 @@ CALLS = {
     "no dims": lambda f, x: f.hardtanh(x.sum()),
     "in place": lambda f, x: f.relu_(x),
     "in place on a view": lambda f, x: f.relu_(x[1]),
+    "max-pool": lambda f, x: f.max_pool1d(x, 2),
 }
 
 

@@ -218,3 +218,15 @@ def test_in_place_beside_operands_of_a_wider_dtype(case):
     expected = case.torch(first, *others).float()
     assert_close(target, expected)
     assert_close(*(torch.autograd.grad(y.sum(), [first, *others]) for y in (target, expected)), rtol=1e-5, atol=1e-5)
+
+
+@every_case
+def test_a_node_has_one_output(case):
+    inputs, seen = inputs_of(case), []
+    with kernels_run():
+        y = case.ours(*inputs)
+    expected = torch.autograd.grad(2 * y.sum(), inputs, retain_graph=True)
+    y.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    y.grad_fn.register_hook(lambda _, grads: seen.append(len(grads)))
+    assert_close(torch.autograd.grad(y.sum(), inputs), expected)
+    assert seen == [1]

@@ -1,8 +1,12 @@
-"""Max-pool that keeps each winner's place in its window, in a few bits, and not its input."""
+"""Max-pool that keeps each winner's place in its window, in a few bits, and not its input.
+
+Kernels pool over the common windows. Over all others torch does, and only the packing of the places is ours.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,150 +14,230 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
+from ..._host.launch import Launcher
+from ..._kernels import places as packing
 from ..._kernels import pooling as kernels
-from ..._kernels.elementwise import flat
-from ..._lanes.team import STORED_AS
-from ..._lanes.values import Value
-from ..._runtime import gate
-from ..._runtime.bits import empty_words
+from ..._kernels.elementwise import WORDS
+from ..._kernels.places import Axis
+from ..._kernels.pooling import Window
+from ..._runtime import gate, links
 from ..._runtime.layout import Dims, Layout, strides_in_order
 
 Sizes = int | Sequence[int]
+Twin = Callable[..., Any]
+
+# Each is compiled for itself, so they must be few. All dims of a call have the same one, or are not pooled at all.
+# Beyond a stride of 2 the kernels lose to torch.
+_COMMON = {Window(2, 2, 0), Window(3, 2, 0), Window(3, 2, 1), Window(3, 1, 1), Window(5, 1, 2)}
+_NOT_POOLED = Window(1, 1, 0)
+# With fewer outputs in a row, lanes idle: at one a row, the kernels take 4 to 15 times torch's time.
+_FEWEST_COLUMNS = 6
+# Channels that come last must fill whole vectors: with 24 the kernels take twice torch's time.
+_CHANNEL_LANES = 16
 
 
-class Pooling(NamedTuple):
-    """One call's geometry. The last four have an entry for each pooled dim."""
+class Settings(NamedTuple):
+    """torch's arguments, in their order, with an entry for each pooled dim."""
 
-    input: Layout
-    output: Layout
-    channels_last: bool
     window: Dims
     stride: Dims
     padding: Dims
     dilation: Dims
+    ceil_mode: bool
 
-    @property
+
+@dataclass(frozen=True)
+class Pooling:
+    """One call's geometry."""
+
+    input: Layout
+    output: Layout
+    channels_last: bool
+    settings: Settings
+    axes: tuple[Axis, ...]
+
+    @functools.cached_property
     def bits(self) -> int:
-        return max(1, (math.prod(self.window) - 1).bit_length())
+        return max(1, (math.prod(self.settings.window) - 1).bit_length())
 
-    def empty_places(self) -> Tensor:
-        return self.output.empty(torch.uint8 if self.bits <= 8 else torch.int64)
+    @functools.cached_property
+    def windows(self) -> tuple[Window, ...] | None:
+        """None where torch pools."""
+        windows = tuple(Window(axis.window, axis.stride, axis.padding) for axis in self.axes)
+        kinds = set(windows) - {_NOT_POOLED}
+        common = len(kinds) == 1 and kinds <= _COMMON and max(self.settings.dilation) == 1
+        shape = self.output.shape
+        fills_lanes = shape[1] % _CHANNEL_LANES == 0 if self.channels_last else shape[-1] >= _FEWEST_COLUMNS
+        return windows if common and fills_lanes else None
 
-    def launch(self, kernel: Any, over: Layout, inputs_per_column: int, *tensors: Tensor) -> None:
-        dims = len(self.window)
-        axes = zip(
-            self.input.shape[-dims:], self.output.shape[-dims:], self.window, self.padding, self.dilation, strict=True
-        )
-        numbers = [number for axis in axes for number in axis]
+    def launch(self, kernel: Callable[..., Launcher], over: Layout, inputs_per_column: int, *tensors: Tensor) -> None:
         if self.channels_last:
             width = columns = over.shape[1]
         else:
             width, columns = over.shape[-1], -(-over.shape[-1] // inputs_per_column)
-        # The usual small windows get kernels of their own, whose loops unroll; all others share one for each stride.
-        usual = max(self.window) <= 3 and max(self.dilation) == 1
-        settings = zip(self.stride, self.window, self.padding, self.dilation, strict=True)
-        known = tuple(each if usual else each[:1] for each in settings)
         # On CUDA, neighbouring threads then read neighbouring elements.
-        launch = kernel(known, self.channels_last, cuda_lanes=None if self.channels_last else 1)
-        launch(math.prod(over.shape) // width, columns, *tensors, *numbers)
+        launch = kernel(self.windows, self.channels_last, cuda_lanes=None if self.channels_last else 1)
+        sizes = *(axis.size for axis in self.axes), *(axis.pooled for axis in self.axes)
+        launch(math.prod(over.shape) // width, columns, *tensors, *sizes)
 
-    def indices(self, places: Tensor) -> Tensor:
-        """torch's indices: each winner's position in its flattened plane."""
-        places, indices, step = places.long(), torch.zeros_like(places, dtype=torch.int64), 1
-        for dim in range(-1, -len(self.window) - 1, -1):
-            starts = torch.arange(places.shape[dim], device=places.device) * self.stride[dim] - self.padding[dim]
-            position = starts.view(-1, *[1] * (-dim - 1)) + places % self.window[dim] * self.dilation[dim]
-            indices += position.clamp(0, self.input.shape[dim] - 1) * step
-            places, step = places // self.window[dim], step * self.input.shape[dim]
-        return indices
+    def pack(self, winners: Tensor) -> Tensor:
+        """From places, as uint8, or from torch's indices, as int64."""
+        planes = torch.empty((self.bits, (winners.numel() + 31) >> 5), dtype=WORDS, device=winners.device)
+        self._convert(packing.pack, winners, planes, winners)
+        return planes
+
+    def unpack(self, planes: Tensor, dtype: torch.dtype) -> Tensor:
+        with _torch.outside_transforms():
+            winners = self.output.empty(dtype)
+            self._convert(packing.unpack, winners, winners, planes.contiguous())
+        return winners
+
+    def _convert(self, kernel: Callable[..., Launcher], winners: Tensor, target: Tensor, source: Tensor) -> None:
+        if winners.dtype == torch.uint8:
+            kernel(dims=0)(1, winners.numel(), target, source, self.bits)
+            return
+        inner = self.output.shape[1] if self.channels_last else 1
+        numbers = (number for axis in self.axes for number in axis)
+        kernel(dims=len(self.axes), cuda_lanes=2)(1, winners.numel(), target, source, self.bits, inner, *numbers)
 
 
-@functools.cache
-def _splitter(bits: int) -> Callable[..., Any]:
-    return lambda place: tuple(place >> bit & 1 != 0 for bit in range(bits))
+class _Pooled(NamedTuple):
+    """A finished forward. The indices are made outside the Function, so that its node has torch's one output."""
+
+    output: Tensor
+    planes: Tensor
+    indices: Tensor | None
 
 
-def _join(*bits: Value) -> Value:
-    kind = STORED_AS[torch.uint8 if len(bits) <= 8 else torch.int32]
-    return sum(bit.to(kind) << position for position, bit in enumerate(bits))
+def _pool(twin: Twin, input: Tensor, pooling: Pooling, return_indices: bool) -> _Pooled:
+    if pooling.windows is None:
+        output, indices = twin(input, *pooling.settings[:-1], ceil_mode=pooling.settings.ceil_mode, return_indices=True)
+        planes = pooling.pack(pooling.output._replace(dtype=torch.int64).holding(indices))
+        # In one dim it is a view, which nobody could then write to.
+        return _Pooled(output.detach(), planes, indices if return_indices else None)
+    output, places = pooling.output.empty(), pooling.output.empty(torch.uint8)
+    pooling.launch(kernels.max_pool, pooling.output, 1, output, places, pooling.input.holding(input))
+    planes = pooling.pack(places)
+    return _Pooled(output, planes, pooling.unpack(planes, torch.int64) if return_indices else None)
+
+
+class _Call(NamedTuple):
+    pooling: Pooling
+    link: Tensor  # through which a double backward gives the input zeros
 
 
 class MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
-        output, places = pooling.output.empty(), pooling.empty_places()
-        pooling.launch(kernels.max_pool, pooling.output, 1, output, places, pooling.input.holding(input))
-        planes = [empty_words(places.numel(), places.device) for _ in range(pooling.bits)]
-        flat(_splitter(pooling.bits), pooling.bits, False, ())(1, places.numel(), *planes, places)
-        ctx.save_for_backward(*planes)
-        ctx.mark_non_differentiable(places)
+    def forward(ctx: Any, input: Tensor, pooled: _Pooled, call: _Call) -> Tensor:
+        ctx.save_for_backward(pooled.planes)
         ctx.set_materialize_grads(False)
-        ctx.pooling = pooling
-        return output, places
+        ctx.call = call
+        return pooled.output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
-        pooling, planes = ctx.pooling, ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        (planes,), (pooling, link) = ctx.saved_tensors, ctx.call
         if grad is None:
-            return None, None
-        with _torch.outside_transforms():
-            places = pooling.empty_places()
-            flat(_join, 1, False, ())(1, places.numel(), places, *planes)
-        if gate.serves_backward(grad):
-            result = pooling.input.empty()
-            tensors = result, pooling.output.holding(grad), places
-            pooling.launch(kernels.max_pool_backward, pooling.input, pooling.stride[-1], *tensors)
-            return result, None
-        dims = len(pooling.window)
-        leading, plane = pooling.input.shape[:-dims], math.prod(pooling.input.shape[-dims:])
-        indices = pooling.indices(places).reshape(*leading, -1)
-        spread = grad.new_zeros((*leading, plane)).scatter_add(-1, indices, grad.reshape(*leading, -1))
-        return spread.view(pooling.input.shape), None
+            return None, None, None
+        if not gate.serves_backward(grad):
+            return links.tied(_spread(pooling, grad, pooling.unpack(planes, torch.int64)), link), None, None
+        result = pooling.input.empty()
+        if pooling.windows is None:
+            _scatter(pooling.settings, result, grad, pooling.unpack(planes, torch.int64))
+        else:
+            tensors = result, pooling.output.holding(grad), pooling.unpack(planes, torch.uint8)
+            pooling.launch(kernels.max_pool_backward, pooling.input, pooling.settings.stride[-1], *tensors)
+        return result, None, None
 
 
-def _per_dim(sizes: Any, dims: int) -> Dims | None:
-    sizes = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
-    valid = len(sizes) in (1, dims) and all(isinstance(size, int) and not isinstance(size, bool) for size in sizes)
-    return sizes * (dims // len(sizes)) if valid else None
+_record = _torch.direct_apply(MaxPool)
 
 
-def _plan(input: Tensor, dims: int, ceil_mode: bool, *arguments: Any) -> Pooling | None:
-    """None for arguments that torch should judge."""
-    window, stride, padding, dilation = (_per_dim(argument, dims) for argument in arguments)
-    if not (window and stride and padding and dilation) or input.dim() - dims not in (1, 2):
-        return None
-    pooled = []
-    for size, width, step, pad, gap in zip(input.shape[-dims:], window, stride, padding, dilation, strict=True):
-        if min(width, step, gap) < 1 or not 0 <= pad <= width // 2:
+def _scatter(settings: Settings, result: Tensor, grad: Tensor, indices: Tensor) -> None:
+    """torch's own backward. It reads only the layout of the input, so the result stands in for that."""
+    if len(settings.window) == 1:
+        flat = Settings(
+            (1, *settings.window),
+            (1, *settings.stride),
+            (0, *settings.padding),
+            (1, *settings.dilation),
+            settings.ceil_mode,
+        )
+        return _scatter(flat, result.unsqueeze(-2), grad.unsqueeze(-2), indices.unsqueeze(-2))
+    backward = getattr(torch.ops.aten, f"max_pool{len(settings.window)}d_with_indices_backward")
+    backward.grad_input(grad, result, *settings, indices, grad_input=result)
+
+
+def _spread(pooling: Pooling, grad: Tensor, indices: Tensor) -> Tensor:
+    """The same for a gradient of any kind, and differentiable."""
+    shape, dims = pooling.input.shape, len(pooling.axes)
+    grad, indices = (each.reshape(*shape[:-dims], -1) for each in (grad, indices))
+    zeros = grad.new_zeros((*shape[:-dims], math.prod(shape[-dims:])))
+    return zeros.scatter_add(-1, indices.clamp_min(0), torch.where(indices < 0, 0, grad)).view(shape)
+
+
+def _per_dim(sizes: object, dims: int) -> Dims | None:
+    given = sizes if isinstance(sizes, tuple | list) else (sizes,)
+    valid = len(given) in (1, dims) and all(isinstance(size, int) and not isinstance(size, bool) for size in given)
+    return tuple(given) * (dims // len(given)) if valid else None
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: Dims, dtype: torch.dtype, device: torch.device, channels_last: bool, settings: Settings
+) -> Pooling | None:
+    """None for arguments that torch should judge, and for sizes that the kernels cannot count."""
+    dims, axes = len(settings.window), []
+    for size, width, step, pad, gap in zip(shape[-dims:], *settings[:-1], strict=True):
+        if min(width, step, gap) < 1 or not 0 <= pad <= width // 2 or max(size + 2 * pad, step, gap) >= packing.LIMIT:
             return None
-        count = (size + 2 * pad - gap * (width - 1) - 1 + (step - 1 if ceil_mode else 0)) // step + 1
-        pooled.append(count - 1 if ceil_mode and (count - 1) * step >= size + pad else count)
-    if min(pooled) < 1:
+        count = (size + 2 * pad - gap * (width - 1) - 1 + (step - 1 if settings.ceil_mode else 0)) // step + 1
+        count -= settings.ceil_mode and (count - 1) * step >= size + pad
+        axes.append(Axis(size, count, width, step, pad, gap))
+    pooled = [axis.pooled for axis in axes]
+    counts = (
+        math.prod(settings.window),
+        math.prod(shape[-dims:]),
+        math.prod(pooled) * (shape[1] if channels_last else 1),
+    )
+    if min(pooled) < 1 or max(counts) >= packing.LIMIT:
+        return None
+    order = (1, *range(len(shape) - 1, 1, -1), 0) if channels_last else range(len(shape))[::-1]
+    before, after = (
+        Layout(each, strides_in_order(each, order), dtype, device) for each in (shape, (*shape[:-dims], *pooled))
+    )
+    return Pooling(before, after, channels_last, settings, tuple(axes))
+
+
+def _pooling_of(input: Tensor, dims: int, ceil_mode: object, *arguments: object) -> Pooling | None:
+    window, stride, padding, dilation = (_per_dim(argument, dims) for argument in arguments)
+    if not (window and stride and padding and dilation and isinstance(ceil_mode, bool)) or input.dim() - dims not in (
+        1,
+        2,
+    ):
         return None
     as_image = input.unsqueeze(2) if dims == 1 else input
     channels_last = input.dim() == dims + 2 and _torch.memory_format_of(as_image) != torch.contiguous_format
-    order = (1, *range(input.dim() - 1, 1, -1), 0) if channels_last else range(input.dim())[::-1]
-    before, after = (
-        Layout(shape, strides_in_order(shape, order), input.dtype, input.device)
-        for shape in (tuple(input.shape), (*input.shape[:-dims], *pooled))
-    )
-    return Pooling(before, after, channels_last, window, stride, padding, dilation)
+    settings = Settings(window, stride, padding, dilation, ceil_mode)
+    return _plan(tuple(input.shape), input.dtype, input.device, channels_last, settings)
 
 
 def _max_pool(
-    twin: Any, dims: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes,
+    twin: Twin, dims: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes,
     ceil_mode: bool, return_indices: bool,
 ) -> Any:  # fmt: skip
-    if gate.saves(input) or (return_indices and gate.serves(input)):
+    if gate.saves(input):
         steps = kernel_size if stride is None or stride in ((), []) else stride
-        pooling = _plan(input, dims, ceil_mode, kernel_size, steps, padding, dilation)
+        values = input.detach()
+        pooling = _pooling_of(values, dims, ceil_mode, kernel_size, steps, padding, dilation)
         if pooling is not None:
             if dims == 3 and input.is_cpu and gate.is_autocasting(input):  # which torch pools in float32
                 return _max_pool(
                     twin, dims, input.float(), kernel_size, stride, padding, dilation, ceil_mode, return_indices
                 )
-            output, places = MaxPool.apply(input, pooling)
-            return (output, pooling.indices(places)) if return_indices else output
+            pooled = _pool(twin, values, pooling, return_indices)
+            output = _record(input, pooled, _Call(pooling, links.empty(input)))
+            return (output, pooled.indices) if return_indices else output
     return twin(input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, return_indices=return_indices)
 
 
