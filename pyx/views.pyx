@@ -171,10 +171,10 @@ cpdef tuple planes_for(tensor, int planes):
     return (new_words(words),) if planes == 1 else tuple([new_words(words) for _ in range(planes)])
 
 
-def launch_with_planes(launch, output, int planes, tuple inputs, tuple scalars):
+def launch_with_planes(launch, output, int planes, source, tuple scalars):
     """Runs a flat kernel that writes `output` and fresh planes, and returns those."""
     found = planes_for(output, planes)
-    launch_flat(launch, output, found, inputs, scalars)
+    launch_flat(launch, output, found, (source,), scalars)
     return found
 
 

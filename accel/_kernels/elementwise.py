@@ -1,12 +1,12 @@
 """Applies a rule to every element. An int32 tensor stands for packed bits, lowest bit first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from .._lanes.kernel import kernel
-from .._lanes.team import Pointer, Team, Tile
-from .._lanes.values import I16, I32, I64, Lanes, Rule, Value, constant
+from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
+from .._lanes.values import I16, I32, I64, Lanes, Rule, Value, constant, smaller, where
 from .._rules.philox import philox
 
 WORDS = torch.int32
@@ -41,8 +41,12 @@ def flat(
     for tile in team.tiles():
         values = [_read(tile, source) for source in inputs] + ([_uniform(tile, *args[-2:])] if random else [])
         for target, result in zip(targets, _apply(rule, values), strict=True):
-            if target is not None:
-                (tile.store_bits if target.dtype == WORDS else tile.store)(target, result)
+            _write(tile, target, result)
+
+
+def _write(tile: Tile, target: Pointer | None, result: Value) -> None:
+    if target is not None:
+        (tile.store_bits if target.dtype == WORDS else tile.store)(target, result)
 
 
 def _read(tile: Tile, source: Argument) -> Lanes | None:
@@ -76,6 +80,51 @@ def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, .
         for target, result in zip(places[:outputs], _apply(rule, values), strict=True):
             if target is not None:
                 tile.store(target.pointer + target.offset, result, target.step)
+
+
+@kernel(one_row=True)
+def ordered(
+    team: Team, rule: Rule, outputs: int, random: bool, dims: int, steps: tuple[int | None, ...], *args: Value
+) -> None:
+    """`flat`, where some tensors have other strides than the order of the walk. So it can write packed bits too.
+
+    `steps` has an entry for each of `flat`'s arguments: None, or else as in `strided`. After those arguments come the
+    length of a row, the sizes of the `dims` outer dims, and the `dims + 1` strides of each tensor that has a step.
+    """
+    operands, (length, *numbers) = args[: len(steps)], args[len(steps) :]
+    sizes, strides = numbers[:dims], iter(numbers[dims:])
+    loose = {at: [next(strides) for _ in range(dims + 1)] for at, step in enumerate(steps) if step is not None}
+
+    def pieces(tile: Tile, positions: list[int]) -> Iterator[tuple[int, Pointer, Value, Lanes]]:
+        """For each row that the tile meets, and each of these tensors: where lane 0 would lie, its step, the lanes."""
+        end = smaller(tile.start + team.width, team.columns)
+        row = Variable(tile.start // length)
+        for _ in team.repeat(lambda: row.value * length < end):
+            part, indices = Tile(team, tile.start - row.value * length, None), split_index(row.value, sizes)
+            for at in positions:
+                *outer, inner = loose[at]
+                step = inner if steps[at] == -1 else steps[at]
+                offset = sum((index * stride for index, stride in zip(indices, outer, strict=True)), part.start * step)
+                yield at, operands[at] + offset, step, part.between(0, length)
+            row.value += 1
+
+    inputs = range(outputs, len(operands) - 2 * random)
+    for tile in team.tiles():
+        read = {at: Variable(team.full(0, STORED_AS[operands[at].dtype])) for at in inputs if at in loose}
+        for at, first, step, lanes in pieces(tile, list(read)):
+            raw = team.read(first.address, STORED_AS[first.dtype]) if steps[at] == 0 else team.load(first, step, lanes)
+            read[at].value = where(lanes, raw, read[at].value)
+        values = [
+            team.decode(read[at].value, operands[at].dtype) if at in read else _read(tile, operands[at])
+            for at in inputs
+        ]
+        results = _apply(rule, values + ([_uniform(tile, *operands[-2:])] if random else []))
+        for at, result in enumerate(results):
+            if at not in loose:
+                _write(tile, operands[at], result)
+        if written := [at for at in loose if at < outputs]:
+            for at, first, step, lanes in pieces(tile, written):
+                team.store(first, step, lanes, team.encode(results[at], first.dtype).spread(team.width))
 
 
 def split_index(index: Lanes, sizes: Sequence[Value]) -> list[Lanes]:

@@ -1,15 +1,19 @@
 """Runs a rule over operands of any strides."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._kernels.elementwise import strided
+from .._host.launch import Launcher
+from .._kernels.elementwise import WORDS, flat, ordered, strided
 from .._lanes.values import Rule
 from .bits import Bits
-from .layout import Geometry, walk
+from .layout import Dims, Geometry, Layout, expanded_strides, walk
 
 Operand = Tensor | Bits | float | None
+_RANDOM_LANES = 8  # the elements that one Philox call serves
 
 
 def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
@@ -25,6 +29,47 @@ def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
         args.append(operand)
     way = walk(tuple(geometries))
     strided(rule, len(outputs), way.dims, way.steps)(way.rows, way.columns, *args, *way.numbers)
+
+
+def run_in_order(
+    rule: Rule, layout: Layout, outputs: Sequence[Tensor | None], *inputs: Tensor | float, random: bool = False
+) -> None:
+    """The same without a copy of anything, where int32 tensors are packed bits in the order of `layout`.
+
+    If the rule is `random`, its numbers follow that order too, and the last two inputs are the seed.
+    """
+    args = *outputs, *inputs
+    geometries = tuple(
+        (arg.shape, arg.stride()) if isinstance(arg, Tensor) and arg.dtype != WORDS else None for arg in args
+    )
+    launch, numbers = _in_order(rule, len(outputs), random, (layout.shape, layout.strides), geometries)
+    launch(1, math.prod(layout.shape), *args, *numbers)
+
+
+@functools.cache
+def flat_launcher(rule: Rule, outputs: int, random: bool, single: Dims = ()) -> Launcher:
+    return flat(rule, outputs, random, single, cuda_lanes=_RANDOM_LANES if random else None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_order(
+    rule: Rule, outputs: int, random: bool, order: Geometry, geometries: tuple[Geometry | None, ...]
+) -> tuple[Launcher, Dims]:
+    """The kernel, and the numbers that follow its operands."""
+    shape = order[0]
+    loose = {
+        at: geometry
+        for at, geometry in enumerate(geometries)
+        if geometry is not None and expanded_strides(geometry, shape) != expanded_strides(order, shape)
+    }
+    if not any(any(expanded_strides(geometry, shape)) for geometry in loose.values()):
+        return flat_launcher(rule, outputs, random, single=tuple(at - outputs for at in loose)), ()
+    way = walk((order, *loose.values()))
+    steps = dict(zip(loose, way.steps[1:], strict=True))
+    sizes, strides = way.numbers[: way.dims], way.numbers[2 * way.dims + 1 :]  # without those of the order itself
+    each_step = tuple(map(steps.get, range(len(geometries))))
+    launch = ordered(rule, outputs, random, way.dims, each_step, cuda_lanes=_RANDOM_LANES if random else 4)
+    return launch, (way.columns, *sizes, *strides)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from .. import _cache, _torch
 from .._host import views
 from .._host.launch import backends
 from . import first_use
+from .layout import may_overlap
 
 CPU = -1
 _usable: dict[int, bool] = {}
@@ -60,6 +61,17 @@ def is_autocasting(tensor: Tensor) -> bool:
 
 def wants_grad(*values: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def may_overwrite(tensor: Tensor, *others: object) -> bool:
+    """Whether a kernel that also reads `others` may write to this tensor, which has passed the gate, in a Function."""
+    recorded = tensor.requires_grad
+    for other in others:
+        if isinstance(other, Tensor):
+            if other.untyped_storage() is tensor.untyped_storage():
+                return False
+            recorded |= other.requires_grad
+    return not may_overlap(tensor) and _torch.allows_in_place(tensor, recorded and torch.is_grad_enabled())
 
 
 def is_open(device: int | None) -> bool:

@@ -26,6 +26,11 @@ class Layout(NamedTuple):
         return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     @classmethod
+    def like(cls, tensor: Tensor) -> "Layout":
+        """The tensor's own if it is dense, and otherwise one with its dims in the same order."""
+        return cls.of(tensor) if views.dense(tensor) else cls.of_result(tensor.dtype, tensor)
+
+    @classmethod
     def contiguous(cls, shape: Dims, dtype: torch.dtype, device: torch.device) -> "Layout":
         return cls(shape, strides_in_order(shape, range(len(shape))[::-1]), dtype, device)
 
@@ -53,6 +58,18 @@ def common_dtype(*operands: Tensor) -> torch.dtype:
 
 def is_expanded(tensor: Tensor) -> bool:
     return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def may_overlap(tensor: Tensor) -> bool:
+    """Whether two of its elements might share memory. Slices of a dense tensor never do."""
+    if views.dense(tensor):
+        return False
+    extent = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= extent:
+            return True
+        extent += (size - 1) * stride
+    return False
 
 
 def expanded_strides(geometry: Geometry, shape: Dims) -> Dims:

@@ -7,8 +7,8 @@ import torch
 
 import accel
 from accel._host.launch import backends
+from accel._kernels.elementwise import flat
 from accel._lanes.kernel import Plan
-from accel._ops.masked import function as masked
 from accel._rules import masked as rules
 from accel._runtime import gate
 
@@ -21,7 +21,7 @@ F = accel.nn.functional
 
 def relu_plan(dtype):
     x = torch.ones(1, dtype=dtype)
-    return Plan.of(masked.launcher(rules.relu.forward, 2, False).kernel, (x, x.int(), x), cuda=True)
+    return Plan.of(flat(rules.relu.forward, outputs=2).kernel, (x, x.int(), x), cuda=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -40,7 +40,7 @@ def test_bfloat16_is_rounded_only_where_needed_and_natively_where_possible(capab
     from accel.cuda import _compiler
 
     x = torch.ones(1, dtype=torch.bfloat16)
-    leaky = Plan.of(masked.launcher(rules.leaky_relu.forward, 2, False).kernel, (x, x.int(), x, 0.1), cuda=True)
+    leaky = Plan.of(flat(rules.leaky_relu.forward, outputs=2).kernel, (x, x.int(), x, 0.1), cuda=True)
     for plan, rounds in ((leaky, True), (relu_plan(x.dtype), False)):
         ptx = _compiler.compile_ptx(plan, capability)
         assert ("cvt.rn.bf16" in ptx, "32767" in ptx) == (
@@ -69,7 +69,7 @@ def test_graph_capture_gets_torchs_random_ops_and_tables():
 class Miscompiling(emulator.EmulatedBackend):
     def load(self, kernel, arguments):
         if kernel.statics[:1] == (rules.gated,):
-            kernel = masked.launcher(lambda grad, passes: grad, 1, False).kernel
+            kernel = flat(lambda grad, passes: grad).kernel
         return super().load(kernel, arguments)
 
 

@@ -125,10 +125,9 @@ def rrelu(
     if bounds is None or not -torch.inf < lower <= upper < torch.inf:
         return TF.rrelu(input, lower, upper, training, inplace)
     rule, scalars = (rules.rrelu, bounds) if training else (rules.leaky_relu, (sum(bounds) / 2,))
-    if input.is_contiguous():
-        return masked.apply(rule, (input,), scalars, inplace)
-    result = masked.apply(rule, (input,), scalars, False, Layout.contiguous(input.shape, input.dtype, input.device))
-    return input.copy_(result) if inplace else result  # torch's result is contiguous
+    # torch's result is contiguous, and a seed gives the same slopes in place.
+    layout = None if input.is_contiguous() else Layout.contiguous(input.shape, input.dtype, input.device)
+    return masked.apply(rule, (input,), scalars, inplace, layout)
 
 
 def rrelu_(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:

@@ -30,6 +30,8 @@ def _among_tensors(
     if missing is not None:  # only now, as it must have no say in the layout
         position, value = missing
         given.insert(position, given[0].new_full((), value))
+    if inplace and dtype == operands[0].dtype:
+        return masked.apply(rule, tuple(given), (), True, Layout.like(given[0]))
     result = masked.apply(rule, tuple(given), (), False, layout)
     return operands[0].copy_(result) if inplace else result
 

@@ -1,6 +1,5 @@
 """Runs a masked rule under autograd: the forward keeps bits, and the backward is one pass over them."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import views
-from ..._host.launch import Launcher
-from ..._kernels.elementwise import WORDS, flat
 from ..._lanes.values import Rule
 from ..._rules.masked import Masked
 from ..._runtime import gate, links, seeds, watch
+from ..._runtime.broadcast import flat_launcher, run_in_order
 from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats
 
@@ -31,7 +29,7 @@ class Call:
     scalars: Scalars
     link: Tensor | None  # through which a double backward gives the input zeros
     inplace: bool = False
-    wanted: Layout | None = None  # for the result; by default that of the one operand
+    wanted: Layout | None = None  # the order to walk in, where that is not the one operand's own
     layout: Layout = field(init=False)  # the order of the planes, and of the gradients
 
 
@@ -49,15 +47,15 @@ def unary(rule: Masked, twin: Callable[..., Tensor], input: Tensor, inplace: boo
 def apply(
     rule: Masked, operands: tuple[Tensor, ...], scalars: Scalars, inplace: bool, layout: Layout | None = None
 ) -> Tensor:
-    """The operands have passed the gate. Several cannot be `inplace`, and need their `layout`.
+    """The operands have passed the gate. Several need their `layout`, which in place has the first one's shape.
 
     They share a dtype, or are packed bits in the order of that layout.
     """
     first = operands[0]
-    if inplace and not (
-        views.dense(first) and _torch.allows_in_place(first, first.requires_grad and torch.is_grad_enabled())
-    ):
+    if inplace and not gate.may_overwrite(*operands):
         return first.copy_(apply(rule, operands, scalars, False, layout))  # which raises whatever torch would
+    if inplace and layout is None and not views.dense(first):
+        layout = Layout.like(first)
     if rule.random:
         scalars += seeds.draw(first.device)
 
@@ -73,16 +71,6 @@ def apply(
     return watcher.watch(run, first if inplace else None, None if rule.random else formula)
 
 
-@functools.cache
-def launcher(function: Rule, outputs: int, random: bool, single: tuple[int, ...] = ()) -> Launcher:
-    # One Philox call serves eight elements.
-    return flat(function, outputs, random, single, cuda_lanes=8 if random else None)
-
-
-def _spread(operands: tuple[Tensor, ...], layout: Layout) -> tuple[Tensor, ...]:
-    return tuple(each if each.numel() == 1 or each.dtype == WORDS else layout.holding(each) for each in operands)
-
-
 class MaskedOp(torch.autograd.Function):
     # Small tensors spend more time here than in the kernel: hence the helpers in Cython, and the attributes behind
     # `save_for_backward` and `set_materialize_grads`.
@@ -90,32 +78,33 @@ class MaskedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *operands: Tensor) -> Tensor:
         rule, first = call.rule, operands[0]
-        single: tuple[int, ...] = ()
-        if call.wanted is not None:
-            output = call.wanted.empty()
-            single = tuple(position for position, each in enumerate(operands) if each.numel() == 1)
-            operands = _spread(operands, call.wanted)
-        elif call.inplace:
-            output = first
-            ctx.mark_dirty(output)
+        if call.inplace:
+            ctx.mark_dirty(first)
+        if call.wanted is None:
+            output, source = (first, first) if call.inplace else views.result_and_source(first, rule.keeps_strides)
+            launch = flat_launcher(rule.forward, 1 + rule.bits, rule.random)
+            ctx.to_save = views.launch_with_planes(launch, output, rule.bits, source, call.scalars)
+            call.layout = views.layout_of(Layout, output)
         else:
-            output, source = views.result_and_source(first, rule.keeps_strides)
-            operands = (source,)
-        launch = launcher(rule.forward, 1 + rule.bits, rule.random, single)
-        ctx.to_save = views.launch_with_planes(launch, output, rule.bits, operands, call.scalars)
-        call.layout = views.layout_of(Layout, output)
+            output = first if call.inplace else call.wanted.empty()
+            ctx.to_save = planes = views.planes_for(output, rule.bits)
+            run_in_order(rule.forward, call.wanted, (output, *planes), *operands, *call.scalars, random=rule.random)
+            call.layout, ctx.shapes = call.wanted, [operand.shape for operand in operands]
         ctx.call, ctx.materialize_grads = call, False
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         call, planes, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
-        if len(wanted) == 2 and grad is not None:
+        if grad is None:
+            return (None,) * len(wanted)
+        if len(wanted) == 2:
             return None, _scale(grad, call.rule.backwards[0], call, planes)
         results: list[Tensor | None] = [None] * len(wanted)
-        for operand, backward in enumerate(call.rule.backwards, 1):
-            if wanted[operand] and grad is not None:
-                results[operand] = _scale(grad, backward, call, planes)
+        # Smallest first, and each summed at once: so a broadcast operand's gradient never adds to the peak.
+        for at, shape in sorted(enumerate(ctx.shapes), key=lambda operand: operand[1].numel()):
+            if wanted[1 + at]:
+                results[1 + at] = _scale(grad, call.rule.backwards[at], call, planes).sum_to_size(shape)
         return tuple(results)
 
 
@@ -134,7 +123,7 @@ def _scale(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
 
 
 def _launch(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
-    launch = launcher(backward, 1, call.rule.random)
+    launch = flat_launcher(backward, 1, call.rule.random)
     if grad.stride() == call.layout.strides:
         return views.launch_like(launch, grad, planes, call.scalars)
     result = call.layout.empty().copy_(grad)
@@ -164,6 +153,6 @@ NODE: Any = _torch.node_type(MaskedOp)
 
 def masks_of(tensor: Tensor, rule: Masked, scalars: Scalars, layout: Layout) -> Planes:
     """The planes that a unary rule would keep for this tensor, in the order of `layout`."""
-    source, planes = layout.holding(tensor), views.planes_for(tensor, rule.bits)
-    launcher(rule.forward, 1 + rule.bits, rule.random)(1, source.numel(), None, *planes, source, *scalars)
+    planes = views.planes_for(tensor, rule.bits)
+    run_in_order(rule.forward, layout, (None, *planes), tensor, *scalars, random=rule.random)
     return planes

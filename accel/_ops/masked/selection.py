@@ -8,13 +8,17 @@ from torch import Tensor
 from ... import _torch
 from ..._host import views
 from ..._lanes import values
+from ..._rules import arithmetic
 from ..._runtime import bits, broadcast, gate, watch
 from ..._runtime.bits import Bits
 from ..._runtime.layout import Layout, order_of, strides_in_order
 from ..._runtime.scalars import as_floats
 
 Choice = Tensor | float
+Gradients = tuple[Tensor | None, ...]
 _NUMBER = torch.empty((), device="meta")  # torch makes one a 0-d tensor, which has a say in the result's strides
+# Unpacked masks and indices are made in pieces, to stay out of the peak. On CUDA each waits for the device.
+_PIECES, _SMALLEST_PIECE = 8, 1 << 14
 
 
 def _pack(mask: Tensor, like: Layout) -> Bits:
@@ -23,7 +27,9 @@ def _pack(mask: Tensor, like: Layout) -> Bits:
     shape = (*[1] * (len(like.shape) - mask.dim()), *own_sizes)
     own = mask.as_strided(own_sizes, mask.stride()).view(shape)
     layout = Layout(shape, strides_in_order(shape, order_of(like.strides)), torch.bool, mask.device)
-    return bits.pack(layout.holding(own))
+    words = bits.empty_words(own.numel(), mask.device)
+    broadcast.run_in_order(arithmetic.copy, layout, [words], own)
+    return Bits(words, shape, layout.strides)
 
 
 def _keep(ctx: Any, mask: Bits) -> None:
@@ -55,19 +61,21 @@ class Select(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        mask = _kept(ctx)
-
-        def select(chosen: Choice, other: Choice) -> Tensor:
-            if gate.serves(grad):
-                return Select.apply(other, chosen, mask, ctx.layout, False)
-            return torch.where(_unpacked(mask), chosen, other)
-
-        wanted = ctx.needs_input_grad
-        return select(0.0, grad) if wanted[0] else None, select(grad, 0.0) if wanted[1] else None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        mask, wanted = _kept(ctx), ctx.needs_input_grad
+        to_other = _gated(grad, mask, ctx.layout, where_set=False) if wanted[0] else None
+        to_chosen = _gated(grad, mask, ctx.layout, where_set=True) if wanted[1] else None
+        return to_other, to_chosen, None, None, None
 
 
-def _choice(value: Any, dtype: torch.dtype, mask: Tensor) -> Choice | None:
+def _gated(grad: Tensor, mask: Bits, layout: Layout, where_set: bool) -> Tensor:
+    chosen, other = (grad, 0.0) if where_set else (0.0, grad)
+    if gate.serves(grad):
+        return Select.apply(other, chosen, mask, layout, False)
+    return torch.where(_unpacked(mask), chosen, other)
+
+
+def _choice(value: object, dtype: torch.dtype, mask: Tensor) -> Choice | None:
     """The value as the kernel takes it, or None if it cannot."""
     if isinstance(value, Tensor):
         reachable = views.plain_device(value) is not None and not value.is_complex()
@@ -125,10 +133,16 @@ def masked_fill_(input: Tensor, mask: Tensor, value: Choice) -> Tensor:
     filler = _filler(input, mask, value)
     if filler is None or _joint_layout(input, mask).shape != input.shape:
         return input.masked_fill_(mask, value)  # type: ignore[arg-type]
-    if not (views.dense(input) and _torch.allows_in_place(input, True)) or isinstance(filler, Tensor):
-        return input.copy_(masked_fill(input, mask, value))  # a tensor as the value may be a view of the input
-    layout = Layout.of(input)
+    if isinstance(filler, Tensor):
+        filler = filler.clone()  # it may be an element of the input
+    if not gate.may_overwrite(input, filler):
+        return input.copy_(masked_fill(input, mask, value))  # which raises whatever torch would
+    layout = Layout.like(input)
     return watch.overwrite(input, lambda: Select.apply(input, filler, _pack(mask, layout), layout, True))
+
+
+def _pieces(flat: Tensor) -> tuple[Tensor, ...]:
+    return flat.split(max(-(-len(flat) // _PIECES), _SMALLEST_PIECE))
 
 
 class MaskedSelect(torch.autograd.Function):
@@ -140,9 +154,17 @@ class MaskedSelect(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        zeros = grad.new_zeros(ctx.layout.shape)
-        return zeros.masked_scatter_(_unpacked(_kept(ctx)), grad), None
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        if not gate.serves_backward(grad):
+            return grad.new_zeros(ctx.layout.shape).masked_scatter_(_unpacked(_kept(ctx)), grad), None
+        result, used = ctx.layout.empty(), 0
+        broadcast.run(arithmetic.copy, [result], _kept(ctx))  # so that the mask is never whole beside the result
+        for piece in _pieces(result.view(-1)):
+            chosen = piece.bool()
+            count = int(chosen.count_nonzero())
+            piece.masked_scatter_(chosen, grad[used : used + count])
+            used += count
+        return result, None
 
 
 def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -154,21 +176,33 @@ def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> 
 
 class MaskedScatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-        output = torch.masked_scatter(input, mask, source)
-        ctx.layout, ctx.source_shape = Layout.of(output), source.shape
+    def forward(ctx: Any, input: Tensor, mask: Tensor, source: Tensor, inplace: bool) -> Tensor:
+        if inplace:
+            ctx.mark_dirty(input)
+        output = input.masked_scatter_(mask, source) if inplace else torch.masked_scatter(input, mask, source)
+        ctx.layout, ctx.source_shape = Layout.like(output), source.shape
         _keep(ctx, _pack(mask, ctx.layout))
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        mask, wanted = _unpacked(_kept(ctx)), ctx.needs_input_grad
-        from_source = None
-        if wanted[2]:
-            used = grad.reshape(-1).index_select(0, mask.expand(ctx.layout.shape).flatten().nonzero().squeeze(1))
-            unused = used.new_zeros(ctx.source_shape.numel() - used.shape[0])
-            from_source = torch.cat([used, unused]).view(ctx.source_shape)
-        return grad.masked_fill(mask, 0) if wanted[0] else None, None, from_source
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        mask, wanted = _kept(ctx), ctx.needs_input_grad
+        to_source = _collected(grad, _unpacked(mask), ctx.source_shape) if wanted[2] else None
+        return _gated(grad, mask, ctx.layout, where_set=False) if wanted[0] else None, None, to_source, None
+
+
+def _collected(grad: Tensor, mask: Tensor, shape: torch.Size) -> Tensor:
+    """The gradient where the mask holds, in order, and then zeros."""
+    values, mask = grad.reshape(-1), mask.expand(grad.shape).flatten()
+    if not gate.serves_backward(grad):
+        used = values.index_select(0, mask.nonzero().squeeze(1))
+        return torch.cat([used, used.new_zeros(shape.numel() - used.shape[0])]).view(shape)
+    result, filled = grad.new_zeros(shape), 0
+    for piece, chosen in zip(_pieces(values), _pieces(mask), strict=True):
+        indices = chosen.nonzero().squeeze(1)
+        torch.index_select(piece, 0, indices, out=result.view(-1)[filled : filled + len(indices)])
+        filled += len(indices)
+    return result
 
 
 def _scatters(input: Tensor, mask: Tensor, source: Tensor) -> bool:
@@ -177,11 +211,19 @@ def _scatters(input: Tensor, mask: Tensor, source: Tensor) -> bool:
 
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Fills the places where `mask` holds from `source`, in order. Keeps 1 bit per element of `mask`."""
-    return (MaskedScatter.apply if _scatters(input, mask, source) else torch.masked_scatter)(input, mask, source)
+    if _scatters(input, mask, source):
+        return MaskedScatter.apply(input, mask, source, False)
+    return torch.masked_scatter(input, mask, source)
 
 
 def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """`masked_scatter` in place."""
-    if _scatters(input, mask, source) and _joint_layout(input, mask).shape == input.shape:
-        return input.copy_(MaskedScatter.apply(input, mask, source))
-    return input.masked_scatter_(mask, source)
+    if not _scatters(input, mask, source) or _joint_layout(input, mask).shape != input.shape:
+        return input.masked_scatter_(mask, source)
+    # On the CPU, torch finds out that the source is too short only after it has written.
+    short = (
+        input.is_cpu and source.numel() < input.numel() and source.numel() < mask.expand(input.shape).count_nonzero()
+    )
+    if short or not gate.may_overwrite(input, source):
+        return input.copy_(masked_scatter(input, mask, source))  # which raises whatever torch would
+    return watch.overwrite(input, lambda: MaskedScatter.apply(input, mask, source, True))

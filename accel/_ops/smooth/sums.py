@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _torch
 from ..._host import tables, views
 from ..._kernels import sums as kernels
 from ..._rules import smooth as rules
@@ -62,7 +61,7 @@ class Addcmul(torch.autograd.Function):
             ctx.mark_dirty(input)
         broadcast.run(rules.addcmul, [output], input, first, second, value)
         ctx.save_for_backward(first if ctx.needs_input_grad[2] else None, second if ctx.needs_input_grad[1] else None)
-        ctx.value, ctx.layout = value, Layout.of(output)
+        ctx.value, ctx.layout = value, Layout.like(output)
         return output
 
     @staticmethod
@@ -104,7 +103,7 @@ def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1)
         or any(factor.untyped_storage() is input.untyped_storage() for factor in (tensor1, tensor2))
     ):
         return input.addcmul_(tensor1, tensor2, value=value)
-    if not (views.dense(input) and _torch.allows_in_place(input, True)):
+    if not gate.may_overwrite(input, tensor1, tensor2):
         return input.copy_(addcmul(input, tensor1, tensor2, value=value))  # which raises whatever torch would
     factors = tensor1.to(input.dtype), tensor2.to(input.dtype)
     return watch.overwrite(input, lambda: Addcmul.apply(input, *factors, float(value), None))
