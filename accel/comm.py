@@ -6,6 +6,7 @@ import torch as _torch
 
 from ._comm import coalesce as _coalesce
 from ._comm import sums as _sums
+from ._runtime.scalars import plain as _plain
 
 __all__ = [
     "all_reduce_coalesced",
@@ -65,7 +66,7 @@ def broadcast_coalesced(
     As in torch, if the tensors are on the first device, its list holds the tensors themselves.
     """
     originals = _coalesce.as_list("tensors", tensors)
-    if isinstance(devices, _Device):
+    if isinstance(_plain(devices), _Device):
         raise TypeError(f"devices must be a sequence of devices, not {devices!r}")
     places = [_device(f"devices[{index}]", device) for index, device in enumerate(devices)]
     if not places:
@@ -157,7 +158,7 @@ def _rows(inputs: _typing.Iterable[_Tensors]) -> _sums.Rows:
 
 def _device(name: str, value: _Device) -> _torch.device:
     """The device as a tensor on it would name it. An int is a GPU, or the CPU if it is -1."""
-    if not isinstance(value, (_torch.device, str, int)):
+    if not isinstance(value := _plain(value), (_torch.device, str, int)):
         raise TypeError(f"{name} must be a device, a string or an int, not {value!r}")
     if isinstance(value, int):
         value = "cpu" if value == -1 else f"cuda:{value}"

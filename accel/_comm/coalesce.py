@@ -15,6 +15,7 @@ from .._kernels import copies
 from .._kernels.chunks import CHUNK
 from .._runtime import gate, watch
 from .._runtime.layout import is_expanded
+from .._runtime.scalars import plain
 
 BUFFER_SIZE = 10 * 2**20
 
@@ -37,7 +38,7 @@ def check_tensors(name: str, values: list[Any]) -> None:
 
 
 def checked_dim(dim: int, tensor: Tensor) -> int:
-    if not isinstance(dim, int):
+    if not isinstance(dim := plain(dim), int):
         raise TypeError(f"dim must be an int, not {dim!r}")
     if not -tensor.dim() <= dim < tensor.dim():
         raise IndexError(f"dim is {dim}, which is out of range for shape {tuple(tensor.shape)}")
@@ -45,7 +46,7 @@ def checked_dim(dim: int, tensor: Tensor) -> int:
 
 
 def check_buffer_size(buffer_size: float) -> None:
-    if not isinstance(buffer_size, (int, float)):
+    if not isinstance(plain(buffer_size), (int, float)):
         raise TypeError(f"buffer_size must be a number of bytes, not {buffer_size!r}")
     if not buffer_size >= 0:
         raise ValueError(f"buffer_size must not be negative, but is {buffer_size}")
@@ -85,7 +86,7 @@ def survey(tensors: list[Tensor], to_write: bool) -> host.Survey | None:
 
 def buckets(tensors: list[Tensor], buffer_size: float) -> list[list[int]]:
     check_buffer_size(buffer_size)
-    return host.buckets(tensors, int(min(buffer_size, 2**62)))
+    return host.buckets(tensors, int(min(plain(buffer_size), 2**62)))
 
 
 def flatten(tensors: list[Tensor], out: Tensor | None = None) -> Tensor:

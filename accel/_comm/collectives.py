@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from .. import _torch
 from .._runtime import gate
+from .._runtime.scalars import plain
 from . import coalesce
 
 Group = Any  # a process group, or None for the default one; a build of torch without distributed has no such class
@@ -29,7 +30,7 @@ def world_size(group: Group) -> int:
 
 
 def broadcast_coalesced(tensors: list[Tensor], src: int, group: Group, buffer_size: float) -> None:
-    if not isinstance(src, int):
+    if not isinstance(src := plain(src), int):
         raise TypeError(f"src must be an int, not {src!r}")
     ranks = [0]
     if dist.is_available() and dist.is_initialized():

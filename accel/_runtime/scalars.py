@@ -3,11 +3,22 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
+
+T = TypeVar("T")
+
+
+def plain(value: T) -> T:
+    """A numpy number as Python's, which kernels take and whose arithmetic does not wrap. Anything else as it is."""
+    found: Any = (
+        int(value) if isinstance(value, np.integer) else float(value) if isinstance(value, np.floating) else value
+    )
+    return found
 
 
 def as_floats(scalars: Sequence[Any], dtype: torch.dtype, narrow: bool = False) -> tuple[float, ...] | None:

@@ -13,6 +13,7 @@ from .. import _torch
 from .._comm import collectives
 from .._ops.norms import batch_norm as ops
 from .._runtime import gate
+from .._runtime.scalars import plain
 
 
 class SyncBatchNorm(_torch.BatchNormBase):
@@ -184,19 +185,19 @@ def _forward(layer: Any, x: Tensor, synced: bool, activation: str, param: float,
         ops.check_count(x.numel() // x.shape[1], x)
 
     batches = layer.num_batches_tracked if tracks else None
-    momentum = layer.momentum
+    eps, momentum = plain(layer.eps), plain(layer.momentum)
     if momentum is None:
         momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
     present = [tensor for tensor in tensors.values() if tensor is not None]
     if synced or ((from_batch or keeps_output) and gate.serves_all(x, *present)):
         group = layer.process_group if synced else None
-        settings = ops.Settings(layer.eps, from_batch, momentum, synced, group, activation, param, keeps_output)
+        settings = ops.Settings(eps, from_batch, momentum, synced, group, activation, param, keeps_output)
         y = ops.batch_norm(x, weight, bias, None if mean is None or var is None else (mean, var), settings)
     else:
         if not from_batch and mean is not None and var is not None and gate.wants_grad(x, weight, bias):
             # torch's node saves them, and a training pass may come before it runs.
             mean, var = mean.clone(), var.clone()
-        y = functional.batch_norm(x, mean, var, weight, bias, from_batch, momentum, layer.eps)
+        y = functional.batch_norm(x, mean, var, weight, bias, from_batch, momentum, eps)
         y = y if activation == "identity" else getattr(functional, activation)(y, param)
     if batches is not None:
         batches.add_(1)

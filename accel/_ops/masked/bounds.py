@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._rules import masked as rules
 from ..._runtime import gate
 from ..._runtime.layout import Layout, common_dtype
+from ..._runtime.scalars import plain
 from . import edges
 from . import function as masked
 
@@ -126,7 +127,7 @@ def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
 
 def _extreme(reduce: Any, pairwise: Any, bounded: Any, input: Tensor, args: tuple[Any, ...], kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
-        other = args[0] if args else kwargs.get("other")
+        other = plain(args[0] if args else kwargs.get("other"))
         if isinstance(other, float):
             return bounded(input, other)
         if isinstance(other, Tensor) and (other.is_floating_point() or other.dim()):

@@ -1,7 +1,8 @@
 """Packed masks, for users."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ def pack_bits(mask: Tensor) -> Tensor:
     return (padded.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1, dtype=torch.uint8)
 
 
+def _sizes(shape: Sequence[int] | int) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape must be an int or a sequence of ints, not {shape!r}") from None
+
+
 def unpack_bits(packed: Tensor, shape: Sequence[int] | int) -> Tensor:
     """The bool tensor of `shape` that `pack_bits` packed.
 
@@ -35,7 +43,7 @@ def unpack_bits(packed: Tensor, shape: Sequence[int] | int) -> Tensor:
     """
     if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
         raise TypeError(f"packed must be a uint8 tensor, not {getattr(packed, 'dtype', packed)!r}")
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = _sizes(shape)
     count = math.prod(shape)
     if any(size < 0 for size in shape) or packed.numel() != (count + 7) // 8:
         raise ValueError(f"shape {shape} does not fit the {packed.numel()} bytes of packed")

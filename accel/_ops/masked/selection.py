@@ -12,7 +12,7 @@ from ..._rules import arithmetic
 from ..._runtime import bits, broadcast, gate, watch
 from ..._runtime.bits import Bits
 from ..._runtime.layout import Layout, order_of, strides_in_order
-from ..._runtime.scalars import as_floats
+from ..._runtime.scalars import as_floats, plain
 
 Choice = Tensor | float
 Gradients = tuple[Tensor | None, ...]
@@ -80,8 +80,8 @@ def _choice(value: object, dtype: torch.dtype, mask: Tensor) -> Choice | None:
     if isinstance(value, Tensor):
         reachable = views.plain_device(value) is not None and not value.is_complex()
         return value.to(mask.device, dtype) if reachable and (value.device == mask.device or not value.dim()) else None
-    if isinstance(value, float) and value != value:
-        return float(value)
+    if isinstance(number := plain(value), float) and number != number:
+        return number
     floats = as_floats([value], dtype)
     return None if floats is None else floats[0]
 

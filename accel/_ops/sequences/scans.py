@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.scalars import plain
 from ..._torch import pytree
 
 
@@ -40,6 +41,7 @@ def scan(
     >>> accel.nn.functional.scan(lambda x, h: (x + h, x + h), torch.tensor([1, 2, 3, 4]), 0)
     (tensor([ 1,  3,  6, 10]), tensor(10))
     """
+    dim = plain(dim)
     leaves, structure, length = _leaves(xs, dim)
     if not length:
         raise ValueError(f"xs has length 0 along dim={dim}, so the shape of the result is unknown")
@@ -70,6 +72,7 @@ def associative_scan(f: Callable[[Any, Any], Any], xs: Any, dim: int = 0, revers
     >>> accel.nn.functional.associative_scan(torch.add, torch.tensor([1, 2, 3, 4]))
     tensor([ 1,  3,  6, 10])
     """
+    dim = plain(dim)
     leaves, structure, length = _leaves(xs, dim)
     if length < 2:
         return xs

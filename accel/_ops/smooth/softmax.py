@@ -1,5 +1,6 @@
 """The softmax family. It keeps what torch keeps, so a kernel serves only the shapes where it is the faster."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..._host import views
 from ..._kernels import softmax as kernels
 from ..._runtime import gate
+from ..._runtime.scalars import plain
 
 # Below this size, the Python around the kernel costs more than the kernel gains.
 _FEWEST_ELEMENTS = 1 << 16
@@ -41,14 +43,16 @@ class Softmax(torch.autograd.Function):
         return -result if negated else result, None, None
 
 
-def _kernel_is_faster(input: Tensor, dim: Any) -> bool:
+def _kernel_is_faster(input: Tensor, dim: object) -> bool:
     if not isinstance(dim, int) or dim not in (-1, input.dim() - 1) or input.numel() < _FEWEST_ELEMENTS:
         return False
     return input.shape[-1] >= 32 and (input.is_cpu or input.shape[-1] <= _WIDEST_FOR_A_WARP)
 
 
-def _softmax(twin: Any, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None) -> Tensor:
-    if gate.serves(input) and _kernel_is_faster(input, dim) and not gate.is_autocasting(input):
+def _softmax(
+    twin: Callable[..., Tensor], input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
+) -> Tensor:
+    if gate.serves(input) and _kernel_is_faster(input, plain(dim)) and not gate.is_autocasting(input):
         cast = input if dtype is None else input.to(dtype)
         if gate.serves(cast):
             return Softmax.apply(cast.contiguous(), twin is TF.log_softmax, twin is TF.softmin)
