@@ -124,13 +124,15 @@ def gather(
             )
         if part.dtype != first.dtype:
             raise ValueError(f"tensors[{index}] is {part.dtype}, but tensors[0] is {first.dtype}")
+    length = sum(part.shape[dim] for part in parts)
+    _coalesce.check_size(max(length, sum(part.numel() for part in parts)), first)
     if out is None:
         device = _destination(destination, first)
         return _torch.cat([part.to(device) for part in parts], dim)
     _coalesce.check_tensor("out", out)
     if destination is not None:
         raise RuntimeError(f"destination must be None when out is given, but is {destination!r}")
-    shape = (*before, sum(part.shape[dim] for part in parts), *after)
+    shape = (*before, length, *after)
     if out.shape != shape or out.dtype != first.dtype:
         raise RuntimeError(
             f"out is {out.dtype} of shape {tuple(out.shape)}, but must be {first.dtype} of shape {shape}"

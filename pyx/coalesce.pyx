@@ -1,7 +1,7 @@
 """Many tensors as one buffer: where each one lies, threaded copies, views, and buckets."""
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcpy
 
@@ -62,6 +62,20 @@ ctypedef struct Copy:
 
 cdef inline int64_t itemsize_of(View* view) noexcept nogil:
     return (view.bits * view.lanes + 7) // 8
+
+
+cdef int64_t refuse_size(total, str unit) except -1:
+    raise RuntimeError(f"the tensors come to at least {total} {unit}, which is more than int64 can count")
+
+
+cdef inline int64_t size_sum(int64_t first, int64_t second, str unit) except -1:
+    """Sizes are never negative. Expanded and meta tensors have no memory to keep theirs small."""
+    return first + second if second <= INT64_MAX - first else refuse_size(<object>first + second, unit)
+
+
+cdef inline int64_t size_product(int64_t first, int64_t second, str unit) except -1:
+    cdef bint fits = (first | second) >> 31 == 0 or second == 0 or first <= INT64_MAX // second
+    return first * second if fits else refuse_size(<object>first * second, unit)
 
 
 cdef inline int64_t extent_of(View* view) noexcept nogil:
@@ -154,8 +168,8 @@ cdef class Survey:
                 if not piece.contiguous:
                     self.strided.append((position, self.elements))
                 self.count += 1
-                self.elements += elements
-                self.size += elements * itemsize_of(&view)
+                self.size = size_sum(self.size, size_product(elements, itemsize_of(&view), "bytes"), "bytes")
+                self.elements += elements  # no more than the bytes
             self.needs_grad = self.needs_grad or ask(requires_grad, tensor)
             self.inference = self.inference or (to_write and ask(is_inference, tensor))
         self.threaded = self.size >= max(GRAIN, LARGE * self.count)
@@ -226,7 +240,7 @@ cdef class Survey:
 def element_count(list tensors):
     cdef int64_t total = 0
     for tensor in tensors:
-        total += <int64_t>tensor.numel()
+        total = size_sum(total, tensor.numel(), "elements")
     return total
 
 
@@ -240,11 +254,11 @@ def carve(flat, list like, bint separate):
         shape = tensor.shape
         strides, covered = [1] * len(shape), 1
         for dim in range(len(shape) - 1, 0, -1):
-            covered *= max(<int64_t>shape[dim], 1)
+            covered = size_product(covered, max(<int64_t>shape[dim], 1), "elements")
             strides[dim - 1] = covered
         piece = as_strided(shape, strides, offset)
         pieces.append(piece.data if separate else piece)
-        offset += <int64_t>tensor.numel()
+        offset = size_sum(offset, tensor.numel(), "elements")
     return pieces
 
 
@@ -257,17 +271,17 @@ def buckets(list tensors, int64_t limit):
     cdef dict filling = {}  # (dtype, device) -> [positions, bytes]
     for position, tensor in enumerate(tensors):
         if read_view(api, plain_types, tensor, &view):
-            size = count_of(&view) * itemsize_of(&view)
+            size = size_product(count_of(&view), itemsize_of(&view), "bytes")
         elif not isinstance(tensor, plain_types[0]):
             raise TypeError(f"tensors[{position}] must be a tensor, not {tensor!r}")
         elif tensor.layout is strided_layout:
-            size = tensor.numel() * tensor.element_size()
+            size = size_product(tensor.numel(), tensor.element_size(), "bytes")
         else:
             found.append([position])
             continue
         key = tensor.dtype, tensor.device
         state = filling.get(key)
-        if state is None or <int64_t>state[1] + size > limit:
+        if state is None or size > limit - <int64_t>state[1]:
             state = filling[key] = [[], 0]
             found.append(state[0])
         (<list>state[0]).append(position)

@@ -18,6 +18,7 @@ from .._runtime.layout import is_expanded
 from .._runtime.scalars import plain
 
 BUFFER_SIZE = 10 * 2**20
+_LARGEST_SIZE = 2**63 - 1
 
 
 def as_list(name: str, tensors: Iterable[Any]) -> list[Any]:
@@ -50,6 +51,12 @@ def check_buffer_size(buffer_size: float) -> None:
         raise TypeError(f"buffer_size must be a number of bytes, not {buffer_size!r}")
     if not buffer_size >= 0:
         raise ValueError(f"buffer_size must not be negative, but is {buffer_size}")
+
+
+def check_size(elements: int, like: Tensor) -> None:
+    """For torch's `cat`, whose own sum of the sizes wraps around."""
+    if (size := elements * like.element_size()) > _LARGEST_SIZE:
+        raise RuntimeError(f"the tensors come to {size} bytes, which is more than int64 can count")
 
 
 def check_writable(name: str, tensor: Tensor, recorded: bool) -> None:
@@ -86,7 +93,7 @@ def survey(tensors: list[Tensor], to_write: bool) -> host.Survey | None:
 
 def buckets(tensors: list[Tensor], buffer_size: float) -> list[list[int]]:
     check_buffer_size(buffer_size)
-    return host.buckets(tensors, int(min(plain(buffer_size), 2**62)))
+    return host.buckets(tensors, int(min(plain(buffer_size), _LARGEST_SIZE)))
 
 
 def flatten(tensors: list[Tensor], out: Tensor | None = None) -> Tensor:
@@ -178,6 +185,7 @@ def _would_race(found: host.Survey, flat: Tensor) -> bool:
 
 
 def _concatenated(tensors: list[Tensor]) -> Tensor:
+    check_size(sum(tensor.numel() for tensor in tensors), tensors[0])
     return torch.cat([(each if each.layout == torch.strided else each.to_dense()).reshape(-1) for each in tensors])
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import math
 
 import pytest
 import torch
@@ -245,3 +246,38 @@ def test_buckets_are_of_one_kind_in_order_and_full(specs, limit):
 
 def test_a_sparse_tensor_has_its_own_bucket():
     assert comm.buckets([torch.ones(1), torch.ones(1).to_sparse(), torch.ones(1)]) == [[0, 2], [1]]
+
+
+def huge(count, dtype=torch.uint8, device="cpu"):
+    return torch.ones(1, dtype=dtype, device=device).expand(count)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        [huge(2**62)] * 4,  # the elements wrap around to 0
+        [huge(2**62, torch.float32)],  # only the bytes do
+        [huge(2**60, torch.float32)] * 4,  # only their sum does
+        [huge(2**62, device="meta")] * 4,
+        [huge(2**62).as_subclass(type("Subclass", (torch.Tensor,), {}))] * 4,
+    ],
+    ids=["elements", "bytes", "sum of bytes", "meta", "subclass"],
+)
+def test_sizes_past_int64_are_refused(tensors):
+    for join in (comm.flatten, comm.gather):
+        with pytest.raises(RuntimeError, match="more than int64"):
+            join(tensors)
+
+
+def test_no_other_size_wraps_around():
+    like = [huge(2**62)] * 4 + [huge(3)]
+    for call in (
+        lambda: comm.unflatten(torch.ones(3), like),
+        lambda: comm.unflatten_into(torch.ones(3, dtype=torch.uint8), like),
+        lambda: comm.flatten(like, out=torch.ones(3, dtype=torch.uint8)),
+        lambda: comm.buckets([huge(2**62, torch.float32)]),
+        lambda: comm.buckets([huge(2**62, torch.float32, "meta")]),
+    ):
+        with pytest.raises(RuntimeError, match="more than int64"):
+            call()
+    assert comm.buckets(like, math.inf) == [[0], [1], [2], [3, 4]]
