@@ -34,7 +34,7 @@ def flatten(tensors: _Tensors, out: _torch.Tensor | None = None) -> _torch.Tenso
 
 
 def unflatten(flat: _torch.Tensor, like: _Tensors) -> list[_torch.Tensor]:
-    """Views of `flat`, in the shapes of the tensors in `like`.
+    """Views of `flat`, in the shapes of the tensors in `like`. An empty piece is a new tensor.
 
     >>> accel.comm.unflatten(torch.arange(3), [torch.empty(1, 2), torch.empty(())])
     [tensor([[0, 1]]), tensor(2)]

@@ -245,20 +245,26 @@ def element_count(list tensors):
 
 
 def carve(flat, list like, bint separate):
-    """Contiguous views of a contiguous buffer, in the shapes of `like`. `separate` ones have their own versions."""
-    cdef int64_t offset = flat.storage_offset(), covered
+    """Contiguous views of a contiguous buffer, in the shapes of `like`. `separate` ones have their own versions.
+
+    An empty piece is a new tensor: resized, a view would cover its neighbours.
+    """
+    cdef int64_t offset = flat.storage_offset(), covered, elements
     cdef Py_ssize_t dim
     cdef list pieces = [], strides
     as_strided = flat.as_strided
     for tensor in like:
-        shape = tensor.shape
+        shape, elements = tensor.shape, tensor.numel()
+        if not elements:
+            pieces.append(flat.new_empty(shape))
+            continue
         strides, covered = [1] * len(shape), 1
         for dim in range(len(shape) - 1, 0, -1):
-            covered = size_product(covered, max(<int64_t>shape[dim], 1), "elements")
+            covered *= <int64_t>shape[dim]  # no more than the elements
             strides[dim - 1] = covered
         piece = as_strided(shape, strides, offset)
         pieces.append(piece.data if separate else piece)
-        offset = size_sum(offset, tensor.numel(), "elements")
+        offset = size_sum(offset, elements, "elements")
     return pieces
 
 

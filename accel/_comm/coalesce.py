@@ -192,7 +192,8 @@ def _concatenated(tensors: list[Tensor]) -> Tensor:
 def _split(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
     """Its backward is one concatenation, where that of separate slices would fill a whole buffer for each."""
     pieces = flat.split_with_sizes([math.prod(shape) for shape in shapes]) if shapes else ()
-    return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    shaped = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    return [piece if piece.numel() else piece.clone() for piece in shaped]  # resized, a view would cover its neighbours
 
 
 def _packed(tensors: list[Tensor], found: host.Survey) -> Tensor:

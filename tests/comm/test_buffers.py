@@ -281,3 +281,30 @@ def test_no_other_size_wraps_around():
         with pytest.raises(RuntimeError, match="more than int64"):
             call()
     assert comm.buckets(like, math.inf) == [[0], [1], [2], [3, 4]]
+
+
+def gradients_of_flatten(like):
+    inputs = [tensor.clone().requires_grad_() for tensor in like]
+    return torch.autograd.grad(comm.flatten(inputs), inputs, torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda like: comm.unflatten(torch.ones(3), like),
+        lambda like: comm.unflatten(torch.ones(6)[::2], like),
+        lambda like: comm.unflatten(torch.ones(3, requires_grad=True) * 1, like),
+        gradients_of_flatten,
+        lambda like: comm.broadcast_coalesced(like, ["cpu", "cpu"])[1],
+        lambda like: comm.reduce_add_coalesced([like]),
+        lambda like: comm.all_reduce_coalesced([like, like])[1],
+    ],
+    ids=["unflatten", "strided", "differentiable", "gradients", "broadcast", "reduce", "all_reduce"],
+)
+def test_an_empty_piece_has_memory_of_its_own(make):
+    like = [torch.ones(0), torch.ones(1), torch.ones(2, 0), torch.ones(0), torch.ones(2)]
+    pieces = make(like)
+    assert [piece.shape for piece in pieces] == [tensor.shape for tensor in like]
+    assert len({piece.requires_grad for piece in pieces}) == 1
+    for empty in (0, 2, 3):
+        assert sum(each.untyped_storage() is pieces[empty].untyped_storage() for each in [*pieces, *like]) == 1
