@@ -108,7 +108,7 @@ def flatten(tensors: list[Tensor], out: Tensor | None = None) -> Tensor:
     _check_buffer("out", out, tensors, found)
     if recorded or gate.wants_grad(out):
         raise RuntimeError("out= does not support automatic differentiation, but a tensor requires grad")
-    check_writable("out", out, False)
+    check_writable("out", out, recorded=False)
     if found is None or not _is_buffer(out) or found.collides(out):
         return out.copy_(flatten(tensors))
     _copy(tensors, found, out, inward=True)
@@ -121,7 +121,7 @@ def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     check_tensors("like", like)
     if unobserved() and _is_buffer(flat) and not flat.requires_grad:
         _check_length("flat", flat, host.element_count(like))
-        return host.carve(flat, like, False)
+        return host.carve(flat, like, separate=False)
     _check_length("flat", flat, sum(tensor.numel() for tensor in like))
     return _split(flat, [tensor.shape for tensor in like])
 
@@ -206,7 +206,7 @@ def _packed(tensors: list[Tensor], found: host.Survey) -> Tensor:
 def _copy(tensors: list[Tensor], found: host.Survey, flat: Tensor, inward: bool) -> None:
     backend = gate.backend_of(flat) if gate.serves_any_dtype(flat) else None
     if backend is None or backend.is_capturing():
-        pairs = list(zip(tensors, host.carve(flat, tensors, False), strict=True))
+        pairs = list(zip(tensors, host.carve(flat, tensors, separate=False), strict=True))
     else:
         pairs = [(tensors[at], flat[start : start + tensors[at].numel()]) for at, start in found.strided]
         if backend.on_host:
@@ -229,5 +229,5 @@ class _Flatten(torch.autograd.Function):
         return _packed(list(tensors), found)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *_split(grad, ctx.shapes)

@@ -1,7 +1,5 @@
 """The masked activations and dropout."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as TF
 from torch import Tensor
@@ -25,7 +23,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def relu_(input: Tensor) -> Tensor:
     """`relu` in place."""
-    return relu(input, True)
+    return relu(input, inplace=True)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -64,7 +62,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`leaky_relu` in place."""
-    return leaky_relu(input, negative_slope, True)
+    return leaky_relu(input, negative_slope, inplace=True)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -82,7 +80,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if gate.saves(input) and (floats := as_floats([lambd], input.dtype)) and 0 <= lambd < torch.inf:
         narrow = narrowed(floats[0], input.dtype)
         return masked.apply(
-            rules.softshrink, (input,), (narrow if edges.SOFTSHRINK_ROUNDS else floats[0], narrow), False
+            rules.softshrink, (input,), (narrow if edges.SOFTSHRINK_ROUNDS else floats[0], narrow), inplace=False
         )
     return TF.softshrink(input, lambd)
 
@@ -91,15 +89,15 @@ def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """|x|. Keeps 2 bits per element."""
     if out is not None:
         return torch.abs(input, out=out)
-    return masked.unary(rules.absolute, lambda x, _: torch.abs(x), input, False)
+    return masked.unary(rules.absolute, lambda x, _: torch.abs(x), input, inplace=False)
 
 
 def abs_(input: Tensor) -> Tensor:
     """`abs` in place."""
-    return masked.unary(rules.absolute, lambda x, _: torch.abs_(x), input, True)
+    return masked.unary(rules.absolute, lambda x, _: torch.abs_(x), input, inplace=True)
 
 
-def _draws(input: Any) -> bool:
+def _draws(input: Tensor) -> bool:
     """Random ops use the kernel with gradients on or off, so that a pass that is run twice draws the same."""
     return gate.serves(input) and not gate.backend_of(input).is_capturing()
 
@@ -132,4 +130,4 @@ def rrelu(
 
 def rrelu_(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
     """`rrelu` in place."""
-    return rrelu(input, lower, upper, training, True)
+    return rrelu(input, lower, upper, training, inplace=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,20 @@ from . import function as masked
 Bound = Tensor | float | None
 
 
+class _Missing(NamedTuple):
+    """A bound that was not given."""
+
+    position: int  # among the operands
+    value: float
+
+
+_NO_LOW, _NO_HIGH = _Missing(position=1, value=-math.inf), _Missing(position=2, value=math.inf)
+
+
 def _among_tensors(
-    rule: rules.Masked, operands: tuple[Tensor, ...], inplace: bool = False, missing: tuple[int, float] | None = None
+    rule: rules.Masked, operands: tuple[Tensor, ...], inplace: bool = False, missing: _Missing | None = None
 ) -> Tensor | None:
-    """None where torch has to serve the call. `missing` is the position and value of a bound that was not given."""
+    """None where torch has to serve the call."""
     if not (gate.serves_all(*operands) and gate.wants_grad(*operands)):
         return None
     dtype = common_dtype(*operands)
@@ -29,11 +39,10 @@ def _among_tensors(
     if inplace and layout.shape != operands[0].shape:
         return None
     if missing is not None:  # only now, as it must have no say in the layout
-        position, value = missing
-        given.insert(position, given[0].new_full((), value))
+        given.insert(missing.position, given[0].new_full((), missing.value))
     if inplace and dtype == operands[0].dtype:
-        return masked.apply(rule, tuple(given), (), True, Layout.like(given[0]))
-    result = masked.apply(rule, tuple(given), (), False, layout)
+        return masked.apply(rule, tuple(given), (), inplace=True, layout=Layout.like(given[0]))
+    result = masked.apply(rule, tuple(given), (), inplace=False, layout=layout)
     return operands[0].copy_(result) if inplace else result
 
 
@@ -48,7 +57,7 @@ def _clamp(input: Tensor, min: Any, max: Any, inplace: bool, twin: Callable[[], 
             result = _among_tensors(rule, (input, bound), inplace) if min is None or max is None else None
         elif not gate.wants_grad(min, max):
             given = [bound for bound in (min, max) if bound is not None]
-            missing = (1, -math.inf) if min is None else (2, math.inf) if max is None else None
+            missing = _NO_LOW if min is None else _NO_HIGH if max is None else None
             result = _among_tensors(rules.clamp_to_fixed_tensors, (input, *given), inplace, missing)
         elif min is None:
             result = _among_tensors(rules.clamp_max_to_tensor, (input, max), inplace)
@@ -70,19 +79,19 @@ def clamp(
         if inplace:
             raise ValueError("inplace=True and out cannot be given together")
         return torch.clamp(input, min, max, out=out)  # type: ignore[arg-type]
-    twin: Any = torch.clamp_ if inplace else torch.clamp
+    twin: Callable[..., Tensor] = torch.clamp_ if inplace else torch.clamp
     return _clamp(input, min, max, inplace, lambda: twin(input, min, max))
 
 
 def clamp_min(input: Tensor, min: Tensor | float, inplace: bool = False) -> Tensor:
     """`clamp` from below."""
-    twin: Any = torch.clamp_min_ if inplace else torch.clamp_min
+    twin: Callable[..., Tensor] = torch.clamp_min_ if inplace else torch.clamp_min
     return _clamp(input, min, None, inplace, lambda: twin(input, min))
 
 
 def clamp_max(input: Tensor, max: Tensor | float, inplace: bool = False) -> Tensor:
     """`clamp` from above."""
-    twin: Any = torch.clamp_max_ if inplace else torch.clamp_max
+    twin: Callable[..., Tensor] = torch.clamp_max_ if inplace else torch.clamp_max
     return _clamp(input, None, max, inplace, lambda: twin(input, max))
 
 
@@ -95,22 +104,22 @@ def clip(
 
 def clamp_(input: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
     """`clamp` in place."""
-    return clamp(input, min, max, True)
+    return clamp(input, min, max, inplace=True)
 
 
 def clamp_min_(input: Tensor, min: Tensor | float) -> Tensor:
     """`clamp_min` in place."""
-    return clamp_min(input, min, True)
+    return clamp_min(input, min, inplace=True)
 
 
 def clamp_max_(input: Tensor, max: Tensor | float) -> Tensor:
     """`clamp_max` in place."""
-    return clamp_max(input, max, True)
+    return clamp_max(input, max, inplace=True)
 
 
 def clip_(input: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
     """`clip` in place."""
-    return clamp(input, min, max, True)
+    return clamp(input, min, max, inplace=True)
 
 
 def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -125,7 +134,10 @@ def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
     return torch.minimum(input, other, out=out) if result is None else result
 
 
-def _extreme(reduce: Any, pairwise: Any, bounded: Any, input: Tensor, args: tuple[Any, ...], kwargs: Any) -> Any:
+def _extreme(
+    reduce: Callable[..., Any], pairwise: Callable[[Tensor, Tensor], Tensor],
+    bounded: Callable[[Tensor, float], Tensor], input: Tensor, args: tuple[object, ...], kwargs: dict[str, object],
+) -> Any:  # fmt: skip
     if len(args) + len(kwargs) == 1:
         other = plain(args[0] if args else kwargs.get("other"))
         if isinstance(other, float):

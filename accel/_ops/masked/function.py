@@ -53,7 +53,9 @@ def apply(
     """
     first = operands[0]
     if inplace and not gate.may_overwrite(*operands):
-        return first.copy_(apply(rule, operands, scalars, False, layout))  # which raises whatever torch would
+        return first.copy_(
+            apply(rule, operands, scalars, inplace=False, layout=layout)
+        )  # which raises whatever torch would
     if inplace and layout is None and not views.dense(first):
         layout = Layout.like(first)
     if rule.random:

@@ -1,7 +1,7 @@
 """The softmax family. It keeps what torch keeps, so a kernel serves only the shapes where it is the faster."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as TF
@@ -18,29 +18,34 @@ _FEWEST_ELEMENTS = 1 << 16
 _WIDEST_FOR_A_WARP = 1024
 
 
+class _Kind(NamedTuple):
+    logarithmic: bool
+    negated: bool
+
+
 class Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, logarithmic: bool, negated: bool) -> Tensor:
+    def forward(ctx: Any, input: Tensor, kind: _Kind) -> Tensor:
         output, width = views.result_like(input), input.shape[-1]
-        kernels.softmax(logarithmic, negated)(input.numel() // width, width, output, input)
+        kernels.softmax(*kind)(input.numel() // width, width, output, input)
         ctx.save_for_backward(output)
-        ctx.kind = logarithmic, negated
+        ctx.kind = kind
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (output,), (logarithmic, negated) = ctx.saved_tensors, ctx.kind
         if gate.serves_backward(grad, output):
             output = output.contiguous()
             result, width = views.empty_like(output), output.shape[-1]
             kernels.softmax_backward(*ctx.kind)(output.numel() // width, width, result, grad.contiguous(), output)
-            return result, None, None
+            return result, None
         output = output.to(torch.promote_types(output.dtype, torch.float32))
         if logarithmic:
             result = grad - output.exp() * grad.sum(-1, keepdim=True, dtype=output.dtype)
         else:
             result = output * (grad - (grad * output).sum(-1, keepdim=True))
-        return -result if negated else result, None, None
+        return -result if negated else result, None
 
 
 def _kernel_is_faster(input: Tensor, dim: object) -> bool:
@@ -55,7 +60,9 @@ def _softmax(
     if gate.serves(input) and _kernel_is_faster(input, plain(dim)) and not gate.is_autocasting(input):
         cast = input if dtype is None else input.to(dtype)
         if gate.serves(cast):
-            return Softmax.apply(cast.contiguous(), twin is TF.log_softmax, twin is TF.softmin)
+            return Softmax.apply(
+                cast.contiguous(), _Kind(logarithmic=twin is TF.log_softmax, negated=twin is TF.softmin)
+            )
     return twin(input, dim, stacklevel + 2, dtype)
 
 

@@ -27,7 +27,7 @@ class AddN(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(grad if wanted else None for wanted in ctx.needs_input_grad)
 
 
@@ -65,17 +65,17 @@ class Addcmul(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factors, wanted = ctx.saved_tensors, ctx.needs_input_grad
         if any(wanted[1:3]) and gate.serves_backward(grad, *(each for each in factors if each is not None)):
-            results: Any = [ctx.layout.empty() if needed else None for needed in wanted[1:3]]
+            results: Sequence[Tensor | None] = [ctx.layout.empty() if needed else None for needed in wanted[1:3]]
             broadcast.run(rules.addcmul_backward, results, grad, *factors, ctx.value)
         else:
             results = rules.addcmul_backward(grad, factors[0], factors[1], ctx.value)
         return grad if wanted[0] else None, *results, None, None
 
 
-def _addcmul_layout(operands: tuple[Tensor, Tensor, Tensor], value: Any) -> Layout | None:
+def _addcmul_layout(operands: tuple[Tensor, Tensor, Tensor], value: object) -> Layout | None:
     """None where torch serves the call. Without a backward to fuse, its forward is one pass already."""
     if not (gate.serves_all(*operands) and gate.wants_grad(*operands)):
         return None
