@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._lanes.kernel import kernel
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import I32, I64, Lanes, Value, constant, larger, smaller, where
+from .._lanes.values import I32, I64, Lanes, Value, constant, larger, where
 
 # Indices are converted in 32 bits, so the sizes of a window, an image and a sample's output must stay below this.
 LIMIT = 2**30
@@ -70,11 +70,11 @@ class _Windows:
         place, step, rest = tile.team.full(0, I32), 1, index.to(I32)
         for axis, by, start in zip(self.axes, self.by, self.starts(tile), strict=True):
             rest, position = (rest, rest) if axis is self.axes[-1] else by.size.divide(rest)
+            # In a window of -inf, torch's index may lie before the window: in three dims, with channels last.
             tap = Variable(larger(position - start, 0))
             with tile.team.when(axis.dilation > 1):
                 tap.value, _ = by.dilation.divide(tap.value)
-            # A dilated window may hold nothing but padding. torch's index is then outside it.
-            place, step = place + smaller(tap.value, axis.window - 1) * step, step * axis.window
+            place, step = place + tap.value * step, step * axis.window
         return place
 
     def index_of(self, tile: Tile, place: Lanes) -> Lanes:

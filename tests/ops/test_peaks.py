@@ -39,6 +39,7 @@ CALLS = {
     "rrelu_ transposed": lambda f, x, o: f.rrelu_(x.mT),
     "where": lambda f, x, o: f.where(o.reversed_mask, x, o.row),
     "masked_fill_ with a tensor": lambda f, x, o: f.masked_fill_(x, o.reversed_mask, o.number),
+    "masked_fill_ with its own element": lambda f, x, o: f.masked_fill_(x, o.mask, x.detach()[0, 0, 0]),
     "masked_fill_ on a slice": lambda f, x, o: f.masked_fill_(x[..., 1:], o.mask[..., 1:], 1.0),
     "masked_select": lambda f, x, o: f.masked_select(x, o.mask),
     "masked_scatter": lambda f, x, o: f.masked_scatter(x, o.all, o.full),

@@ -151,3 +151,9 @@ def test_indices_are_exact_up_to_the_limit(device):
 def test_the_result_may_be_overwritten():
     x = torch.randn(2, 3, 50, requires_grad=True)
     assert_close(*(torch.autograd.grad(f.max_pool1d(x, 7).mul_(2).sum(), x) for f in (F, TF)))
+
+
+def test_a_window_of_minus_infinity_passes_its_gradient_to_its_first_element(device):
+    x = torch.full((1, 2, 9, 3, 3), -INF, device=device, requires_grad=True)
+    with kernels_run(BY_TORCH, BY_TORCH):
+        assert_same_with_gradients(F.max_pool3d(channels_last(x), 3), TF.max_pool3d(x, 3), [x])
