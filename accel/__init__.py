@@ -1,7 +1,7 @@
 """The same PyTorch gradients in about half the activation memory."""
 
 from . import comm, cuda, distributed, nn, optim
-from ._convert.models import convert, revert
+from ._models import convert, revert
 from ._ops.masked.packing import pack_bits, unpack_bits
 from ._ops.smooth.sums import add_n, addcmul, addcmul_
 from ._report.report import memory_report

@@ -2,16 +2,24 @@
 
 import sys
 
+from torch import is_grad_enabled
 from torch.compiler import is_compiling
+from torch.nn import Module
 
-from ._convert import scope
+from . import _torch
+from ._convert.scope import current
+
+HOOK_KEY = -0xACCE1  # pickles hold it too
 
 
-def forward_hook(module: object, args: object, *output: object) -> None:
-    """Runs before each converted module's forward, and with its output after it."""
-    if is_compiling():
+def forward_hook(module: Module, args: object, *output: object) -> None:
+    """Runs before each converted module's forward; and, with its output, after that of an outermost one."""
+    if not (output or is_grad_enabled()) or is_compiling():
         return
+    scope = current.scope
     if output:
-        scope.current.scope.leave_forward(sys._getframe(1))
-    else:
-        scope.current.scope.enter_forward(sys._getframe(1))
+        scope.leave_forward(sys._getframe(1))
+    elif not scope.demand.in_forward():
+        # Only now: a second hook on every module would slow a small model's inference by another 7%.
+        _torch.add_last_hook(module, HOOK_KEY, forward_hook)
+        scope.enter_forward(module, sys._getframe(1))

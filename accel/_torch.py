@@ -1,7 +1,6 @@
 """Every private call into torch."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -92,12 +91,16 @@ def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | No
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 outside_autocast: Callable[[], Any] = _C._DisableAutocast
 outside_torch_function: Callable[[], Any] = _C.DisableTorchFunction
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+push_saved_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+current_backward: Callable[[], int] = _C._current_graph_task_id  # a number for each backward pass; -1 outside one
 redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 DispatchMode: Any = TorchDispatchMode
 NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
 _top_saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-CAN_SWAP_SAVED = _top_saved_hooks is not None and hasattr(_C._autograd.SavedTensor, "data")
+CAN_SWAP_SAVED = _top_saved_hooks is not None
 
 
 safe_softmax: Any = getattr(torch, "_safe_softmax", None)  # a row of -inf gives zeros
@@ -109,8 +112,15 @@ def attends_by_plain_ops() -> bool:
     return safe_softmax is not None and flags.math_sdp_enabled() and not flags.fp16_bf16_reduction_math_sdp_allowed()
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def tags_of(name: str) -> set[str]:
+    """What torch says of any overload of the ATen op with this name, such as "pointwise"."""
+    op = getattr(torch.ops.aten, name, None)
+    overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
+    return {tag.name for overload in overloads for tag in getattr(op, overload).tags}
 
 
 def saving_is_customised() -> bool:
@@ -120,25 +130,6 @@ def saving_is_customised() -> bool:
         or _top_saved_hooks(False) is not None
         or not _C._autograd._saved_tensors_hooks_is_enabled()
     )
-
-
-def node_number(node: Any) -> int:
-    """Nodes are numbered as their thread makes them."""
-    return node._sequence_nr()
-
-
-@functools.cache
-def _slot_names(node_type: type) -> list[tuple[str, str]]:
-    return [(name.removeprefix("_raw_saved_"), name) for name in dir(node_type) if name.startswith("_raw_saved_")]
-
-
-def saved_slots(node: Any) -> Iterator[tuple[str, Any, Tensor]]:
-    """The name, slot and tensor of all that a node keeps without hooks. A slot has `register_hooks`."""
-    for name, attribute in _slot_names(type(node)):  # type: ignore[arg-type]
-        found = getattr(node, attribute)
-        for slot in found if isinstance(found, tuple) else (found,):
-            if slot is not None and slot.unpack_hook is None and (tensor := slot.data) is not None:
-                yield name, slot, tensor
 
 
 def saved(node: Any, name: str) -> Any:
@@ -200,13 +191,18 @@ def remove_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> None:
             module._forward_hooks_always_called.pop(key, None)
 
 
-def add_hooks(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> None:
-    """Puts `hook` first before the module's forward and last after it, even if that raises.
+def add_first_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> None:
+    """Puts `hook` first before the module's forward.
 
     Under our own key: torch numbers hooks from 0 in each process, so a new one could replace an unpickled one.
     """
-    module._forward_pre_hooks[key] = module._forward_hooks[key] = hook
+    module._forward_pre_hooks[key] = hook
     module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+
+def add_last_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> None:
+    """Has `hook` run after the module's forward, even if that raises."""
+    module._forward_hooks[key] = hook
     module._forward_hooks_always_called[key] = True
 
 

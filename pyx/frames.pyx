@@ -1,21 +1,45 @@
-"""A look at the Python stack, which `convert` takes at every call."""
-
-from cpython.ref cimport PyObject, Py_XDECREF, Py_XINCREF
+"""Whether a forward pass is still running, which `convert` asks at every call."""
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
-    PyFrameObject* PyEval_GetFrame()
-    PyFrameObject* PyFrame_GetBack(PyFrameObject* frame)
+    unsigned long PyThread_get_thread_ident()
+    int PyFrame_GetLasti(PyFrameObject* frame)
 
 
-def is_running(size_t frame_id):
-    """Whether the frame with this id is on the calling thread's stack."""
-    cdef PyFrameObject* frame = PyEval_GetFrame()
-    cdef PyFrameObject* caller
-    Py_XINCREF(<PyObject*>frame)
-    while frame != NULL and <size_t>frame != frame_id:
-        caller = PyFrame_GetBack(frame)
-        Py_XDECREF(<PyObject*>frame)
-        frame = caller
-    Py_XDECREF(<PyObject*>frame)
-    return frame != NULL
+cdef class Call:
+    """The call that a frame is making. Ctrl-C skips the hooks after a forward, so no flag could tell that it is over."""
+
+    cdef object __weakref__
+    cdef readonly object frame
+    cdef int instruction
+
+    def __init__(self, frame):
+        self.frame, self.instruction = frame, PyFrame_GetLasti(<PyFrameObject*>frame)
+
+    cdef bint is_running(self):
+        """A return, or an exception that reaches the frame's handler, moves it to another instruction."""
+        return PyFrame_GetLasti(<PyFrameObject*>self.frame) == self.instruction
+
+
+cdef class Demand:
+    """The reasons that one thread has for converting calls."""
+
+    cdef public object forward  # a weak reference to the Call of the outermost converted module, or None
+    cdef public bint replacing  # `set_replace_torch` is on
+    cdef public object forced  # True or False where the report overrules both, else None
+    cdef unsigned long thread
+
+    def __init__(self):
+        self.thread = PyThread_get_thread_ident()
+
+    cpdef bint on_own_thread(self):
+        return PyThread_get_thread_ident() == self.thread
+
+    cpdef bint in_forward(self) except -1:
+        cdef Call call = None if self.forward is None else self.forward()
+        return call is not None and call.is_running()
+
+    cpdef bint is_wanted(self) except -1:
+        if not self.on_own_thread():  # autograd hands the stack of modes to its own threads
+            return False
+        return (self.replacing or self.in_forward()) if self.forced is None else self.forced

@@ -1,1 +1,1 @@
-"""convert, set_replace_torch and the memory report."""
+"""`convert` and `set_replace_torch`: scope, then record, plan and replay."""

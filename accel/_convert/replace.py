@@ -7,7 +7,7 @@ from . import scope
 
 def _switch(mode: bool) -> bool:
     own = scope.current.scope
-    before, own.replacing = own.replacing, mode
+    before, own.demand.replacing = own.demand.replacing, mode
     own.update()
     return before
 

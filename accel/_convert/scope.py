@@ -4,61 +4,61 @@ import threading
 import weakref
 from types import FrameType
 
+import torch
+
 from .. import _torch
-from .._host import frames
+from .._host.frames import Call, Demand
+from .._host.graph import Value
 from .._runtime import watch
-from .mode import Slimming
+from .mode import Recording
+from .replay import Replayer
+
+_replayers: dict[int, Replayer] = {}  # by the id of a model, which need not be hashable
+_outside_models = Replayer()
 
 
-class _Token:
-    """Lives in the locals of a forward's frame."""
+def _replayer_of(model: torch.nn.Module) -> Replayer:
+    if id(model) not in _replayers:
+        _replayers[id(model)] = Replayer()
+        weakref.finalize(model, _replayers.pop, id(model), None)
+    return _replayers[id(model)]
 
 
 class Scope:
     def __init__(self) -> None:
-        self.mode: Slimming | None = None
-        self.replacing = False
-        self.forced: bool | None = None  # the report turns the mode on and off, whatever the model's hooks say
-        self._frame = 0  # the id of the outermost forward's frame; holding the frame would keep its tensors alive
-        self._token: weakref.ref[_Token] | None = None
-        self._thread = threading.get_ident()
+        self.demand = Demand()
+        self.mode: Recording | None = None
+        self._orphans: list[weakref.ref[Value]] = []
 
-    def in_forward(self) -> bool:
-        """Ctrl-C skips the hooks after a forward, so this looks at the stack and trusts no flag."""
-        if self._token is None or self._token() is None:
-            return False
-        return frames.is_running(self._frame)
-
-    def is_wanted(self) -> bool:
-        if threading.get_ident() != self._thread:  # autograd hands the stack of modes to its own threads
-            return False
-        return (self.replacing or self.in_forward()) if self.forced is None else self.forced
-
-    def enter_forward(self, frame: FrameType) -> None:
-        if not self.in_forward():
-            self._token = None
-            self.update()  # ends what an interrupted forward has left
-            frame.f_locals["_accel_token"] = token = _Token()
-            # After Ctrl-C the mode is idle at once, and leaves the stack when the traceback lets go of the frame.
-            self._frame, self._token = id(frame), weakref.ref(token, lambda _: self.update())
-            self.update()
+    def enter_forward(self, model: torch.nn.Module, frame: FrameType) -> None:
+        """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
+        self.demand.forward = None
+        self.update()  # ends what an interrupted forward has left
+        # The frame owns the Call: holding a frame here would keep its tensors alive. After Ctrl-C the mode is idle at
+        # once, and leaves torch's stack when the traceback lets go of the frame.
+        frame.f_locals["_accel_call"] = call = Call(frame.f_back or frame)
+        self.demand.forward = weakref.ref(call, lambda _: self.update())
+        self.update(_replayer_of(model))
 
     def leave_forward(self, frame: FrameType) -> None:
-        if id(frame) == self._frame or not self.in_forward():
-            self._token = None
+        """`frame` runs the hooks after some module's forward."""
+        call = None if self.demand.forward is None else self.demand.forward()
+        if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
+            self.demand.forward = None
             self.update()
 
-    def update(self) -> None:
+    def update(self, replayer: Replayer = _outside_models) -> None:
         """Makes torch's stack of modes match what is wanted."""
-        if threading.get_ident() != self._thread:
+        if not self.demand.on_own_thread():
             return
-        wanted = self.is_wanted()
+        wanted = self.demand.is_wanted()
         if wanted and self.mode is not None:
             return
         if self.mode is not None:
-            self.mode.ledger.entries.clear()
-        modes = [mode for mode in _torch.function_modes() if not isinstance(mode, Slimming)]
-        watch.current.watcher = self.mode = Slimming(self.is_wanted) if wanted else None
+            self.mode.recorder.close()
+        modes = [mode for mode in _torch.function_modes() if not isinstance(mode, Recording)]
+        self.mode = Recording(self.demand, self._orphans, replayer) if wanted else None
+        watch.current.watcher = None if self.mode is None else self.mode.recorder
         if wanted:
             # Below the others, so that leaving a `with` block that was entered earlier pops its own mode, not ours.
             modes.insert(bool(modes) and _torch.is_default_device_mode(modes[0]), self.mode)

@@ -35,10 +35,11 @@ def _total(team: Team, batch: Lanes, channels: Lanes, term: Callable[[Tile, Lane
 
 @_per_channel
 def batch_norm(
-    team: Team, output: Pointer, statistics: Pointer, input: Pointer, weight: Any, bias: Any,
-    running_mean: Any, running_var: Any, batch: Lanes, channels: Lanes, momentum: Lanes, eps: Lanes,
+    team: Team, output: Pointer, statistics: Pointer, scales: Pointer, shifts: Pointer, input: Pointer,
+    weight: Pointer | None, bias: Pointer | None, running_mean: Any, running_var: Any,
+    batch: Lanes, channels: Lanes, momentum: Lanes, eps: Lanes,
 ) -> None:  # fmt: skip
-    """`statistics` gets four rows: mean, inverse deviation, and the scale and shift that give the output."""
+    """`statistics` gets two rows, mean and inverse deviation. `scales` and `shifts` give the output from the input."""
     channel, stored = team.row, input[0].type
     count = team.columns.to(F64)
     mean = (_total(team, batch, channels, lambda tile, start: tile.load(input + start)) / count).to(stored)
@@ -50,8 +51,8 @@ def batch_norm(
             running[channel] = momentum * value + (1 - momentum) * running[channel]
     scale = rstd if weight is None else rstd * weight[channel]
     shift = fma(-mean, scale, 0 if bias is None else bias[channel])
-    for row, value in enumerate((mean, rstd, scale, shift)):
-        statistics[row * channels + channel] = value
+    statistics[channel], statistics[channels + channel] = mean, rstd
+    scales[channel], shifts[channel] = scale, shift
     for tile, start in _tiles(team, batch, channels):
         tile.store(output + start, arithmetic.affine(tile.load(input + start), scale, shift))
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._convert import scope
-from .._convert.calls import tensors_in
-from .._convert.ledger import FEWEST_ELEMENTS, Entry
-from .._convert.mode import why_aside
+from .._host.graph import Value
+from .._host.recorder import FEWEST_ELEMENTS, tensors_in, why_aside
 from .rehearsal import unchanged
 
 
@@ -54,16 +53,16 @@ def _nodes_of(output: Any) -> list[Any]:
     return found if any(found) else [output]
 
 
-def _reason(held: Held, entry: Entry | None) -> str:
+def _reason(held: Held, value: Value | None) -> str:
     if held.dtype == torch.int32 and held.reason in ("empty", "new_empty"):
         return "packed bits"
-    if entry is None or entry.keeper is None:
+    if value is None or not (value.kept or value.escaped):
         small = torch.Size(held.shape).numel() < FEWEST_ELEMENTS
         return f"made by {held.reason}; " + (
             "too small to be worth rebuilding" if small else "kept out of accel's sight"
         )
-    cause = entry.refusal or ("it must be exact there" if entry.recipe else "accel does not repeat that op")
-    return f"made by {held.reason}, needed by {entry.keeper}; {cause}"
+    keeper = "" if value.keeper is None else f", needed by {value.keeper}"
+    return f"made by {held.reason}{keeper}; {value.refusal or 'accel does not repeat that op'}"
 
 
 def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> tuple[list[Held], dict[str, str]]:
@@ -89,19 +88,18 @@ def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> 
         # The model may overwrite its inputs, and the other pass needs them too.
         args, kwargs = _torch.pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
         stack.callback(own.update)
-        stack.callback(setattr, own, "forced", own.forced)
+        stack.callback(setattr, own.demand, "forced", own.demand.forced)
         torch.clear_autocast_cache()  # or the second pass would not pay for the casts that the first has made
-        own.forced = slim
+        own.demand.forced = slim
         own.update()
         with allocations:
             graph = _nodes_of(model(*args, **kwargs))
-        entries = {} if own.mode is None else dict(own.mode.ledger.entries)
+        find = (lambda _: None) if own.mode is None else own.mode.recorder.ledger.find
         reasons = weakref.WeakKeyDictionary(
-            {each: _reason(held, entries.get(each)) for each, held in allocations.made.items()}
+            {each: _reason(held, find(each)) for each, held in allocations.made.items()}
         )
-        del entries
-        own.forced = False
-        own.update()  # its recipes may hold tensors that no node does
+        own.demand.forced = False
+        own.update()  # its records may hold tensors that no node does
         held = [held._replace(reason=reasons[storage]) for storage, held in allocations.made.items()]
         del graph
     return held, asides

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel._convert import composites
+from accel._convert.ops import attention
 
 from ..support import FLOATS, kernels_run
 from .support import Lambda, assert_follows, loss_of, share, train_step
@@ -80,8 +80,8 @@ def test_other_forms_go_to_torch(options):
 
 
 def test_a_torch_that_attends_in_another_way_keeps_the_call(monkeypatch):
-    monkeypatch.setattr(composites, "_attend", lambda *args, **_: attend(*args[:3], p=0.4))
-    monkeypatch.setattr(composites, "_attends_as_torch", composites._attends_as_torch.__wrapped__)
+    monkeypatch.setattr(attention, "_attend", lambda *args, **_: attend(*args[:3], p=0.4))
+    monkeypatch.setattr(attention, "_attends_as_torch", attention._attends_as_torch.__wrapped__)
     with kernels_run(0, 0):
         assert_follows(model_of(attend), inputs(), rtol=0, atol=0)
 

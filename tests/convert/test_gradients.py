@@ -2,6 +2,7 @@
 
 import copy
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel._convert import dropout
-from accel._runtime import broadcast, draws, gate
+from accel._convert.ops import dropout
+from accel._runtime import draws
 
 from ..support import kernels_run
 from .support import Lambda, assert_follows, image_model, images, loss_of, residual, shaken, share, train_step
@@ -337,15 +338,13 @@ def test_export(strict):
     assert_close(program.module()(x * 2), model(x * 2))
 
 
-def test_dropout_that_saves_a_bool_mask_as_on_cuda(device):
-    x = torch.randn(99, 77, device=device, requires_grad=True)
-    assert gate.serves(x)
-    y, step = dropout.run(lambda: torch.native_dropout(x, 0.3, True)[0], x, 0.3)
-    with kernels_run():
-        y.sum().backward()
-    assert_close(x.grad, (y != 0) / 0.7)
-    broadcast.run(step.function, [rebuilt := torch.empty_like(y)], *step.operands)
-    assert_close(rebuilt, y)
+def test_dropout_that_saves_a_bool_mask_as_on_cuda(device, monkeypatch):
+    monkeypatch.setattr(draws, "way_for", lambda _: None)
+    monkeypatch.setattr(dropout, "TF", SimpleNamespace(dropout=lambda x, p, *_: torch.native_dropout(x, p, True)[0]))
+    model = image_model(lambda m, x: m.last(TF.dropout(m.first(x).tanh(), 0.3))).to(device)
+    plain = Lambda(lambda m, x: m.last(torch.native_dropout(m.first(x).tanh(), 0.3, True)[0]), **model._modules)
+    assert_follows(plain, images(device=device), converted=accel.convert(copy.deepcopy(model)))
+    assert share(model, images(device=device)) < 0.4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)

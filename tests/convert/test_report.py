@@ -46,7 +46,7 @@ def test_text_html_and_plot_name_modules_and_reasons():
     )
     report = accel.memory_report(model, (images(),))
     for form in (str(report), report._repr_html_()):
-        assert "early.conv" in form and "needed by LocalBatchNormBackward" in form
+        assert "early.conv" in form and "needed by batch_norm" in form
         assert "late: saved-tensor hooks are active" in form
     matplotlib.use("agg")
     bars = report.plot().patches

@@ -4,12 +4,10 @@ from typing import TypeVar
 
 import torch
 
-from .. import _torch
-from .._entry import forward_hook
+from . import _torch
+from ._entry import HOOK_KEY, forward_hook
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_HOOK_KEY = -0xACCE1  # pickles hold it too
 
 
 def _set_hooks(model: Model, wanted: bool) -> Model:
@@ -20,7 +18,9 @@ def _set_hooks(model: Model, wanted: bool) -> Model:
         if not isinstance(module, torch.jit.ScriptModule):
             _torch.remove_hooks(module, forward_hook)
             if wanted:
-                _torch.add_hooks(module, _HOOK_KEY, forward_hook)
+                _torch.add_first_hook(module, HOOK_KEY, forward_hook)
+                if module is model:
+                    _torch.add_last_hook(module, HOOK_KEY, forward_hook)
     return model
 
 

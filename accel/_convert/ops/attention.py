@@ -1,46 +1,35 @@
-"""Ops that torch composes in C++ on the CPU, composed here of the same calls, where the mode can see them.
+"""Attention. With dropout the CPU has no fused kernel for it, and keeps the weights three times over.
 
-Each takes the arguments of torch's function, and returns None if torch must judge or serve the call.
+torch composes that case in C++. Here it is composed of the same calls, where the mode can see them.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from .. import _torch
-from .._runtime import draws, gate
-
-
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor | None:
-    shape = tuple(normalized_shape)
-    weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
-    if not (shape and input.shape[-len(shape) :] == shape and weight_fits and input.is_contiguous()):
-        return None
-    if not input.requires_grad or torch.is_autocast_enabled("cpu"):
-        return None
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    mean_square = wide.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
-    result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return (result if weight is None else result * weight).to(input.dtype)
+from ... import _torch
+from ..._host.recorder import FEWEST_ELEMENTS
+from ..._runtime import draws, gate
+from .declaration import Declaration, to_half
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: Any = 0.0, is_causal: bool = False,
-    *, scale: Any = None, enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor | None:  # fmt: skip
-    """With dropout the CPU has no fused kernel, and keeps the weights three times over."""
     with _torch.outside_torch_function():
         if not (
             type(dropout_p) is float
             and 0 < dropout_p < 1
+            and query.is_cpu
             and (scale is None or (type(scale) is float and scale > 0))
             and not (is_causal and attn_mask is not None)
             and _are_ordinary(query, key, value, attn_mask, enable_gqa)
+            and query.shape[:-1].numel() * key.shape[-2] >= FEWEST_ELEMENTS
             and _torch.attends_by_plain_ops()
             and _attends_as_torch(_arriving_dtype(query))
         ):
@@ -102,8 +91,11 @@ def _attends_as_torch(dtype: torch.dtype) -> bool:
         return draws.agree(lambda: sample(_attend), lambda: sample(TF.scaled_dot_product_attention))
 
 
-ON_THE_CPU: dict[Any, Callable[..., Tensor | None]] = {
-    torch.rms_norm: _rms_norm,
-    TF.rms_norm: _rms_norm,
-    TF.scaled_dot_product_attention: _attention,
-}
+def _looked_into(*args: object, **kwargs: object) -> object:
+    return _torch.redispatch and _torch.redispatch(TF.multi_head_attention_forward, (Tensor,), args, kwargs)
+
+
+DECLARATIONS = [
+    Declaration("scaled_dot_product_attention", composite=_attention, smooth=True, autocast=to_half),
+    Declaration("multi_head_attention_forward", composite=_looked_into, smooth=True),
+]

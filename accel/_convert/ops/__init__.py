@@ -1,0 +1,22 @@
+"""One declaration for each op that needs one, compiled into one table. It knows ops, never models."""
+
+import functools
+from collections.abc import Callable
+
+from ..._host.recorder import Effect
+from . import arithmetic, attention, dropout, heavy, masked, norms, plumbing
+from .declaration import Declaration
+from .inference import infer
+from .table import Table
+
+UNKNOWN: Declaration = Declaration("an unknown function", Effect.UNKNOWN)
+OWN: Declaration = Declaration("one of accel's ops", Effect.READS)
+
+TABLE = Table(
+    each for family in (plumbing, arithmetic, masked, dropout, norms, attention, heavy) for each in family.DECLARATIONS
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def declaration_of(func: Callable[..., object]) -> Declaration:
+    return TABLE.entries.get(func) or infer(func) or UNKNOWN

@@ -1,0 +1,101 @@
+"""Elementwise and local ops. One needs a declaration only to be fused, or to take inputs that are right to rounding."""
+
+from torch import Tensor
+
+from ..._host.graph import Op
+from ..._lanes.values import Rule
+from ..._rules import arithmetic, smooth
+from ..._rules import masked as masked_rules
+from ..._runtime.scalars import narrowed
+from ..fusion import Step, Term
+from .declaration import Declaration
+from .norms import per_channel
+
+
+def _term(argument: Term) -> Term:
+    """A kernel takes numbers as floats."""
+    return argument if isinstance(argument, Tensor | Step) else float(argument)  # type: ignore[arg-type]
+
+
+def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Step | None:
+    other, alpha = _term(other), _term(alpha)
+    if not isinstance(alpha, float):
+        return None
+    if op.result.device.type == "cpu":  # there, unlike in a product, torch first rounds the numbers to a half type
+        other = narrowed(other, op.result.dtype) if isinstance(other, float) else other
+        alpha = narrowed(alpha, op.result.dtype)
+    return Step(arithmetic.scaled_sum, (_term(input), other, sign * alpha), op.result)
+
+
+def _sum(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Step | None:
+    return None if deprecated else _scaled_sum(op, input, other, alpha, sign=1)
+
+
+def _difference(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Step | None:
+    return None if deprecated else _scaled_sum(op, input, other, alpha, sign=-1)
+
+
+def _product(op: Op, input: Term, other: Term) -> Step:
+    return Step(arithmetic.product, (_term(input), _term(other)), op.result)
+
+
+def _quotient(op: Op, input: Term, other: Term, *, rounding_mode: str | None = None) -> Step | None:
+    return None if rounding_mode else Step(arithmetic.quotient, (_term(input), _term(other)), op.result)
+
+
+def _divides_by_a_number(input: object, other: object, *, rounding_mode: str | None = None) -> bool:
+    """A quotient is steep in a divisor near 0, where rounding may land."""
+    return rounding_mode is None and not isinstance(other, Tensor)
+
+
+def _is_whole_power(input: object, exponent: object) -> bool:
+    """Any other power is steep or undefined around 0."""
+    return type(exponent) in (int, float) and exponent in range(1, 100)
+
+
+def _activation(name: str, rule: Rule, *, smooth: bool) -> Declaration:
+    def formula(op: Op, input: Term, inplace: bool = False) -> Step:
+        return Step(rule, (input,), op.result)
+
+    return Declaration(name, smooth=smooth, saves_copy=True, repeats=True, work=1, formula=formula)
+
+
+def _prelu(op: Op, input: Term, weight: Term) -> Step | None:
+    if op.autocast is not None or not isinstance(weight, Tensor):
+        return None
+    return Step(masked_rules.leaky_relu.forward, (input, per_channel(weight, op.result)), op.result)
+
+
+DECLARATIONS = [
+    Declaration("add add_ __add__ __radd__ __iadd__", saves=False, smooth=True, repeats=True, formula=_sum),
+    Declaration("sub sub_ subtract __sub__ __isub__", saves=False, smooth=True, repeats=True, formula=_difference),
+    Declaration(
+        "mul mul_ multiply __mul__ __rmul__ __imul__", smooth=True, saves_copy=True, repeats=True, formula=_product
+    ),
+    Declaration(
+        "div div_ divide true_divide __truediv__ __div__ __itruediv__ __idiv__",
+        smooth=_divides_by_a_number, saves_copy=True, repeats=True, formula=_quotient,
+    ),
+    Declaration("pow __pow__", smooth=_is_whole_power, repeats=True),
+    Declaration("neg negative __neg__ __rsub__ sum mean", saves=False, smooth=True, repeats=True),
+    Declaration("square addcmul", smooth=True, repeats=True),
+    Declaration("gelu mish glu tanh", smooth=True, saves_copy=True, repeats=True, work=1),
+    _activation("silu", smooth.silu, smooth=True),
+    _activation("hardswish", arithmetic.hardswish, smooth=False),  # its slope jumps, like those of ELU and softplus
+    Declaration("prelu", repeats=True, formula=_prelu),
+    # torch's nodes for these keep an input of which they read only the shape.
+    Declaration("pad", smooth=True, reads_only_shape=True, repeats=True),
+    Declaration(
+        "interpolate avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+        smooth=True, reads_only_shape=True, repeats=True, work=2,
+    ),
+    # Aliases, operators and compositions, which torch leaves untagged.
+    Declaration(
+        """
+        arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix floor_divide expit gammaln ndtr psi logsigmoid softsign
+        tanhshrink normalize softmax softmin log_softmax _safe_softmax __rtruediv__ __rpow__ __ipow__ __mod__ __rmod__
+        __floordiv__ __rfloordiv__
+        """,
+        repeats=True, work=2,
+    ),
+]  # fmt: skip

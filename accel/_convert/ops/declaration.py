@@ -1,0 +1,56 @@
+"""All that `convert` knows of an op."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ..._host.recorder import Effect
+from ..._runtime import gate
+from ..fusion import Step
+
+# True, False, or a test of the call's arguments.
+Trait = bool | Callable[..., bool]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Declaration:
+    """Its functions take the arguments of torch's call. One that lacks a keyword of the call is passed over."""
+
+    # Names, between spaces. Each stands for all that have it among `torch`, `Tensor`, `F` and `special`; one of those
+    # as a prefix picks it alone.
+    name: str
+    effect: Effect | None = None  # by default WRITES for the name of an in-place op, and else READS
+
+    # What its nodes save.
+    saves: bool = True  # False only spares the hooks
+    smooth: Trait = False  # its result and its gradients move by a rounding error if what it reads or saves does
+    reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
+    saves_result: bool = False  # of a masked op: torch keeps its result, not its input
+    saves_copy: bool = False  # in place, torch keeps a clone of its input
+    autocast: Callable[[Tensor], torch.dtype | None] | None = None  # what autocast casts an argument to
+
+    # Another way to make the call. Each returns None to leave it to torch.
+    route: Callable[..., object] | None = None  # by one of accel's ops
+    composite: Callable[..., object] | None = None  # by other calls, which are recorded one by one
+
+    # How to get its result back.
+    repeats: bool = False  # it is pure and cheap, and gives the same bits each time
+    work: float = 0  # its arithmetic, counted in passes over its result
+    copies: bool = False  # the result is its first argument, in another dtype or layout
+    formula: Callable[..., Step | None] | None = None  # takes the Op first; a tensor may come as a Step
+    reads_statistics: bool = False  # the formula relies on what torch's node saves, and is checked against torch once
+
+
+def to_half(tensor: Tensor) -> torch.dtype | None:
+    return _cast(tensor, _torch.autocast_dtype(tensor.device))
+
+
+def to_float_on_cuda(tensor: Tensor) -> torch.dtype | None:
+    return _cast(tensor, torch.float32 if tensor.is_cuda and _torch.autocast_dtype(tensor.device) else None)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
+    return dtype if gate.serves(tensor) and tensor.dtype not in (dtype, torch.float64) else None

@@ -1,0 +1,160 @@
+"""The norms. Their formulas read the statistics that torch's nodes save, so that a rebuild is one pass."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import _torch
+from ..._host.graph import Op
+from ..._host.places import Place
+from ..._host.recorder import FEWEST_ELEMENTS
+from ..._ops.norms import local_batch_norm
+from ..._rules.norms import normalise
+from ..._runtime import broadcast, gate
+from ..fusion import Step, Term
+from .declaration import Declaration, to_float_on_cuda
+
+_SAMPLES = 1024
+_trusted: set[tuple[object, ...]] = set()  # the kinds of call whose formula has been seen to give torch's result
+
+
+def formula_holds(op: Op, result: Tensor, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """What a node saves is not promised, so the first call of each kind is compared with its formula."""
+    # On the CPU, a norm with half-type weights saves its statistics rounded, though it used them unrounded.
+    if op.statistics and op.statistics[-1].itemsize == 2:
+        return False
+    flags = [each for each in kwargs.values() if type(each) is bool]
+    kind = op.func, type(_torch.base_of(result).grad_fn), result.dtype, result.device, len(op.statistics), *flags
+    if kind not in _trusted and not gate.backend_of(result).is_capturing():
+        assert op.declaration.formula is not None
+        with torch.no_grad():
+            step = op.declaration.formula(op, *args, **kwargs)
+            if step is not None and _agrees(step, result):
+                _trusted.add(kind)
+    return kind in _trusted
+
+
+def _agrees(step: Step, result: Tensor) -> bool:
+    """On a sample, so that the first step needs no more memory than the others."""
+    flat = torch.arange(_SAMPLES, device=result.device) * 2654435761 % result.numel()  # a prime, to fit no stride
+    index = []
+    for size in reversed(result.shape):
+        index.append(flat % size)
+        flat = flat // size
+
+    def sample(tensor: Tensor) -> Tensor:
+        return tensor.expand(result.shape)[tuple(reversed(index))].double()
+
+    found = step.rule(*(sample(term) if isinstance(term, Tensor) else term for term in step.terms))
+    expected, tolerance = sample(result), 1e-2 if result.itemsize == 2 else 1e-4
+    return bool((found - expected).norm() < tolerance * expected.norm())
+
+
+def per_channel(vector: Tensor | None, like: Place) -> Tensor | None:
+    return None if vector is None else vector.reshape(-1, *[1] * (len(like.shape) - 2))
+
+
+def _by_channel(op: Op, input: Term, mean: Term, rstd: Term, weight: Tensor | None, bias: Tensor | None) -> Step:
+    return Step(normalise, (input, mean, rstd, per_channel(weight, op.result), per_channel(bias, op.result)), op.result)
+
+
+def _batch_norm(
+    op: Op, input: Term, running_mean: Tensor, running_var: Tensor, weight: Tensor | None = None,
+    bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> Step | None:  # fmt: skip
+    statistics = op.statistics[-2:] if training else [running_mean, (broadcast.widened(running_var) + eps).rsqrt()]
+    if len(statistics) < 2:
+        return None
+    mean, rstd = (per_channel(each, op.result) for each in statistics)
+    return _by_channel(op, input, mean, rstd, weight, bias)
+
+
+def _batch_norm_is_frozen(
+    input: Tensor, running_mean: object, running_var: object, weight: Tensor | None = None, bias: object = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+) -> bool:  # fmt: skip
+    return not training and (weight is None or not weight.requires_grad)
+
+
+def _by_group(op: Op, input: Term, groups: int, weight: Tensor | None, bias: Tensor | None) -> Step | None:
+    """The statistics are those of each group of channels, in each sample."""
+    if len(op.statistics) < 2:
+        return None
+    samples, channels, *plane = op.result.shape
+    shape = samples, channels, *[1] * len(plane)
+    mean, rstd = (each.repeat_interleave(channels // groups).view(shape) for each in op.statistics[-2:])
+    return _by_channel(op, input, mean, rstd, weight, bias)
+
+
+def _group_norm(
+    op: Op, input: Term, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Step | None:  # fmt: skip
+    return _by_group(op, input, num_groups, weight, bias)
+
+
+def _instance_norm(
+    op: Op, input: Term, running_mean: object = None, running_var: object = None, weight: Tensor | None = None,
+    bias: Tensor | None = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> Step | None:  # fmt: skip
+    return _by_group(op, input, op.result.shape[1], weight, bias) if use_input_stats else None
+
+
+def _layer_norm(
+    op: Op, input: Term, normalized_shape: object, weight: Term = None, bias: Term = None, eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Step | None:  # fmt: skip
+    return Step(normalise, (input, *op.statistics[-2:], weight, bias), op.result) if len(op.statistics) > 1 else None
+
+
+def _rms_norm(
+    op: Op, input: Term, normalized_shape: Sequence[int], weight: Term = None, eps: float | None = None
+) -> Step | None:
+    """Only CUDA has it as one node, with one statistic."""
+    dims = len(normalized_shape)
+    shape = *op.result.shape[:-dims], *[1] * dims
+    if len(op.statistics) != 1 or op.statistics[0].numel() != torch.Size(shape).numel():
+        return None
+    return Step(normalise, (input, None, op.statistics[0].view(shape), weight, None), op.result)
+
+
+def _composed_rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor | None:
+    """The calls of which torch composes it on the CPU."""
+    with _torch.outside_torch_function():
+        if not (gate.saves(input) and input.is_cpu and input.numel() >= FEWEST_ELEMENTS):
+            return None
+        if not isinstance(normalized_shape, Sequence):
+            return None
+        shape = tuple(normalized_shape)
+        weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
+        if not (shape and input.shape[-len(shape) :] == shape and weight_fits and input.is_contiguous()):
+            return None
+        if torch.is_autocast_enabled("cpu"):
+            return None
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean_square = wide.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(input.dtype)
+
+
+# They all repeat: running statistics are small, so a replay updates its own copies of them.
+DECLARATIONS = [
+    Declaration(
+        "F.batch_norm", route=local_batch_norm.batch_norm, reads_only_shape=_batch_norm_is_frozen,
+        smooth=True, repeats=True, formula=_batch_norm, reads_statistics=True,
+    ),
+    Declaration("F.instance_norm", smooth=True, repeats=True, formula=_instance_norm, reads_statistics=True),
+    Declaration(
+        "group_norm", autocast=to_float_on_cuda, smooth=True, repeats=True, formula=_group_norm, reads_statistics=True
+    ),
+    Declaration(
+        "layer_norm", autocast=to_float_on_cuda, smooth=True, repeats=True, formula=_layer_norm, reads_statistics=True
+    ),
+    Declaration(
+        "rms_norm", composite=_composed_rms_norm, smooth=True, repeats=True, formula=_rms_norm, reads_statistics=True
+    ),
+    Declaration("torch.batch_norm torch.instance_norm", smooth=True),
+]  # fmt: skip

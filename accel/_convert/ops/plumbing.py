@@ -1,0 +1,54 @@
+"""Calls that compute nothing: questions about a tensor, views, and copies."""
+
+from ..._host.graph import Op
+from ..._host.recorder import Effect
+from ..._rules import arithmetic
+from ..fusion import Step, Term
+from .declaration import Declaration
+
+
+def _copy(op: Op, input: Term) -> Step:
+    return Step(arithmetic.copy, (input,), op.result)
+
+
+DECLARATIONS = [
+    Declaration(
+        """
+        Tensor.shape Tensor.dtype Tensor.device ndim Tensor.layout requires_grad grad_fn grad is_leaf is_cuda is_cpu
+        is_meta is_sparse is_nested is_mps is_xpu is_quantized is_mkldnn itemsize nbytes output_nr retains_grad _version
+        _base _backward_hooks size dim ndimension numel nelement stride storage_offset element_size get_device
+        is_contiguous is_floating_point is_complex is_neg is_conj is_inference dim_order register_hook retain_grad item
+        tolist __len__ Tensor.__hash__ Tensor.__repr__ Tensor.__format__ __bool__ __int__ __float__ __index__
+        _C._set_grad_enabled
+        """,
+        Effect.QUERY,
+    ),
+    Declaration(
+        """
+        T mT H mH view view_as unflatten transpose permute t squeeze unsqueeze expand expand_as narrow chunk split
+        unbind detach __getitem__
+        """,
+        Effect.VIEW,
+    ),
+    Declaration("Tensor.backward autograd.backward autograd.grad", Effect.BACKWARD),
+    # Methods that are not named after an ATen op, and whose results are not rebuilt.
+    Declaration(
+        """
+        int long short bool byte char cpu cuda new new_tensor __iter__ __setitem__ __contains__ __invert__ Tensor.__eq__
+        Tensor.__ne__ Tensor.__lt__ Tensor.__le__ Tensor.__gt__ Tensor.__ge__ __and__ __or__ __xor__
+        """
+    ),
+    Declaration(
+        "to type type_as float double half bfloat16 contiguous clone",
+        saves=False, smooth=True, repeats=True, copies=True, formula=_copy,
+    ),
+    # torch has no tag for ops that only move elements.
+    Declaration(
+        """
+        reshape reshape_as flatten ravel cat concat concatenate stack hstack vstack dstack column_stack flip fliplr
+        flipud rot90 roll repeat tile tril triu pixel_shuffle pixel_unshuffle channel_shuffle __reversed__ __pos__
+        """,
+        saves=False, smooth=True, repeats=True,
+    ),
+    Declaration("repeat_interleave index_select gather take_along_dim", smooth=True, repeats=True),
+]  # fmt: skip
