@@ -9,7 +9,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True, "binding": False}
+FLAGS = ["-O2", "-g0", "-fno-strict-aliasing", "-fno-plt"]
 
 
 class BuildWithOpenMP(build_ext):
@@ -37,7 +38,7 @@ class BuildWithOpenMP(build_ext):
 
 
 extensions = [
-    Extension(f"accel._host.{source.stem}", [str(source)], extra_compile_args=["-O2", "-g0", "-fno-strict-aliasing"])
+    Extension(f"accel._host.{source.stem}", [str(source)], extra_compile_args=[*FLAGS])
     for source in sorted(Path("pyx").glob("*.pyx"))
 ]
 setup(

@@ -3,7 +3,7 @@
 import sys
 
 from torch import is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from . import _torch
@@ -14,12 +14,12 @@ HOOK_KEY = -0xACCE1  # pickles hold it too
 
 def forward_hook(module: Module, args: object, *output: object) -> None:
     """Runs before each converted module's forward; and, with its output, after that of an outermost one."""
-    if not (output or is_grad_enabled()) or is_compiling():
+    if not (output or is_grad_enabled()) or is_dynamo_compiling():
         return
     scope = current.scope
     if output:
         scope.leave_forward(sys._getframe(1))
-    elif not scope.demand.in_forward():
+    elif not scope.demand.in_forward() and not is_compiling():
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
         scope.enter_forward(module, sys._getframe(1))

@@ -9,6 +9,10 @@ from ._entry import HOOK_KEY, forward_hook
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
+# Each makes at most one call, which needs all that it saves. They are half of a transformer's modules, and a hook
+# costs as much as a small op.
+_GAIN_NOTHING_ALONE = torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.GroupNorm, torch.nn.Identity
+
 
 def _set_hooks(model: Model, wanted: bool) -> Model:
     if not isinstance(model, torch.nn.Module):
@@ -17,7 +21,7 @@ def _set_hooks(model: Model, wanted: bool) -> Model:
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             _torch.remove_hooks(module, forward_hook)
-            if wanted:
+            if wanted and (module is model or type(module) not in _GAIN_NOTHING_ALONE or "forward" in vars(module)):
                 _torch.add_first_hook(module, HOOK_KEY, forward_hook)
                 if module is model:
                     _torch.add_last_hook(module, HOOK_KEY, forward_hook)

@@ -11,11 +11,12 @@ from torch.autograd import forward_ad
 from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ._host.transforms import Transforms
+
 _C: Any = torch._C
 _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL"))
-_transforms_active = _C._are_functorch_transforms_active
-_dispatch_modes = _C._len_torch_dispatch_stack
-_jit_trace = _C._get_tracing_state
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 
 bump_versions: Callable[[Any], None] = _C._increment_version
 pytree: Any = _pytree
@@ -24,14 +25,14 @@ outside_compiler: Callable[[Any], Any] = torch._disable_dynamo  # it imports Dyn
 outside_transforms: Callable[[], Any] = _C._DisableFuncTorch
 
 
-def is_transforming() -> bool:
-    """Whether a tracer, `torch.func` or forward-mode AD is at work. None of them would see a kernel."""
-    return bool(
-        _transforms_active()
-        or forward_ad._current_level >= 0
-        or _jit_trace()
-        or (_dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
-    )
+def _is_tracing() -> bool:
+    return any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+# Whether a tracer, `torch.func` or forward-mode AD is at work. None of them would see a kernel.
+is_transforming: Callable[[], bool] = Transforms(
+    transforms_active, _C._get_tracing_state, _C._len_torch_dispatch_stack, _is_tracing, vars(forward_ad)
+)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -91,6 +92,8 @@ def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | No
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 outside_autocast: Callable[[], Any] = _C._DisableAutocast
 outside_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+VERSION, BASE = Tensor._version, Tensor._base  # the properties themselves
+storage_address: Callable[[Tensor], int] = _C._storage_address  # unlike `untyped_storage`, it makes no object
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 push_saved_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
@@ -99,8 +102,8 @@ current_backward: Callable[[], int] = _C._current_graph_task_id  # a number for 
 redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 DispatchMode: Any = TorchDispatchMode
 NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
-_top_saved_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-CAN_SWAP_SAVED = _top_saved_hooks is not None
+top_saved_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
 
 safe_softmax: Any = getattr(torch, "_safe_softmax", None)  # a row of -inf gives zeros
@@ -110,6 +113,11 @@ def attends_by_plain_ops() -> bool:
     """Whether attention may fall back on its "math" back end, with half types widened."""
     flags = torch.backends.cuda  # they steer the CPU too
     return safe_softmax is not None and flags.math_sdp_enabled() and not flags.fp16_bf16_reduction_math_sdp_allowed()
+
+
+def address_of(storage: torch.UntypedStorage) -> int:
+    """What `storage_address` gives for its tensors."""
+    return storage._cdata
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -125,11 +133,7 @@ def tags_of(name: str) -> set[str]:
 
 def saving_is_customised() -> bool:
     """Whether someone else decides how tensors are saved, as checkpointing and `save_on_cpu` do."""
-    return (
-        _top_saved_hooks is None
-        or _top_saved_hooks(False) is not None
-        or not _C._autograd._saved_tensors_hooks_is_enabled()
-    )
+    return top_saved_hooks(False) is not None or not saved_hooks_are_allowed()
 
 
 def saved(node: Any, name: str) -> Any:

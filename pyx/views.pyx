@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from dlpack cimport (
     CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, is_dense, is_real, plain_types_of,
-    read_plain, read_view, same_layout,
+    read_plain, same_layout,
 )
 
 import torch
@@ -25,7 +25,7 @@ cdef tuple plain_types = plain_types_of(torch)
 cdef object torch_empty_like = torch.empty_like
 cdef object narrow_copy = torch.Tensor.narrow_copy, as_strided_copy = torch.as_strided_copy
 cdef object is_leaf = torch.Tensor.is_leaf, dtype_of = torch.Tensor.dtype, new_tuple = tuple.__new__
-cdef dict places = {}  # by device number
+cdef dict homes = {}  # by device number
 
 cdef uintptr_t HUGE_PAGE = 2 << 20
 # Faulting in fresh 4 KiB pages costs more than a kernel. From this size on, numpy asks for huge pages too.
@@ -61,44 +61,6 @@ def alike(first, second):
         and read_plain(api, plain_types, second, &other)
         and same_layout(&one, &other)
     )
-
-
-def are_rows_for(like, *tensors):
-    """Whether each is None, or dense with one element for each channel of `like`, in its dtype and on its device."""
-    cdef View row, view
-    if not read_view(api, plain_types, like, &view) or view.ndim < 2:
-        return False
-    for tensor in tensors:
-        if tensor is not None and not (
-            read_plain(api, plain_types, tensor, &row)
-            and row.ndim == 1
-            and row.shape[0] == view.shape[1]
-            and row.code == view.code
-            and row.bits == view.bits
-            and device_of(&row) == device_of(&view)
-            and is_dense(&row)
-        ):
-            return False
-    return True
-
-
-def is_large(tensor, int64_t fewest):
-    """Whether this is a tensor with `fewest` elements that kernels may touch."""
-    cdef View view
-    return read_plain(api, plain_types, tensor, &view) and count_of(&view) >= fewest
-
-
-def first_large(values, int64_t fewest):
-    """The device number of the first tensor with `fewest` elements that kernels may touch, in nested sequences."""
-    cdef View view
-    for value in values:
-        if type(value) is tuple or type(value) is list:
-            device = first_large(value, fewest)
-            if device is not None:
-                return device
-        elif read_view(api, plain_types, value, &view) and count_of(&view) >= fewest:
-            return device_of(&view)
-    return None
 
 
 cpdef prefer_huge_pages(tensor):
@@ -167,7 +129,7 @@ cpdef tuple planes_for(tensor, int planes):
     """That many buffers of one bit for each element."""
     cdef View view
     api.view(<void*>tensor, &view)
-    new_words, words = place_of(&view, tensor).new_words, (count_of(&view) + 31) >> 5
+    new_words, words = home_of(&view, tensor).new_words, (count_of(&view) + 31) >> 5
     return (new_words(words),) if planes == 1 else tuple([new_words(words) for _ in range(planes)])
 
 
@@ -184,30 +146,20 @@ def layout_of(kind, tensor):
     cdef int dim
     api.view(<void*>tensor, &view)
     shape = tuple([view.shape[dim] for dim in range(view.ndim)])
-    return new_tuple(kind, (shape, tensor.stride(), ask(dtype_of, tensor), place_of(&view, tensor).device))
+    return new_tuple(kind, (shape, tensor.stride(), ask(dtype_of, tensor), home_of(&view, tensor).device))
 
 
-cdef class Place:
+cdef class Home:
     """A device, and the fastest way to allocate words on it."""
 
     cdef object device, new_words
 
 
-cdef Place place_of(View* view, object tensor):
-    cdef Place found = places.get(device_of(view))
+cdef Home home_of(View* view, object tensor):
+    cdef Home found = homes.get(device_of(view))
     if found is None:
-        found = Place()
+        found = Home()
         with torch.inference_mode(False):
             found.device, found.new_words = tensor.device, tensor.new_empty(0, dtype=torch.int32).new_empty
-        places[device_of(view)] = found
+        homes[device_of(view)] = found
     return found
-
-
-def current_stream(tensor):
-    """The handle of torch's current stream on the tensor's device; 0 on the CPU."""
-    cdef View view
-    cdef void* stream = NULL
-    api.view(<void*>tensor, &view)
-    if view.device_type != CPU:
-        api.stream(view.device_type, view.device_id, &stream)
-    return <uintptr_t>stream

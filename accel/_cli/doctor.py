@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from .. import _cache, _torch
+from .. import _cache
 from .._cpu import target
 from .._host.launch import thread_count
 from .._runtime import first_use, gate
@@ -63,9 +63,6 @@ def run() -> None:
     if not torch.cuda.device_count():
         rows["cuda"] = "none: " + ("torch finds no GPU" if torch.version.cuda else "this torch is built without CUDA")
     rows["other devices"] = "torch's ops: accel has no kernels for them"
-    rows["convert"] = (
-        "available" if _torch.CAN_SWAP_SAVED else "saves nothing: this torch does not show its saved tensors"
-    )
     rows["cache"] = _cache_state()
     for name, value in rows.items():
         print(f"{name:15}{value}")

@@ -9,19 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from .._host.frames import Demand
-from .._host.graph import Value
-from .._host.ledger import Ledger
-from .._host.places import Place
-from .._host.recorder import Recorder
+from .._host.conversion import Demand, Place, Recorder, Replayer, Value
 from .._ops.masked import function as masked
 from .._rules.masked import Masked
 from .._runtime import gate
 from .._runtime.layout import Layout
 from . import ops
 from .ops import norms
-from .plan import Planner
-from .replay import Replayer
 
 
 class Services:
@@ -49,7 +43,7 @@ class Recording(TorchFunctionMode):
 
     def __init__(self, demand: Demand, orphans: list[weakref.ref[Value]], replayer: Replayer) -> None:
         super().__init__()
-        self.recorder = Recorder(demand, Ledger(orphans), orphans, Planner(), replayer, Services())
+        self.recorder = Recorder(demand, orphans, replayer, Services())
 
     def __torch_function__(
         self, func: Callable[..., object], types: tuple[type, ...], args: tuple[object, ...] = (),

@@ -7,19 +7,19 @@ from types import FrameType
 import torch
 
 from .. import _torch
-from .._host.frames import Call, Demand
-from .._host.graph import Value
+from .._host.conversion import Demand, Forward, Replayer, Value
 from .._runtime import watch
+from .fusion import Fuser
 from .mode import Recording
-from .replay import Replayer
+from .repeat import call_again
 
 _replayers: dict[int, Replayer] = {}  # by the id of a model, which need not be hashable
-_outside_models = Replayer()
+_outside_models = Replayer(Fuser(), call_again)
 
 
 def _replayer_of(model: torch.nn.Module) -> Replayer:
     if id(model) not in _replayers:
-        _replayers[id(model)] = Replayer()
+        _replayers[id(model)] = Replayer(Fuser(), call_again)
         weakref.finalize(model, _replayers.pop, id(model), None)
     return _replayers[id(model)]
 
@@ -34,9 +34,9 @@ class Scope:
         """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
         self.demand.forward = None
         self.update()  # ends what an interrupted forward has left
-        # The frame owns the Call: holding a frame here would keep its tensors alive. After Ctrl-C the mode is idle at
-        # once, and leaves torch's stack when the traceback lets go of the frame.
-        frame.f_locals["_accel_call"] = call = Call(frame.f_back or frame)
+        # The frame owns the Forward: holding a frame here would keep its tensors alive. After Ctrl-C the mode is idle
+        # at once, and leaves torch's stack when the traceback lets go of the frame.
+        frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.update(_replayer_of(model))
 

@@ -35,8 +35,8 @@ def _total(team: Team, batch: Lanes, channels: Lanes, term: Callable[[Tile, Lane
 
 @_per_channel
 def batch_norm(
-    team: Team, output: Pointer, statistics: Pointer, scales: Pointer, shifts: Pointer, input: Pointer,
-    weight: Pointer | None, bias: Pointer | None, running_mean: Any, running_var: Any,
+    team: Team, output: Pointer, input: Pointer, weight: Pointer | None, bias: Pointer | None,
+    statistics: Pointer, scales: Pointer, shifts: Pointer, running_mean: Any, running_var: Any,
     batch: Lanes, channels: Lanes, momentum: Lanes, eps: Lanes,
 ) -> None:  # fmt: skip
     """`statistics` gets two rows, mean and inverse deviation. `scales` and `shifts` give the output from the input."""

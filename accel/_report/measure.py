@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._convert import scope
-from .._host.graph import Value
-from .._host.recorder import FEWEST_ELEMENTS, tensors_in, why_aside
+from .._host.conversion import FEWEST_ELEMENTS, Value, tensors_in, why_aside
 from .rehearsal import unchanged
 
 
@@ -94,9 +93,9 @@ def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> 
         own.update()
         with allocations:
             graph = _nodes_of(model(*args, **kwargs))
-        find = (lambda _: None) if own.mode is None else own.mode.recorder.ledger.find
+        find = (lambda _: None) if own.mode is None else own.mode.recorder.ledger.at
         reasons = weakref.WeakKeyDictionary(
-            {each: _reason(held, find(each)) for each, held in allocations.made.items()}
+            {each: _reason(held, find(_torch.address_of(each))) for each, held in allocations.made.items()}
         )
         own.demand.forced = False
         own.update()  # its records may hold tensors that no node does

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._host.recorder import tensors_in
+from .._host.conversion import tensors_in
 
 
 class _Backups(_torch.DispatchMode):

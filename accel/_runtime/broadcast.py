@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,19 +17,32 @@ Operand = Tensor | Bits | float | None
 _RANDOM_LANES = 8  # the elements that one Philox call serves
 
 
+class Launch(NamedTuple):
+    """`launcher(rows, columns, *outputs, *inputs, *numbers)`, where packed bits stand as their words."""
+
+    launcher: Launcher
+    rows: int
+    columns: int
+    numbers: Dims
+
+
 def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
     """Writes `rule(*inputs)` to the outputs that are not None. They share a shape, which the inputs broadcast to."""
-    args: list[Tensor | float | None] = []
+    launch = launch_for(rule, outputs, inputs)
+    args = [each.words if isinstance(each, Bits) else each for each in inputs]
+    launch.launcher(launch.rows, launch.columns, *outputs, *args, *launch.numbers)
+
+
+def launch_for(rule: Rule, outputs: Sequence[Tensor | None], inputs: Sequence[Operand]) -> Launch:
+    """It serves any operands of these shapes and strides."""
     geometries: list[Geometry] = []
     for operand in (*outputs, *inputs):
         if isinstance(operand, Bits):
             geometries.append((operand.shape, operand.strides))
-            operand = operand.words
         elif isinstance(operand, Tensor):
             geometries.append((operand.shape, operand.stride()))
-        args.append(operand)
     way = walk(tuple(geometries))
-    strided(rule, len(outputs), way.dims, way.steps)(way.rows, way.columns, *args, *way.numbers)
+    return Launch(strided(rule, len(outputs), way.dims, way.steps), way.rows, way.columns, way.numbers)
 
 
 def run_in_order(

@@ -1,33 +1,15 @@
 """Lets the conversion see accel's own ops, which write through raw pointers where torch shows it nothing."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
-from .._lanes.values import Rule
-from .._rules.masked import Masked
-from .broadcast import Operand
+from .._host.conversion import Formula as Formula
+from .._host.conversion import Private as Private
 
-
-class Private(NamedTuple):
-    """An operand that nobody else can change, so that it need not be copied."""
-
-    tensor: Tensor
-
-
-class Formula(NamedTuple):
-    """A result as `rule(*operands)`, element by element."""
-
-    rule: Rule
-    operands: Sequence[Operand | Private]
-    exact: bool = False  # this very rule computed the result, so it gives the same bits again
-    smooth: bool = True  # a rounding error in an operand stays one
-    masked: Masked | None = None  # the masked op whose forward the rule is
-
-
-Describe = Callable[[], Formula | None]
+Describe = Formula | Callable[[], Formula]  # a function where the operands exist only after the call
 
 
 class Watcher(Protocol):
@@ -35,6 +17,9 @@ class Watcher(Protocol):
         self, run: Callable[[], Tensor], written: Tensor | None = None, formula: Describe | None = None
     ) -> Tensor:
         """Calls `run`, which overwrites `written`. Afterwards it may ask for the formula of the result."""
+
+    def announce(self, result: Tensor, formula: Formula | None) -> None:
+        """Gives the formula of the result of torch's call that is being served."""
 
 
 class _Current(threading.local):
@@ -49,9 +34,7 @@ def overwrite(tensor: Tensor, run: Callable[[], Tensor]) -> Tensor:
     return run() if current.watcher is None else current.watcher.watch(run, tensor)
 
 
-def described(run: Callable[[], Tensor], formula: Callable[[Tensor], Formula | None]) -> Tensor:
-    """Calls `run`, whose result has this formula. It writes to nothing that the watcher does not know of."""
-    result = run()
+def announce(result: Tensor, formula: Formula | None) -> Tensor:
     if current.watcher is not None:
-        current.watcher.watch(lambda: result, formula=lambda: formula(result))
+        current.watcher.announce(result, formula)
     return result

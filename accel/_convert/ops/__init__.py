@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from ..._host.recorder import Effect
+from ..._host.conversion import Effect
 from . import arithmetic, attention, dropout, heavy, masked, norms, plumbing
 from .declaration import Declaration
 from .inference import infer

@@ -2,19 +2,20 @@
 
 from torch import Tensor
 
-from ..._host.graph import Op
+from ..._host.conversion import Op, Step
 from ..._lanes.values import Rule
 from ..._rules import arithmetic, smooth
 from ..._rules import masked as masked_rules
 from ..._runtime.scalars import narrowed
-from ..fusion import Step, Term
-from .declaration import Declaration
+from .declaration import Declaration, Term
 from .norms import per_channel
+
+_TENSORS = Step, Tensor
 
 
 def _term(argument: Term) -> Term:
     """A kernel takes numbers as floats."""
-    return argument if isinstance(argument, Tensor | Step) else float(argument)  # type: ignore[arg-type]
+    return argument if isinstance(argument, _TENSORS) else float(argument)  # type: ignore[arg-type]
 
 
 def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Step | None:
@@ -70,7 +71,8 @@ DECLARATIONS = [
     Declaration("add add_ __add__ __radd__ __iadd__", saves=False, smooth=True, repeats=True, formula=_sum),
     Declaration("sub sub_ subtract __sub__ __isub__", saves=False, smooth=True, repeats=True, formula=_difference),
     Declaration(
-        "mul mul_ multiply __mul__ __rmul__ __imul__", smooth=True, saves_copy=True, repeats=True, formula=_product
+        "mul mul_ multiply __mul__ __rmul__ __imul__",
+        saves_factors=True, smooth=True, saves_copy=True, repeats=True, formula=_product,
     ),
     Declaration(
         "div div_ divide true_divide __truediv__ __div__ __itruediv__ __idiv__",

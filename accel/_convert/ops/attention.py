@@ -12,7 +12,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._host.recorder import FEWEST_ELEMENTS
+from ..._host.conversion import FEWEST_ELEMENTS, why_aside
 from ..._runtime import draws, gate
 from .declaration import Declaration, to_half
 
@@ -20,24 +20,28 @@ from .declaration import Declaration, to_half
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor | None:  # fmt: skip
-    with _torch.outside_torch_function():
-        if not (
-            type(dropout_p) is float
-            and 0 < dropout_p < 1
-            and query.is_cpu
-            and (scale is None or (type(scale) is float and scale > 0))
-            and not (is_causal and attn_mask is not None)
-            and _are_ordinary(query, key, value, attn_mask, enable_gqa)
-            and query.shape[:-1].numel() * key.shape[-2] >= FEWEST_ELEMENTS
-            and _torch.attends_by_plain_ops()
-            and _attends_as_torch(_arriving_dtype(query))
-        ):
-            return None
-    query, key, value = (each.to(_arriving_dtype(each)) for each in (query, key, value))
-    mask = attn_mask if attn_mask is None else attn_mask.to(_arriving_dtype(attn_mask))
-    with _torch.outside_autocast():
-        return _attend(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+) -> Callable[[], Tensor] | None:  # fmt: skip
+    if not (
+        type(dropout_p) is float
+        and 0 < dropout_p < 1
+        and query.is_cpu
+        and (scale is None or (type(scale) is float and scale > 0))
+        and not (is_causal and attn_mask is not None)
+        and _are_ordinary(query, key, value, attn_mask, enable_gqa)
+        and query.shape[:-1].numel() * key.shape[-2] >= FEWEST_ELEMENTS
+        and _torch.attends_by_plain_ops()
+        and why_aside() is None
+        and _attends_as_torch(_arriving_dtype(query))
+    ):
+        return None
+
+    def attend() -> Tensor:
+        cast = [each.to(_arriving_dtype(each)) for each in (query, key, value)]
+        mask = attn_mask if attn_mask is None else attn_mask.to(_arriving_dtype(attn_mask))
+        with _torch.outside_autocast():
+            return _attend(cast[0], cast[1], cast[2], mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+    return attend
 
 
 def _arriving_dtype(tensor: Tensor) -> torch.dtype:
@@ -91,8 +95,10 @@ def _attends_as_torch(dtype: torch.dtype) -> bool:
         return draws.agree(lambda: sample(_attend), lambda: sample(TF.scaled_dot_product_attention))
 
 
-def _looked_into(*args: object, **kwargs: object) -> object:
-    return _torch.redispatch and _torch.redispatch(TF.multi_head_attention_forward, (Tensor,), args, kwargs)
+def _looked_into(*args: object, **kwargs: object) -> Callable[[], object] | None:
+    if _torch.redispatch is None:
+        return None
+    return functools.partial(_torch.redispatch, TF.multi_head_attention_forward, (Tensor,), args, kwargs)
 
 
 DECLARATIONS = [

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._host.recorder import Effect
-from ..._runtime import gate
-from ..fusion import Step
+from ..._host.conversion import Effect, Step
+from ..._runtime import broadcast, gate
 
+Term = Step | broadcast.Operand  # what a rule reads
 # True, False, or a test of the call's arguments.
 Trait = bool | Callable[..., bool]
 
@@ -26,6 +26,8 @@ class Declaration:
 
     # What its nodes save.
     saves: bool = True  # False only spares the hooks
+    saves_factors: bool = False  # each of two only if the other needs a gradient; True only spares the hooks
+    saves_only_inputs: bool = False  # or views or copies of them; True only spares a `detach`
     smooth: Trait = False  # its result and its gradients move by a rounding error if what it reads or saves does
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
@@ -34,7 +36,7 @@ class Declaration:
 
     # Another way to make the call. Each returns None to leave it to torch.
     route: Callable[..., object] | None = None  # by one of accel's ops
-    composite: Callable[..., object] | None = None  # by other calls, which are recorded one by one
+    composite: Callable[..., Callable[[], object] | None] | None = None  # gives a function whose calls are recorded
 
     # How to get its result back.
     repeats: bool = False  # it is pure and cheap, and gives the same bits each time

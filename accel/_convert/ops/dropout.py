@@ -48,10 +48,8 @@ def _by_kernel(draw: draws.Draw, input: Tensor, p: float) -> Tensor:
     """The draw and one kernel, where torch makes three passes on the CPU."""
     scale, layout = _noise_value(p, input.dtype), Layout.of_result(input.dtype, input)
     mask = bits.Bits(draw(input, 1 - p), layout.shape, layout.strides)
-    return watch.described(
-        lambda: masked.apply(rules.dropout_by_draws, (input, mask.words), (scale,), False, layout),
-        lambda _: watch.Formula(arithmetic.dropped, (input, mask, scale), exact=True),
-    )
+    result = masked.apply(rules.dropout_by_draws, (input, mask.words), (scale,), inplace=False, layout=layout)
+    return watch.announce(result, watch.Formula(arithmetic.dropped, (input, mask, scale), exact=True))
 
 
 def _by_torch(call: Callable[[], Tensor], input: Tensor, p: float) -> Tensor:
@@ -67,13 +65,11 @@ def _by_torch(call: Callable[[], Tensor], input: Tensor, p: float) -> Tensor:
         found.append(_Noise(bits.pack(saved), Layout.of(saved), scale))
         return found[-1]
 
-    def formula(result: Tensor) -> watch.Formula | None:
-        if len(found) != 1 or found[0].layout.strides != result.stride():
-            return None
-        return watch.Formula(arithmetic.dropped, (input, found[0].mask, found[0].scale))
-
     with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
-        return watch.described(call, formula)
+        result = call()
+    if len(found) != 1 or found[0].layout.strides != result.stride():
+        return result
+    return watch.announce(result, watch.Formula(arithmetic.dropped, (input, found[0].mask, found[0].scale)))
 
 
 def _is_noise(saved: Tensor, scale: float) -> bool:
@@ -91,7 +87,9 @@ def _unpack(saved: _Noise | Tensor) -> Tensor:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    if not (training is True and gate.saves(input) and 0 < p < 1):
+    if type(p) is float and p == 0:
+        return input
+    if not (training is True and 0 < p < 1 and gate.saves(input)):
         return None
     if not inplace and input.is_cpu and views.dense(input) and (draw := draws.way_for(input)):
         return _by_kernel(draw, input, float(p))
@@ -100,20 +98,19 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 def _channel_dropout(name: str) -> Declaration:
     def route(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        def formula(result: Tensor) -> watch.Formula | None:
-            """torch multiplies by one number for each channel of each sample, and saves those."""
-            if not (training and 0 < p < 1) or type(result.grad_fn).__name__ != "MulBackward0":
-                return None
-            return watch.Formula(arithmetic.product, (input, watch.Private(_torch.saved(result.grad_fn, "other"))))
-
-        return watch.described(lambda: getattr(TF, name)(input, p, training, inplace), formula)
+        """torch multiplies by one number for each channel of each sample, and saves those."""
+        result = getattr(TF, name)(input, p, training, inplace)
+        if not (training and 0 < p < 1) or type(result.grad_fn).__name__ != "MulBackward0":
+            return result
+        noise = watch.Private(_torch.saved(result.grad_fn, "other"))
+        return watch.announce(result, watch.Formula(arithmetic.product, (input, noise)))
 
     return Declaration(f"F.{name}", route=route)
 
 
 DECLARATIONS = [
-    Declaration("F.dropout", route=_dropout),
-    Declaration("torch.dropout", route=lambda input, p, train: _dropout(input, p, train)),
-    Declaration("torch.dropout_", route=lambda input, p, train: _dropout(input, p, train, inplace=True)),
+    Declaration("F.dropout", saves=False, route=_dropout),
+    Declaration("torch.dropout", saves=False, route=lambda input, p, train: _dropout(input, p, train)),
+    Declaration("torch.dropout_", saves=False, route=lambda input, p, train: _dropout(input, p, train, inplace=True)),
     *map(_channel_dropout, ("dropout1d", "dropout2d", "dropout3d")),
 ]

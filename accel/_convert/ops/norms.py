@@ -1,38 +1,28 @@
 """The norms. Their formulas read the statistics that torch's nodes save, so that a rebuild is one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ... import _torch
-from ..._host.graph import Op
-from ..._host.places import Place
-from ..._host.recorder import FEWEST_ELEMENTS
+from ..._host.conversion import FEWEST_ELEMENTS, Op, Place, Step
 from ..._ops.norms import local_batch_norm
 from ..._rules.norms import normalise
 from ..._runtime import broadcast, gate
-from ..fusion import Step, Term
-from .declaration import Declaration, to_float_on_cuda
+from .declaration import Declaration, Term, to_float_on_cuda
 
 _SAMPLES = 1024
-_trusted: set[tuple[object, ...]] = set()  # the kinds of call whose formula has been seen to give torch's result
 
 
 def formula_holds(op: Op, result: Tensor, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    """What a node saves is not promised, so the first call of each kind is compared with its formula."""
+    """Whether a norm's formula gives what torch gave."""
     # On the CPU, a norm with half-type weights saves its statistics rounded, though it used them unrounded.
-    if op.statistics and op.statistics[-1].itemsize == 2:
+    if (op.statistics and op.statistics[-1].itemsize == 2) or gate.backend_of(result).is_capturing():
         return False
-    flags = [each for each in kwargs.values() if type(each) is bool]
-    kind = op.func, type(_torch.base_of(result).grad_fn), result.dtype, result.device, len(op.statistics), *flags
-    if kind not in _trusted and not gate.backend_of(result).is_capturing():
-        assert op.declaration.formula is not None
-        with torch.no_grad():
-            step = op.declaration.formula(op, *args, **kwargs)
-            if step is not None and _agrees(step, result):
-                _trusted.add(kind)
-    return kind in _trusted
+    assert op.declaration.formula is not None
+    with torch.no_grad():
+        step = op.declaration.formula(op, *args, **kwargs)
+        return step is not None and _agrees(step, result)
 
 
 def _agrees(step: Step, result: Tensor) -> bool:
@@ -121,21 +111,20 @@ def _rms_norm(
 
 def _composed_rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
-) -> Tensor | None:
+) -> Callable[[], Tensor] | None:
     """The calls of which torch composes it on the CPU."""
-    with _torch.outside_torch_function():
-        if not (gate.saves(input) and input.is_cpu and input.numel() >= FEWEST_ELEMENTS):
-            return None
-        if not isinstance(normalized_shape, Sequence):
-            return None
-        shape = tuple(normalized_shape)
-        weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
-        if not (shape and input.shape[-len(shape) :] == shape and weight_fits and input.is_contiguous()):
-            return None
-        if torch.is_autocast_enabled("cpu"):
-            return None
+    if not (gate.saves(input) and input.is_cpu and input.numel() >= FEWEST_ELEMENTS and input.is_contiguous()):
+        return None
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else ()
+    weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
+    if not (shape and input.shape[-len(shape) :] == shape and weight_fits) or torch.is_autocast_enabled("cpu"):
+        return None
+    return lambda: _by_plain_ops(input, len(shape), weight, eps)
+
+
+def _by_plain_ops(input: Tensor, dims: int, weight: Tensor | None, eps: float | None) -> Tensor:
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    mean_square = wide.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    mean_square = wide.pow(2).mean(tuple(range(-dims, 0)), keepdim=True)
     result = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
     return (result if weight is None else result * weight).to(input.dtype)
 

@@ -1,10 +1,8 @@
 """Calls that compute nothing: questions about a tensor, views, and copies."""
 
-from ..._host.graph import Op
-from ..._host.recorder import Effect
+from ..._host.conversion import Effect, Op, Step
 from ..._rules import arithmetic
-from ..fusion import Step, Term
-from .declaration import Declaration
+from .declaration import Declaration, Term
 
 
 def _copy(op: Op, input: Term) -> Step:

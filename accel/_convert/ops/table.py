@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..._host.recorder import Effect
+from ..._host.conversion import Effect, ForKnownKeywords
 from .declaration import Declaration
 
 _OWNERS = {
@@ -65,5 +65,4 @@ def _for_known_keywords(function: Callable[..., object], otherwise: object) -> C
     parameters = inspect.signature(function).parameters
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return function
-    known = parameters.keys() - {"out"}
-    return lambda *args, **kwargs: function(*args, **kwargs) if not kwargs or kwargs.keys() <= known else otherwise
+    return ForKnownKeywords(function, frozenset(parameters) - {"out"}, otherwise)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,24 +54,27 @@ def apply(
     """
     first = operands[0]
     if inplace and not gate.may_overwrite(*operands):
-        return first.copy_(
-            apply(rule, operands, scalars, inplace=False, layout=layout)
-        )  # which raises whatever torch would
+        result = apply(rule, operands, scalars, inplace=False, layout=layout)
+        return first.copy_(result)  # which raises whatever torch would
     if inplace and layout is None and not views.dense(first):
         layout = Layout.like(first)
     if rule.random:
         scalars += seeds.draw(first.device)
 
-    def run() -> Tensor:
-        return _forward(Call(rule, scalars, links.empty(first) if rule.linked else None, inplace, layout), *operands)
-
-    def formula() -> watch.Formula:
-        return watch.Formula(rule.forward, (*operands, *scalars), exact=True, smooth=rule.continuous, masked=rule)
-
+    call = Call(rule, scalars, None, inplace, layout)
     watcher = watch.current.watcher
     if watcher is None:
-        return run()
-    return watcher.watch(run, first if inplace else None, None if rule.random else formula)
+        return _run(call, operands)
+    formula = None
+    if not rule.random:
+        formula = watch.Formula(rule.forward, operands + scalars, exact=True, smooth=rule.continuous, masked=rule)
+    return watcher.watch(partial(_run, call, operands), first if inplace else None, formula)
+
+
+def _run(call: Call, operands: tuple[Tensor, ...]) -> Tensor:
+    if call.rule.linked:
+        call.link = links.empty(operands[0])
+    return _forward(call, *operands)
 
 
 class MaskedOp(torch.autograd.Function):

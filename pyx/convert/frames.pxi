@@ -1,4 +1,4 @@
-"""Whether a forward pass is still running, which `convert` asks at every call."""
+# Whether a forward pass is still running, which the recorder asks at every call.
 
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
@@ -6,8 +6,9 @@ cdef extern from "Python.h":
     int PyFrame_GetLasti(PyFrameObject* frame)
 
 
-cdef class Call:
-    """The call that a frame is making. Ctrl-C skips the hooks after a forward, so no flag could tell that it is over."""
+@cython.final
+cdef class Forward:
+    """The call that a frame is making. Ctrl-C skips the hooks after a forward, so no flag could tell of its end."""
 
     cdef object __weakref__
     cdef readonly object frame
@@ -21,10 +22,11 @@ cdef class Call:
         return PyFrame_GetLasti(<PyFrameObject*>self.frame) == self.instruction
 
 
+@cython.final
 cdef class Demand:
     """The reasons that one thread has for converting calls."""
 
-    cdef public object forward  # a weak reference to the Call of the outermost converted module, or None
+    cdef public object forward  # a weak reference to the Forward of the outermost converted module, or None
     cdef public bint replacing  # `set_replace_torch` is on
     cdef public object forced  # True or False where the report overrules both, else None
     cdef unsigned long thread
@@ -36,7 +38,7 @@ cdef class Demand:
         return PyThread_get_thread_ident() == self.thread
 
     cpdef bint in_forward(self) except -1:
-        cdef Call call = None if self.forward is None else self.forward()
+        cdef Forward call = None if self.forward is None else self.forward()
         return call is not None and call.is_running()
 
     cpdef bint is_wanted(self) except -1:

@@ -1,0 +1,12 @@
+from collections.abc import Callable
+
+class Transforms:
+    def __init__(
+        self,
+        functorch: Callable[[], bool],
+        jit_trace: Callable[[], object],
+        dispatch_modes: Callable[[], int],
+        is_tracing: Callable[[], bool],
+        forward_ad: dict[str, object],
+    ) -> None: ...
+    def __call__(self) -> bool: ...

@@ -1,0 +1,307 @@
+# The graph of one forward pass: Slot -> Value -> Op -> Operand -> Value.
+# These classes only keep the books. plan.pxi decides, and states the invariants that are cited here.
+# They form no cycles, so the garbage collector is spared them.
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Operand:
+    """A tensor argument of an Op: a place in a Value, or in a private `copy`."""
+
+    cdef readonly Value value
+    cdef readonly int64_t nbytes  # that the op reads
+    cdef readonly bint whole  # it is all of the Value, in the layout of the op's result
+    cdef object copy
+    cdef Place place
+
+    def __init__(self, Value value, int64_t nbytes, *, bint whole):
+        self.value, self.nbytes, self.whole = value, nbytes, whole
+
+
+@cython.final
+@cython.no_gc
+cdef class Op:
+    """A call that can be made again."""
+
+    # What the planner reads.
+    cdef readonly list inputs  # the Operands that lie in Values
+    cdef readonly double work  # its arithmetic, counted in passes over its result
+    cdef readonly bint fusable  # a rule gives its result, to rounding
+    cdef readonly bint repeatable  # it can give the same bits again
+    cdef readonly bint smooth  # a rounding error in an input stays one
+    # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.
+    cdef readonly object func, rule, autocast
+    cdef readonly Place result
+    cdef readonly list statistics
+    cdef readonly bint in_place
+    cdef readonly int threads
+    cdef list args
+    cdef dict kwargs
+    cdef Traits traits
+    cdef Replayer replayer
+    cdef int steps  # calls behind it that nothing keeps, itself included
+
+    def __init__(self, list inputs, *, double work=0, bint fusable=False, bint repeatable=True, bint smooth=False):
+        self.inputs, self.work, self.fusable, self.repeatable, self.smooth = inputs, work, fusable, repeatable, smooth
+
+    @property
+    def declaration(self):
+        return self.traits.declaration
+
+    cdef release_inputs(self):
+        cdef Operand operand
+        for operand in self.inputs:
+            operand.value.readers -= 1
+            operand.value.release_if_unused()
+
+
+@cython.final
+@cython.no_gc
+cdef class Value:
+    """One storage at one version."""
+
+    cdef object __weakref__
+    cdef readonly int64_t nbytes
+    cdef readonly Op op  # what made it, while a replay may still be planned
+    cdef readonly int slots  # live Slots that stand for it
+    cdef readonly int readers  # inputs of dropped Values that lie in it
+    cdef readonly bint dropped  # backward will replay `op`
+    cdef readonly bint exact  # a Slot or a reader needs its very bits
+    cdef readonly object keeper, refusal  # for the report: the op that saved it, and why it stays
+    cdef bint approximate  # it is kept, but as a rebuilt tensor
+    cdef bint awaited  # a kept Value could be dropped if this one were kept
+    cdef int64_t first_saved  # the number of the call that gave it its first Slot
+    cdef double burst  # if dropped: the bytes that move when it and its dropped ancestors are rebuilt
+
+    # The live storage. The Ledger fills these in.
+    cdef readonly bint escaped  # someone may write to it unseen
+    cdef object storage  # weakly
+    cdef object live  # weakly: the op's result, until that is written to
+    cdef object dtype
+    cdef int64_t version
+    cdef uintptr_t stream
+    cdef list orphans  # where it reports that its last node was discarded
+
+    cdef object tensor  # an alias, if it is kept and has readers; a rebuilt tensor, if it is dropped
+    cdef int64_t tensor_version
+    cdef int unserved  # Slots that have yet to get the rebuilt tensor
+    cdef PyObject* newest  # heads the list of its Slots, which it does not own
+    cdef list dependents  # weakly: its readers
+
+    def __init__(self, int64_t nbytes, Op op=None):
+        self.nbytes, self.op = nbytes, op
+
+    @property
+    def kept(self):
+        return self.slots > 0 and not self.dropped
+
+    cdef list linked_slots(self):
+        cdef list slots = []
+        cdef PyObject* slot = self.newest
+        while slot != NULL:
+            slots.append(<object>slot)
+            slot = (<Slot>slot).older
+        return slots
+
+    cdef demand_exact(self):
+        if self.dropped and not self.exact:
+            self.tensor = None
+        self.exact = True
+
+    cdef drop(self):
+        """Lets go of the tensor. The Values that its op reads must be kept or dropped already."""
+        cdef Operand operand
+        cdef Slot slot
+        if not self.dropped:
+            self.dropped, self.tensor = True, None
+            for operand in self.op.inputs:
+                operand.value.add_reader(self)
+        for slot in self.linked_slots():
+            slot.let_go()
+
+    cdef keep(self, rebuilt=None):
+        """Holds the tensor from now on: a Slot's, or else `rebuilt`."""
+        cdef Op op = self.op
+        self.op = None
+        if self.dropped:
+            self.dropped = False
+            self.hold(rebuilt)
+            op.release_inputs()
+
+    cdef hold(self, tensor):
+        cdef Slot slot
+        if tensor is not None:
+            self.tensor, self.tensor_version = tensor, version_of(tensor)
+            return
+        for slot in self.linked_slots():
+            if slot.tensor is not None and slot.tie is None:
+                self.tensor, self.tensor_version = ask(detach, slot.tensor), slot.version
+                return
+
+    cdef add_reader(self, Value reader):
+        if not self.dropped and self.tensor is None:
+            self.hold(None)
+        if self.dependents is None:
+            self.dependents = []
+        self.readers += 1
+        self.dependents.append(PyWeakref_NewRef(reader, None))
+
+    cdef release_if_unused(self):
+        if not self.slots and not self.readers:
+            self.tensor, self.dependents, self.approximate = None, None, False
+            if self.dropped:
+                self.dropped = False
+                self.op.release_inputs()
+
+    cdef at_hand(self):
+        """A tensor with its storage, or None if it has to be rebuilt."""
+        if self.tensor is not None and not self.dropped:
+            check_unchanged(self.tensor, self.tensor_version)
+            if not ask(storage_nbytes, ask(untyped_storage, self.tensor)):
+                raise RuntimeError(f"a tensor of shape {tuple(self.tensor.shape)} was freed, but backward needs it")
+        return self.tensor
+
+    cdef cache(self, rebuilt):
+        """Holds a rebuilt tensor while Slots wait for it, and no longer (invariant 2)."""
+        if self.slots:
+            self.tensor, self.unserved = rebuilt, self.slots
+
+    cdef serve(self, Place place):
+        tensor = self.at_hand()
+        if tensor is None:
+            tensor = self.op.replayer.rebuild(self, place)
+            self.cache(tensor)
+        if self.dropped:  # by count, since `retain_graph` frees no Slot
+            self.unserved -= 1
+            if self.unserved <= 0:
+                self.tensor = None
+        return tensor
+
+    cdef unchanged_original(self):
+        """The user may hold the tensor anyway."""
+        original = None if self.live is None else self.live()
+        if original is not None and version_of(original) == self.version:
+            return ask(detach, original) if ask(untyped_storage, original) is self.storage() else None
+
+    cdef restore_dependents(self):
+        """Makes every replay that reads it unnecessary, by holding what torch would have held (invariant 4)."""
+        cdef Value reader
+        if not self.dropped and self.tensor is not None and version_of(self.tensor) != self.tensor_version:
+            return  # too late: their replays will raise
+        for dependent in list(self.dependents):
+            reader = dependent()
+            if reader is None or not reader.dropped:
+                continue
+            if not reader.slots:
+                reader.restore_dependents()
+            elif (original := reader.unchanged_original()) is not None:
+                reader.keep(original)
+            else:
+                reader.keep(reader.op.replayer.rebuild(reader, None) if reader.tensor is None else reader.tensor)
+                reader.approximate = not reader.exact
+
+    cdef retire(self, alias, bint unseen):
+        """Call before a write through `alias`. It then has the effect on backward that it has in plain torch."""
+        cdef Slot slot
+        if self.readers and not self.dropped:
+            self.restore_dependents()
+        for slot in self.linked_slots():
+            slot.pin(alias, unseen)
+        self.release_if_unused()
+
+
+cdef adopt_orphans(list orphans):
+    """Frees the Values that are held for replays alone, because the nodes that kept them were discarded."""
+    cdef Value value
+    while orphans:
+        value = orphans.pop()()
+        if value is not None and value.readers and not value.slots and not value.dropped:
+            value.restore_dependents()
+
+
+cdef check_unchanged(tensor, int64_t version):
+    """Hooks turn off torch's own check."""
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is at version {version_of(tensor)}; expected "
+            f"version {version} instead. Hint: with torch.autograd.set_detect_anomaly(True), torch names the "
+            "operation that saved it."
+        )
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(256)
+cdef class Slot:
+    """What a node holds in place of a saved tensor. It dies with the node, or when the node's backward has run.
+
+    One that holds a mask may have a `tie` to the tensor that torch would have kept instead. A write to that through
+    `.data` changes torch's gradient, as in straight-through quantisers; so the mask is then read off the live tensor.
+    """
+
+    cdef object tensor
+    cdef int64_t version
+    cdef bint is_argument, differentiable, used
+    cdef Place place  # once it has let go, or is tied
+    cdef object original  # weakly: the tensor at that place, if it was an argument of the call
+    cdef object tie  # reads the mask off that tensor
+    cdef object derive  # makes what the node gets: from `tensor`, or without one from `place`
+    cdef Value value
+    cdef PyObject* older
+    cdef PyObject* newer
+
+    def __dealloc__(self):
+        cdef Value value = self.value
+        if value is not None:
+            self.unlink()
+            if value.readers and not (value.slots or value.dropped or self.used) and value.orphans is not None:
+                value.orphans.append(PyWeakref_NewRef(value, None))  # this is no place to run a replay
+            value.release_if_unused()
+
+    cdef void link(self, Value value) noexcept:
+        self.value, self.older = value, value.newest
+        if value.newest != NULL:
+            (<Slot>value.newest).newer = <PyObject*>self
+        value.newest = <PyObject*>self
+        value.slots += self.tie is None
+
+    cdef void unlink(self) noexcept:
+        if self.newer == NULL:
+            self.value.newest = self.older
+        else:
+            (<Slot>self.newer).older = self.older
+        if self.older != NULL:
+            (<Slot>self.older).newer = self.newer
+        self.value.slots -= self.tie is None
+        self.value = None
+
+    cdef let_go(self):
+        if self.tensor is not None and self.tie is None:
+            self.place = place_of(self.tensor)
+            self.original = PyWeakref_NewRef(self.tensor, None) if self.is_argument else None
+            self.tensor = None
+
+    cdef pin(self, alias, bint unseen):
+        """Holds the live tensor after all. A node that saved an argument would follow even `argument.data = other`."""
+        if self.tensor is None or self.tie is not None:
+            original = self.original() if unseen and self.original is not None else None
+            self.tensor = self.place.within(alias.detach()) if original is None else original
+            self.version, self.derive = self.value.version, self.tie
+        self.unlink()
+
+
+def unpack(Slot slot):
+    """The hook that gives a node its saved tensor."""
+    cdef Value value = slot.value
+    slot.used = True
+    if slot.tensor is not None:
+        check_unchanged(slot.tensor, slot.version)
+        return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
+    if value is None:
+        return slot.derive(slot.place)
+    if value.orphans:
+        adopt_orphans(value.orphans)
+    original = value.unchanged_original()
+    return slot.place.within(value.serve(slot.place) if original is None else original)

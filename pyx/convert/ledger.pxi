@@ -1,0 +1,82 @@
+# The Value that each live storage has just now.
+
+
+@cython.final
+@cython.no_gc
+cdef class Eraser:
+    """Takes a storage out of the Ledger when it dies."""
+
+    cdef dict values
+    cdef object key
+
+    def __call__(self, reference):
+        self.values.pop(self.key, None)
+
+
+@cython.final
+cdef class Ledger:
+    cdef dict values  # by the address of the storage
+    cdef list orphans
+
+    def __init__(self, list orphans):
+        self.values, self.orphans = {}, orphans
+
+    cpdef Value at(self, address):
+        return self.values.get(address)
+
+    cdef inline Value find(self, tensor):
+        return self.values.get(storage_address(tensor))
+
+    cdef Value enter(self, tensor):
+        storage = ask(untyped_storage, tensor)
+        cdef Value value = Value.__new__(Value)
+        cdef Eraser eraser = Eraser.__new__(Eraser)
+        eraser.values, eraser.key = self.values, storage_address(tensor)
+        value.storage, value.orphans = PyWeakref_NewRef(storage, eraser), self.orphans
+        value.nbytes = ask(storage_nbytes, storage)
+        self.values[eraser.key] = value
+        return value
+
+    cdef Value begin(self, tensor, View* view):
+        """A new Value for the tensor's storage."""
+        cdef Value value = self.enter(tensor)
+        value.version, value.dtype, value.stream = version_of(tensor), ask(get_dtype, tensor), stream_of(view)
+        return value
+
+    cdef Value value_of(self, tensor, View* view):
+        """The Value of an ordinary tensor, or None if its storage cannot be followed."""
+        cdef Value value = self.find(tensor)
+        if value is None:
+            return None if ask(is_inference, tensor) else self.begin(tensor, view)  # such a tensor has no version
+        if value.escaped:
+            return None
+        if value.version == version_of(tensor) and value.dtype is ask(get_dtype, tensor):
+            if value.stream == stream_of(view):
+                return value
+        self.before_write(tensor, True)  # it was written unseen, or is used in a way that a replay would not repeat
+        return None
+
+    cdef before_write(self, tensor, bint unseen):
+        """Call before a write to `tensor`; with `unseen`, before giving it to code that may write at any time."""
+        if not _torch.has_storage(tensor):
+            return
+        cdef Value value = self.find(tensor)
+        if value is not None:
+            if value.escaped:
+                return
+            if value.newest != NULL or value.readers:
+                with torch.inference_mode(False):  # what is held from here on needs a version counter
+                    value.retire(tensor, unseen)
+            value.live = None
+            del self.values[storage_address(tensor)]
+        if unseen:
+            value = self.enter(tensor)
+            value.escaped = True
+            value.refusal = "it went to code that may change it unseen, such as .data, numpy or a custom op"
+
+    cdef forget_ops(self):
+        """Call before code whose writes go unseen. What is already dropped stays so."""
+        cdef Value value
+        for value in list(self.values.values()):
+            if not value.dropped:
+                value.op = None

@@ -1,0 +1,133 @@
+# Freezes the arguments of a call, so that a replay reads what the call read.
+
+cdef tuple CONSTANTS = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Real)
+cdef object set_grad_enabled = _torch.set_grad_enabled, any_autocast = _torch.any_autocast, cat = torch.cat
+
+cdef enum:
+    SMALL = 8  # an operand this many times smaller than the result is copied
+    ALIGNMENT = 16  # torch's CUDA kernels take another path for less, and may round in another way
+
+
+cdef inline bint is_small(View* operand, View* result) noexcept:
+    return span_of(operand) * SMALL <= count_of(result)
+
+
+cdef copy_on_host(tensor, Place place):
+    cdef View source, target
+    copy = empty_strided(place.shape, place.strides, dtype=place.dtype, device=place.device)
+    api.view(<void*>tensor, &source)
+    api.view(<void*>copy, &target)
+    memcpy(target.data + target.byte_offset, source.data + source.byte_offset, span_of(&target) * (target.bits // 8))
+    return copy
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(1)
+cdef class Freezer:
+    """Serves one call: `is_hopeful` first, then `freeze` for each argument, and then `take_copies`."""
+
+    cdef Ledger ledger
+    cdef object result
+    cdef View view  # of the result
+    cdef Place place
+    cdef Value overwritten  # what the result held before, if the call was in place
+    cdef int tensors  # among the arguments
+    cdef bint missing, sliced  # one of them is neither kept nor can be rebuilt; it is not even dense
+    cdef list inputs  # the Operands that lie in Values
+    cdef list small  # the others. Until `take_copies`, their `copy` is the original
+    cdef object refusal  # why the call cannot be replayed
+    cdef bint on_host  # all the small tensors are there, and so is their back end
+    cdef bint uniform  # a kernel can read all the tensors, in the precision of the result
+
+    cdef bint is_hopeful(self, arguments) except -1:
+        """A quick test, which most calls fail. A lone input may yet come to be kept, as in `x * sigmoid(2 * x)`."""
+        cdef View view
+        cdef Value value
+        for argument in arguments:
+            if type(argument) is tuple or type(argument) is list:
+                self.is_hopeful(argument)
+            elif read_view(api, plain_types, argument, &view):
+                self.tensors += 1
+                if not is_small(&view, &self.view):
+                    value = self.overwritten
+                    if argument is not self.result:
+                        value = self.ledger.find(argument)
+                    if value is None or not (value.slots or value.op is not None):
+                        self.missing, self.sliced = True, not is_dense(&view)
+        return not self.missing or (self.tensors == 1 and not self.sliced)
+
+    cdef freeze(self, argument):
+        if is_tensor(argument):
+            return self.operand(argument)
+        if isinstance(argument, (tuple, list)):
+            return [self.freeze(each) for each in argument]
+        if argument is None or isinstance(argument, CONSTANTS):
+            return argument
+        self.refusal = "an argument of it may change"
+
+    cdef Operand operand(self, tensor):
+        cdef View view
+        cdef Value value = None
+        cdef Operand operand = Operand.__new__(Operand)
+        if not read_plain(api, plain_types, tensor, &view) or not count_of(&view):
+            self.refusal = "an input of it is no ordinary tensor"
+            return None
+        cdef bint beside = device_of(&view) == device_of(&self.view)
+        self.uniform &= beside and is_real(&view) and (view.bits == 64) == (self.view.bits == 64)
+        # Whether torch first rounds a 0-d tensor to the result's dtype depends on the op and the device.
+        self.uniform &= view.ndim > 0 or ask(get_dtype, tensor) is self.place.dtype
+        operand.nbytes = min(count_of(&view), span_of(&view)) * (view.bits // 8)
+        if tensor is self.result:
+            value = self.overwritten
+        elif is_small(&view, &self.view) and not self.overlaps_result(&view):
+            operand.place = place_of(tensor)
+            operand.copy = tensor if is_dense(&view) else tensor.detach().as_strided((span_of(&view),), (1,))
+            self.small.append(operand)
+            self.on_host &= beside
+            return operand
+        elif beside and not self.overlaps_result(&view) and not is_weight(tensor):
+            value = self.ledger.value_of(tensor, &view)
+        if value is None:
+            self.refusal = NOT_KEPT
+            return None
+        cdef bint is_like_result = self.place.fits(tensor, &view)
+        operand.value = value
+        operand.whole = is_like_result and value.op is not None and value.op.result.fits(tensor, &view)
+        operand.place = value.op.result if operand.whole else place_of(tensor)
+        self.inputs.append(operand)
+        return operand
+
+    cdef bint overlaps_result(self, View* view) noexcept:
+        return self.view.data <= view.data < self.view.data + self.place.nbytes
+
+    cdef take_copies(self):
+        """On a GPU, vectors of one kind, such as a norm's weights and statistics, share one buffer and one launch."""
+        cdef Operand operand
+        cdef int64_t offset = 0
+        if self.on_host:
+            for operand in self.small:
+                operand.copy, operand.place.offset = copy_on_host(operand.copy, operand.place), 0
+            return
+        set_grad_enabled(False)
+        try:
+            if len(self.small) == 1 or any_autocast() or not self.are_alike_vectors():
+                for operand in self.small:
+                    operand.copy, operand.place.offset = operand.copy.clone(), 0
+                return
+            buffer = cat([operand.copy for operand in self.small])
+            for operand in self.small:
+                operand.copy, operand.place.offset = buffer, offset
+                offset += <int64_t>operand.place.shape[0]
+        finally:
+            set_grad_enabled(True)
+
+    cdef bint are_alike_vectors(self) except -1:
+        cdef Operand operand
+        cdef Place first = (<Operand>self.small[0]).place
+        for operand in self.small:
+            if operand.place.strides != (1,) or operand.nbytes % ALIGNMENT:
+                return False
+            if operand.place.dtype is not first.dtype or operand.place.device is not first.device:
+                return False
+        return True

@@ -1,0 +1,391 @@
+# Sees each call of a converted forward pass, makes it, and records what it saved and how it could be made again.
+
+cdef tuple ONLY_TENSORS = (Tensor,)
+cdef dict NO_KEYWORDS = {}
+cdef set trusted_formulas = set()
+cdef dict known_traits = {}  # by callable
+cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
+cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
+cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
+cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
+
+cdef enum:
+    MOST_STEPS = 16  # no rebuild takes more calls than this, so longer histories are not recorded
+
+
+cpdef why_aside():
+    """Why calls go to torch untouched just now, if they do."""
+    if not is_grad_enabled():
+        return "gradients are off"
+    if top_saved_hooks(False) is not None or not saved_hooks_are_allowed():
+        return "saved-tensor hooks are active, as in checkpointing or save_on_cpu"
+    return "a tracer or a torch.func transform is active" if is_transforming() else None
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(256)
+cdef class Call:
+    """One call, while it is being recorded. It is also the hook that packs what the call saves."""
+
+    cdef Traits traits
+    cdef object func, written, result
+    cdef tuple args
+    cdef dict kwargs
+    cdef list slots
+    cdef Value overwritten  # the Value that `written` had
+    cdef object announced, formula  # the result of accel's own op, and its Formula or the way to it
+    cdef bint smooth
+
+    def __call__(self, tensor):
+        cdef Slot slot = Slot.__new__(Slot)
+        slot.version, slot.differentiable = version_of(tensor), ask(requires_grad, tensor)
+        for argument in self.args:
+            slot.is_argument |= argument is tensor and tensor is not self.written
+        # A result refers to its node, which refers to the Slot. Anything else is held as torch holds it, since FSDP
+        # and others swap a weight's `.data` between forward and backward.
+        cdef bint is_input = slot.is_argument or self.traits.saves_only_inputs or not slot.differentiable
+        slot.tensor = tensor if is_input or ask(is_leaf, tensor) else ask(detach, tensor)
+        self.slots.append(slot)
+        return slot
+
+    cdef clear(self):
+        """Each saved tensor holds on to its hook."""
+        self.args = self.kwargs = self.slots = self.overwritten = None
+        self.func = self.written = self.result = self.announced = self.formula = None
+
+
+@cython.final
+cdef class Recorder:
+    """torch takes a mode off its stack while the mode handles a call, so the calls made here are plain ones."""
+
+    cdef readonly Ledger ledger
+    cdef Demand demand
+    cdef Planner planner
+    cdef Replayer replayer
+    cdef object services
+    cdef Call current
+    cdef bint blind  # inside a call whose inner calls go unseen
+    cdef int device  # the last one that was found to have kernels
+    cdef bint on_host  # it is the CPU
+
+    def __init__(self, Demand demand, list orphans, Replayer replayer, services):
+        self.demand, self.ledger, self.planner, self.replayer = demand, Ledger(orphans), Planner(), replayer
+        self.services, self.device = services, -2
+
+    def close(self):
+        """Ends the recording. What the nodes hold lives on."""
+        adopt_orphans(self.ledger.orphans)
+        self.planner.finish()
+        self.ledger.values.clear()
+
+    cdef Traits traits_of(self, func):
+        if Py_TYPE(func).tp_hash == PyObject_HashNotImplemented:
+            return Traits(self.services.unknown)
+        cdef Traits traits = known_traits.get(func)
+        if traits is None:
+            traits = Traits(self.services.declaration_of(func))
+            if traits.effect != UNKNOWN:  # of which there may be no end
+                known_traits[func] = traits
+        return traits
+
+    def dispatch(self, mode, func, types, tuple args, dict kwargs):
+        """Makes one of torch's calls."""
+        cdef Traits traits = self.traits_of(func)
+        cdef Effect effect = traits.effect
+        cdef int device
+        if kwargs is None:
+            kwargs = NO_KEYWORDS
+        cdef bint plain = not types or types == ONLY_TENSORS
+        if effect == QUERY or (effect == VIEW and plain and "out" not in kwargs) or not self.demand.is_wanted():
+            return PyObject_Call(func, args, kwargs)
+        if effect >= BACKWARD or not plain:
+            return self.call_blindly(effect, func, args, kwargs)
+        if not args or (kwargs and kwargs.get("out") is not None):
+            self.before_writes(kwargs["out"] if args else kwargs)
+            return PyObject_Call(func, args, kwargs)
+        if traits.composite is not None and is_grad_enabled():
+            result = self.compose(mode, traits, args, kwargs)
+            if result is not None:
+                return result
+        written = args[0] if effect == WRITES or (kwargs and kwargs.get("inplace")) else None
+        cdef bint large = find_large(args, &device) or (kwargs and find_large(kwargs.values(), &device))
+        cdef bint hooks = self.may_save_large(traits, args)
+        # The result of any other call can only be dropped by a later one of these, which then asks.
+        cdef bint acts = hooks or traits.route is not None
+        if not large or not (why_aside() is None if acts else is_grad_enabled()) or not self.serves(device):
+            self.before_writes(written)
+            return PyObject_Call(func, args, kwargs)
+        if traits.autocast is not None and any_autocast():
+            args = tuple([self.cast_first(traits, argument) for argument in args])
+        return self.record(traits, func, args, kwargs, written, hooks)
+
+    def watch(self, run, written=None, formula=None):
+        """Makes a call of accel's own: see `accel._runtime.watch`."""
+        cdef Call call = self.current
+        if call is not None:  # it serves a call that is being recorded
+            if written is not call.written:
+                self.before_writes(written)
+            result = run()
+            call.announced, call.formula = result, formula
+            return result
+        if self.blind or not self.demand.is_wanted():
+            return run()
+        with _torch.outside_torch_function():
+            if why_aside() is not None:
+                self.before_writes(written)
+                return run()
+            traits = Traits(self.services.own)
+            return self.record(traits, partial(self.watch, run, written, formula), (), NO_KEYWORDS, written, True)
+
+    def announce(self, result, formula):
+        """Gives the Formula of the call that is being recorded."""
+        if self.current is not None:
+            self.current.announced, self.current.formula = result, formula
+
+    cdef bint may_save_large(self, Traits traits, tuple args) except -1:
+        """A product keeps a factor only for the other one's gradient."""
+        cdef View view
+        if not (traits.saves_factors and len(args) == 2):
+            return traits.saves
+        for factor, other in (args, args[::-1]):
+            if read_large(factor, &view) and is_tensor(other) and ask(requires_grad, other):
+                return True
+        return False
+
+    cdef bint serves(self, int device) except -1:
+        if device != self.device and self.services.has_kernels(device):
+            self.device, self.on_host = device, backends[device].on_host
+        return device == self.device
+
+    cdef compose(self, mode, Traits traits, tuple args, dict kwargs):
+        """A composite first looks at the call. If it takes it, it returns what makes it from calls that we see."""
+        make = consult(traits.composite, args, kwargs)
+        if make is not None and why_aside() is None:
+            with mode:
+                return make()
+
+    cdef before_writes(self, written):
+        if written is not None:
+            for tensor in tensors_in(written):
+                self.ledger.before_write(tensor, False)
+
+    cdef call_blindly(self, Effect effect, func, tuple args, dict kwargs):
+        cdef bint was_blind = self.blind
+        if effect == BACKWARD:
+            self.ledger.forget_ops()
+        else:
+            with _torch.outside_torch_function():
+                for tensor in tensors_in((args, kwargs)):
+                    self.ledger.before_write(tensor, True)
+        self.blind = True
+        try:
+            return PyObject_Call(func, args, kwargs)
+        finally:
+            self.blind = was_blind
+
+    cdef cast_first(self, Traits traits, argument):
+        """Autocast casts out of our sight. So we cast first, where the copy could be rebuilt."""
+        cdef View view
+        dtype = traits.autocast(argument) if read_large(argument, &view) and not ask(is_leaf, argument) else None
+        cdef Value value = None if dtype is None else self.ledger.value_of(argument, &view)
+        if value is None or not (value.slots or value.op is not None):
+            return argument
+        return self.record(self.traits_of(Tensor.to), Tensor.to, (argument, dtype), NO_KEYWORDS, None, False)
+
+    cdef record(self, Traits traits, func, tuple args, dict kwargs, written, bint hooks):
+        cdef Call call = Call.__new__(Call)
+        call.traits, call.func, call.args, call.kwargs = traits, func, args, kwargs
+        call.written, call.slots = written, []
+        if self.ledger.orphans:
+            adopt_orphans(self.ledger.orphans)
+        try:
+            if written is not None:
+                call.overwritten = self.overwritten(written)
+                self.before_writes(written)
+            self.run(call, hooks)
+            self.note(call)
+            return call.result
+        finally:
+            call.clear()
+
+    cdef Value overwritten(self, tensor):
+        cdef View view
+        if read_large(tensor, &view) and fills_its_storage(tensor, &view):
+            return self.ledger.value_of(tensor, &view)
+
+    cdef run(self, Call call, bint hooks):
+        cdef Traits traits = call.traits
+        if hooks:
+            push_saved_hooks(call, unpack)
+        self.current = call
+        try:
+            # A mask would not follow the unseen writes that torch's saved tensor does.
+            if traits.route is not None and not self.has_escaped(call.args[0]):
+                call.result = consult(traits.route, call.args, call.kwargs)
+            if call.result is None:
+                call.result = PyObject_Call(call.func, call.args, call.kwargs)
+        finally:
+            self.current = None
+            if hooks:
+                pop_saved_hooks()
+
+    cdef bint has_escaped(self, tensor) except -1:
+        cdef View view
+        cdef Value value = self.ledger.find(tensor) if read_large(tensor, &view) else None
+        return value is not None and value.escaped
+
+    cdef note(self, Call call):
+        """Inputs come first, since whether the result can be rebuilt depends on which of them are kept."""
+        cdef Slot slot
+        cdef View view, made
+        cdef list of_result = []
+        result = call.result
+        if call.args and result is call.args[0] and call.written is None and not call.slots:
+            return
+        cdef Formula formula = None
+        if call.announced is result and call.formula is not None:
+            formula = call.formula if type(call.formula) is Formula else call.formula()
+        cdef bint repeats = (formula is not None or call.traits.repeats) and self.is_new(call, &made)
+        call.smooth = (repeats or call.slots) and consult(call.traits.smooth, call.args, call.kwargs)
+        self.planner.position += 1
+        for slot in call.slots:
+            tensor = slot.tensor
+            if read_large(tensor, &view) and not is_weight(tensor) and version_of(tensor) == slot.version:
+                if repeats and made.data <= view.data < made.data + nbytes_of(&made):
+                    of_result.append(slot)
+                elif slot.differentiable and consult(call.traits.reads_only_shape, call.args, call.kwargs):
+                    slot.let_go()
+                    slot.derive = self.services.blank
+                else:
+                    self.attach(call, slot, &view)
+        if repeats:
+            self.note_op(call, formula, &made)
+        for slot in of_result:
+            api.view(<void*>slot.tensor, &view)
+            self.attach(call, slot, &view)
+        if formula is not None and call.args and formula.masked is not None:
+            self.tie_masks(call, formula)
+
+    cdef bint is_new(self, Call call, View* made) except -1:
+        """Whether the result is large, and no view of something older."""
+        cdef View first
+        if not read_large(call.result, made):
+            return False
+        if call.written is None and call.args and read_view(api, plain_types, call.args[0], &first):
+            if first.data == made.data:
+                return False
+        return is_dense(made) and self.ledger.find(call.result) is None
+
+    cdef attach(self, Call call, Slot slot, View* view):
+        cdef Value value = call.overwritten
+        if value is None or not self.is_copy_of_overwritten(call, slot.tensor, view):
+            value = self.ledger.value_of(slot.tensor, view)
+        if value is not None:
+            if not value.slots:
+                value.keeper = call.traits.name
+            self.planner.save(value, slot, not call.smooth)
+
+    cdef bint is_copy_of_overwritten(self, Call call, saved, View* view) except -1:
+        """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
+        if not call.traits.saves_copy or saved.dtype is not call.written.dtype:
+            return False
+        for tensor in tensors_in((call.args, call.kwargs)):
+            if not _torch.has_storage(tensor) or storage_address(tensor) == storage_address(saved):
+                return False
+        return self.ledger.find(saved) is None and place_of(call.written).fits(saved, view)
+
+    cdef note_op(self, Call call, Formula formula, View* made):
+        cdef Traits traits = call.traits
+        cdef Freezer freezer = Freezer.__new__(Freezer)
+        cdef Value value
+        freezer.ledger, freezer.result, freezer.view = self.ledger, call.result, made[0]
+        freezer.overwritten = call.overwritten
+        arguments = call.args[:1] if traits.copies else call.args if formula is None else formula.operands
+        cdef dict keywords = NO_KEYWORDS if traits.copies or formula is not None else call.kwargs
+        cdef Op op = None
+        if freezer.is_hopeful(arguments) and (not keywords or freezer.is_hopeful(keywords.values())):
+            if fills_its_storage(call.result, made):
+                op = self.frozen_op(call, formula, freezer, arguments, keywords)
+        if op is not None:
+            value = self.ledger.begin(call.result, made)
+            value.op, value.live = op, PyWeakref_NewRef(call.result, None)
+        elif self.demand.forced and not ask(is_inference, call.result):  # the report shows why
+            self.ledger.begin(call.result, made).refusal = freezer.refusal or NOT_KEPT
+
+    cdef Op frozen_op(self, Call call, Formula formula, Freezer freezer, arguments, dict keywords):
+        cdef Traits traits = call.traits
+        cdef Operand operand
+        cdef Op op = Op.__new__(Op)
+        op.traits, op.replayer, op.kwargs, op.steps = traits, self.replayer, NO_KEYWORDS, 1
+        op.result = freezer.place = place_of(call.result)
+        op.inputs = freezer.inputs = []
+        freezer.small, freezer.uniform = [], True
+        freezer.on_host = self.on_host and device_of(&freezer.view) == self.device
+        if formula is None:
+            op.args = freezer.freeze(arguments)
+            if keywords:
+                op.kwargs = {name: freezer.freeze(each) for name, each in keywords.items()}
+            op.func, op.repeatable, op.smooth, op.work = call.func, True, call.smooth, traits.work
+            op.in_place, op.threads = call.written is not None, get_num_threads()
+            op.autocast = _torch.autocast_dtype(op.result.device) if any_autocast() else None
+        else:
+            op.args = [freezer.operand(each) if is_tensor(each) else each for each in arguments]
+            op.rule, op.repeatable, op.smooth = formula.rule, formula.exact, formula.smooth
+        for operand in op.inputs:
+            if not operand.value.slots and operand.value.op is not None:
+                op.steps += operand.value.op.steps
+        if op.steps > MOST_STEPS:
+            freezer.refusal = TOO_SLOW
+        elif 2 * sum([operand.nbytes for operand in freezer.small]) > op.result.nbytes:
+            freezer.refusal = TOO_LARGE
+        # A tracer would see the copies.
+        if freezer.refusal is not None or (freezer.small and not call.slots and why_aside() is not None):
+            return None
+        if freezer.small:
+            freezer.take_copies()
+        op.fusable = freezer.uniform and (formula is not None or traits.formula is not None)
+        if op.fusable and formula is None and traits.reads_statistics:
+            op.statistics = self.statistics_of(call)
+            op.fusable = self.formula_holds(op, call)
+        return op
+
+    cdef bint formula_holds(self, Op op, Call call) except -1:
+        """What a node saves is not promised, so the first call of each kind is compared with its formula."""
+        kind = (
+            op.func, op.result.dtype, op.result.device, tuple([ask(get_dtype, each) for each in op.statistics]),
+            tuple([each for each in call.kwargs.values() if type(each) is bool]),
+        )
+        if kind not in trusted_formulas and self.services.formula_holds(op, call.result, call.args, call.kwargs):
+            trusted_formulas.add(kind)
+        return kind in trusted_formulas
+
+    cdef list statistics_of(self, Call call):
+        """The float tensors that a norm has saved and not been given."""
+        cdef Slot slot
+        cdef View view
+        cdef list found = []
+        for slot in call.slots:
+            if not (slot.differentiable or slot.is_argument) and read_view(api, plain_types, slot.tensor, &view):
+                is_given = any([each is slot.tensor for each in call.kwargs.values()])
+                if is_real(&view) and count_of(&view) and not is_given:
+                    found.append(slot.tensor)
+        return found
+
+    cdef tie_masks(self, Call call, Formula formula):
+        cdef Slot slot
+        cdef View view
+        rule = formula.masked
+        if len(rule.backwards) > 1 or (call.written is not None and call.traits.saves_copy):
+            return  # torch keeps several tensors, or a copy that nobody can reach
+        cdef bint is_argument = call.written is None and not call.traits.saves_result
+        tensor = formula.operands[0] if is_argument else call.result
+        cdef Value value = self.ledger.value_of(tensor, &view) if read_large(tensor, &view) else None
+        if value is None:
+            return
+        cdef Place place = place_of(call.result)
+        for plane, slot in enumerate(call.slots):
+            slot.tie = partial(self.services.read_mask, rule, formula.operands[1:], place, plane)
+            slot.place = place_of(tensor) if is_argument else place
+            slot.original = PyWeakref_NewRef(tensor, None) if is_argument else None
+            slot.link(value)
