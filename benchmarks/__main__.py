@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import models, ops
+from . import host, models, ops
 
-GROUPS = "ops", "models", "collectives"
+GROUPS = "ops", "models", "host", "collectives"
 
 
 def main() -> None:
@@ -30,6 +30,8 @@ def main() -> None:
             subprocess.run(command, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}, check=True)
     if args.group in (None, "models"):
         models.run(args.device, args.only, args.compile, args.rounds)
+    if args.group in (None, "host"):
+        host.run(args.device, args.only)
     if args.group in (None, "collectives"):
         subprocess.run([sys.executable, Path(__file__).with_name("collectives.py")], check=True)
 

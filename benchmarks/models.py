@@ -53,6 +53,7 @@ def models() -> Iterator[Model]:
     yield Model("ViT", built("ViTModel", num_hidden_layers=4), "ViTLayer")
     small_llama = built("LlamaModel", num_hidden_layers=4, vocab_size=2000, use_cache=False, **llama)
     yield Model("Llama", small_llama, "LlamaDecoderLayer", True)
+    yield Model("CLIP", built("CLIPVisionModel", num_hidden_layers=4, patch_size=16), "CLIPEncoderLayer")
 
 
 def checkpointed(model: nn.Module, block: str) -> nn.Module:

@@ -6,7 +6,8 @@ from libc.stdlib cimport qsort
 from libc.string cimport memcpy
 
 from dlpack cimport (
-    COMPLEX, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, plain_types_of, read_plain, read_view, same_shape,
+    COMPLEX, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, plain_types_of, read_plain,
+    read_view, same_shape,
 )
 from threads cimport run_ranges
 

@@ -2,12 +2,12 @@
 
 cdef tuple ONLY_TENSORS = (Tensor,)
 cdef dict NO_KEYWORDS = {}
-cdef set trusted_formulas = set()
 cdef dict known_traits = {}  # by callable
 cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
 cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
 cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
 cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
+trusted_formulas = set()  # the kinds of call whose formula has been seen to give torch's result
 
 cdef enum:
     MOST_STEPS = 16  # no rebuild takes more calls than this, so longer histories are not recorded

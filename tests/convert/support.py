@@ -54,8 +54,13 @@ def train_step(model, x):
     return loss
 
 
-def assert_follows(model, x, use=train_step, converted=None, **tolerance):
-    """From one seed, `use` gives the same result, gradients and buffers with the model converted."""
+def assert_follows(model, x, use=train_step, converted=None, most=0.99, **tolerance):
+    """From one seed, `use` gives the same result, gradients and buffers with the model converted.
+
+    And `convert` has acted: it holds at `most` that share of torch's bytes. With None, the test has to show that itself.
+    """
+    if most is not None:
+        assert share(model, x.clone().requires_grad_()) <= most
 
     def outcome(subject):
         torch.manual_seed(7)
@@ -66,6 +71,12 @@ def assert_follows(model, x, use=train_step, converted=None, **tolerance):
     if x.dtype == torch.float64 and not tolerance:
         tolerance = {"rtol": 1e-9, "atol": 1e-11}
     assert_close(outcome(converted or accel.convert(copy.deepcopy(model))), outcome(model), **tolerance)
+
+
+def assert_edit_is_followed(forward, edit):
+    """`forward(m, x, edit)` follows torch; and without the edit, `convert` would have dropped a tensor."""
+    assert share(image_model(lambda m, x: forward(m, x, lambda *_: None)), images()) < 0.8
+    assert_follows(image_model(lambda m, x: forward(m, x, edit)), images(), most=None)
 
 
 def share(model, x):

@@ -76,14 +76,14 @@ def test_under_autocast(name, dtype):
 @pytest.mark.parametrize("options", [{"p": 0.0}, {"p": 1.0}, {"scale": -0.5}])
 def test_other_forms_go_to_torch(options):
     with kernels_run(0, 0):
-        assert_follows(model_of(lambda *qkv: attend(*qkv, **options)), inputs(), rtol=0, atol=0)
+        assert_follows(model_of(lambda *qkv: attend(*qkv, **options)), inputs(), most=None, rtol=0, atol=0)
 
 
 def test_a_torch_that_attends_in_another_way_keeps_the_call(monkeypatch):
     monkeypatch.setattr(attention, "_attend", lambda *args, **_: attend(*args[:3], p=0.4))
     monkeypatch.setattr(attention, "_attends_as_torch", attention._attends_as_torch.__wrapped__)
     with kernels_run(0, 0):
-        assert_follows(model_of(attend), inputs(), rtol=0, atol=0)
+        assert_follows(model_of(attend), inputs(), most=None, rtol=0, atol=0)
 
 
 def test_double_backward():

@@ -16,7 +16,18 @@ from accel._convert.ops import dropout
 from accel._runtime import draws
 
 from ..support import kernels_run
-from .support import Lambda, assert_follows, image_model, images, loss_of, residual, shaken, share, train_step
+from .support import (
+    Lambda,
+    assert_edit_is_followed,
+    assert_follows,
+    image_model,
+    images,
+    loss_of,
+    residual,
+    shaken,
+    share,
+    train_step,
+)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -31,7 +42,7 @@ def test_residual_block_with_in_place_ops(device, layout, training):
 def test_the_cpus_batch_norm_kernel_gives_torchs_output(options):
     plain, x = shaken(nn.BatchNorm2d(70, **options)), torch.randn(3, 70, 9, 11) * 3 + torch.randn(70, 1, 1) * 5
     with kernels_run(2):
-        assert_follows(plain, x, rtol=2e-6, atol=1e-7)
+        assert_follows(plain, x, most=None, rtol=2e-6, atol=1e-7)
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):  # where torch uses fused multiply-adds too
         assert torch.equal(accel.convert(copy.deepcopy(plain))(x), plain(x))
 
@@ -49,7 +60,16 @@ BETWEEN_LAYERS = {
     "instance_norm_and_leaky_relu": lambda m, h: TF.leaky_relu_(
         TF.instance_norm(h, None, None, m.bn.weight, m.bn.bias)
     ),
-    "hardswish": lambda m, h: TF.hardswish(h),
+    "norm_and_hardswish": lambda m, h: TF.hardswish(m.bn(h)),
+    "group_norm_and_hardswish_in_place": lambda m, h: TF.hardswish(TF.group_norm(h, 2), inplace=True),
+    "norm_and_threshold": lambda m, h: TF.threshold(m.bn(h), 0.2, -1),
+    "sigmoid_gate": lambda m, h: h * torch.sigmoid(1.702 * h),
+    "gelu_written_out": lambda m, h: 0.5 * h * (1 + torch.tanh(0.79788 * (h + 0.044715 * torch.pow(h, 3.0)))),
+    "norm_and_exp": lambda m, h: m.bn(h).exp(),
+    "norm_and_sigmoid_in_place": lambda m, h: m.bn(h).sigmoid_(),
+    "norm_and_cat": lambda m, h: torch.cat([m.bn(h), h], 2),
+    "norm_and_roll": lambda m, h: m.bn(h).roll(2, -1),
+    "norm_and_softmax": lambda m, h: m.bn(h).softmax(1),
     "norm_and_relu6": lambda m, h: TF.relu6(m.bn(h) * 4),
     "norm_and_dropout_in_place": lambda m, h: TF.dropout(m.bn(h), 0.3, inplace=True),
     "selu": lambda m, h: TF.selu(h),
@@ -139,48 +159,49 @@ EDITS = [
 
 @pytest.mark.parametrize("edit", EDITS, ids=range(len(EDITS)))
 def test_edits_of_a_rebuildable_tensor(edit):
-    def forward(m, x):
+    def forward(m, x, edit):
         h = m.bn(m.first(x))
         edit(m, h)
         return m.last(h)
 
-    assert_follows(image_model(forward), images())
+    assert_edit_is_followed(forward, edit)
 
 
 @pytest.mark.parametrize("activation", [TF.relu, TF.relu_, TF.leaky_relu, TF.leaky_relu_, TF.hardtanh, torch.abs])
 @pytest.mark.parametrize("side", [0, 1])
 def test_straight_through_edits_around_a_mask(activation, side):
-    def forward(m, x):
+    def forward(m, x, edit):
         before = m.bn(m.first(x))
         after = activation(before)
-        (before, after)[side].data.sub_(0.3).round_()
+        edit((before, after)[side])
         return m.last(after)
 
-    assert_follows(image_model(forward), images())
+    assert_edit_is_followed(forward, lambda h: h.data.sub_(0.3).round_())
 
 
 @pytest.mark.parametrize("target", ["source", "saved"])
 @pytest.mark.parametrize("edit", [edit_through_data, edit_through_numpy])
-def test_unversioned_edits_after_a_layer_saved_the_recipe(target, edit):
-    def forward(m, x):
+def test_unversioned_edits_after_a_layer_dropped_its_tensor(target, edit):
+    def forward(m, x, edit):
         source = m.first(x)
         saved = m.bn(source)
         out = m.last(saved)
         edit(m, {"source": source, "saved": saved}[target])
         return out
 
-    assert_follows(image_model(forward), images())
+    assert_edit_is_followed(forward, edit)
 
 
 def test_an_alias_taken_early_may_be_written_late():
-    def forward(m, x):
+    def forward(m, x, take_alias):
         h = m.bn(m.first(x))
-        array = h.detach().numpy()
+        array = take_alias(h)
         h.relu_()
-        array += 1
+        if array is not None:
+            array += 1
         return m.last(h)
 
-    assert_follows(image_model(forward), images())
+    assert_edit_is_followed(forward, lambda h: h.detach().numpy())
 
 
 def test_overwriting_what_a_layer_saved_raises_as_in_torch():
@@ -192,7 +213,7 @@ def test_overwriting_what_a_layer_saved_raises_as_in_torch():
         train_step(accel.convert(image_model(forward)), images())
 
 
-def test_overwriting_what_a_recipe_reads_raises():
+def test_overwriting_what_a_replay_reads_raises():
     model, x = accel.convert(image_model(lambda m, x: m.last(m.bn(x)))), images()
     loss = loss_of(model(x))
     x.mul_(2)
@@ -211,9 +232,84 @@ def test_weights_and_statistics_changed_before_backward(training):
     assert_follows(image_model(residual).train(training), images(), use)
 
 
-def test_ops_that_compare_what_they_saved_get_the_exact_tensor():
-    model = image_model(lambda m, x: m.bn(m.first(x)).amax((2, 3)) + m.bn2(m.conv(x)).max(), torch.float32)
-    assert_follows(model, images(torch.float32))
+@pytest.mark.parametrize("edit", [edit_with_out, edit_without_grad], ids=["out", "in_place"])
+def test_a_write_to_what_a_layer_saved_raises_as_in_torch(edit):
+    def forward(m, x):
+        y = m.last(h := m.bn(m.first(x)))
+        edit(m, h)
+        return y
+
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        train_step(accel.convert(image_model(forward)), images())
+
+
+@pytest.mark.parametrize("edit", [edit_with_out, edit_without_grad], ids=["out", "in_place"])
+def test_an_overwritten_tensor_no_longer_counts_as_kept(edit):
+    """torch allows the write, because the node that saved the tensor never runs."""
+
+    def forward(m, x, edit):
+        h = m.first(x)
+        unused = h.sin()
+        early, late = m.conv(h * 2), h * 3
+        edit(m, h)
+        return early + m.last(late) + m.last(h * 4), unused
+
+    plain = image_model(lambda m, x: forward(m, x, edit))
+    assert share(image_model(lambda m, x: forward(m, x, lambda *_: None)), images()) < 0.3
+    assert_follows(plain, images(), lambda model, x: loss_of(model(x)[0]).backward(), most=None)
+
+
+def test_a_write_that_only_the_version_shows():
+    scripted = torch.jit.CompilationUnit("def double(h):\n    h.detach().mul_(2)\n    return h\n").double
+
+    def forward(m, x, edit):
+        edit(h := m.bn(m.first(x)))
+        return m.last(h)
+
+    assert_edit_is_followed(forward, scripted)
+
+
+def test_a_small_operand_may_be_refilled_before_backward():
+    def use(model, x):
+        loss = loss_of(model(x))
+        model.offsets.data.add_(1)
+        loss.backward()
+
+    model = image_model(lambda m, x: m.last(m.first(x).tanh() + m.offsets[:, :, ::2]))
+    model.register_buffer("offsets", torch.randn(8, 1, 24, dtype=torch.float64))
+    assert_follows(model, images(), use, most=0.6)
+
+
+def test_a_large_weight_is_never_read_again():
+    def use(model, x):
+        loss = loss_of(model(x))
+        model.scale.data.add_(1)
+        loss.backward()
+
+    model = image_model(lambda m, x: m.last(m.conv(m.scale.view(x.shape)).sum() + m.scale.view(x.shape) * 2))
+    model.scale = nn.Parameter(images())
+    assert_follows(model, images(), use, most=None)
+
+
+def test_a_replay_under_autocast_runs_under_it_again():
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            padded = TF.pad(m.first(x).tanh(), (1, 1, 1, 1), "reflect")
+        return m.last(padded.float()).float()
+
+    assert_follows(image_model(forward, torch.float32), images(torch.float32), most=0.7, rtol=0, atol=0)
+
+
+def test_a_replay_that_comes_out_differently_raises():
+    model = accel.convert(image_model(lambda m, x: x * m.counts + m.last(m.counts.sin()), torch.float32))
+    model.counts = torch.randint(9, images().shape)
+    loss = model(images(torch.float32).requires_grad_()).sum()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(RuntimeError, match="was a global setting of torch changed"):
+            loss.backward()
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -226,7 +322,8 @@ def test_checkpointing_with_dropout_inside(reentrant, part):
 
     model = image_model(forward)
     model.inner = image_model(residual)
-    assert_follows(model, images())
+    with kernels_run(4):
+        assert_follows(model, images(), most=None)
 
 
 def test_autocast_follows_and_still_saves(device):
@@ -306,7 +403,8 @@ def test_ways_of_calling_backward(use, frozen):
 
 
 def test_double_backward_reaches_the_parameters_that_it_does_in_torch():
-    assert_follows(image_model(lambda m, x: m.last(m.first(x).relu())), images(), gradient_penalty)
+    with kernels_run(3):
+        assert_follows(image_model(lambda m, x: m.last(m.first(x).relu())), images(), gradient_penalty, most=None)
 
 
 def test_torch_func():
@@ -343,7 +441,7 @@ def test_dropout_that_saves_a_bool_mask_as_on_cuda(device, monkeypatch):
     monkeypatch.setattr(dropout, "TF", SimpleNamespace(dropout=lambda x, p, *_: torch.native_dropout(x, p, True)[0]))
     model = image_model(lambda m, x: m.last(TF.dropout(m.first(x).tanh(), 0.3))).to(device)
     plain = Lambda(lambda m, x: m.last(torch.native_dropout(m.first(x).tanh(), 0.3, True)[0]), **model._modules)
-    assert_follows(plain, images(device=device), converted=accel.convert(copy.deepcopy(model)))
+    assert_follows(plain, images(device=device), converted=accel.convert(copy.deepcopy(model)), most=None)
     assert share(model, images(device=device)) < 0.4
 
 
@@ -371,7 +469,8 @@ def test_a_quantiser_after_an_in_place_relu_on_a_view():
         h.data.round_()
         return h
 
-    assert_follows(Lambda(forward, up=nn.Linear(64, 64).double()), torch.randn(8, 9, 64).double())
+    with kernels_run(3, 3):  # forward, the mask read anew, and backward
+        assert_follows(Lambda(forward, up=nn.Linear(64, 64).double()), torch.randn(8, 9, 64).double(), most=None)
 
 
 def test_the_input_of_a_masked_op_may_be_given_other_data():
@@ -380,17 +479,18 @@ def test_the_input_of_a_masked_op_may_be_given_other_data():
         h.data = h.data.sign() * h.data.square() * 2
         return y
 
-    assert_follows(image_model(forward), images())
+    with kernels_run(3, 3):
+        assert_follows(image_model(forward), images(), most=None)
 
 
 def test_logging_in_inference_mode():
-    def forward(m, x):
+    def forward(m, x, log):
         y = m.last(TF.silu(h := m.first(x)))
         with torch.inference_mode():
-            h.data.abs().max()
+            log(h)
         return y
 
-    assert_follows(image_model(forward), images())
+    assert_edit_is_followed(forward, lambda h: h.data.abs().max())
 
 
 def test_attention_layers(device):

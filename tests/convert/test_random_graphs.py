@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as TF
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from .support import assert_follows, image_model, images
@@ -11,51 +11,90 @@ def edit_data(m, a, b):
     return a
 
 
+def edit_with_out(m, a, b):
+    torch.neg(b.detach(), out=a.detach())
+    return a
+
+
+def edit_slice(m, a, b):
+    a[:, 1] = b[:, 2] * 2
+    return a
+
+
+def log(m, a, b):
+    m.logged = b.square().mean().item()
+    return a
+
+
 # Each takes the model and two earlier values. Those that write do so to the newest value, which is `a`.
 OPS = {
     "conv": lambda m, a, b: m.conv(a),
     "linear": lambda m, a, b: TF.linear(b, m.matrix),
+    "attention": lambda m, a, b: TF.scaled_dot_product_attention(a, b, a, dropout_p=0.25),
     "batch_norm": lambda m, a, b: m.bn(a),
     "layer_norm": lambda m, a, b: TF.layer_norm(a, (12,)),
     "group_norm": lambda m, a, b: TF.group_norm(b, 4, m.bn2.weight),
     "relu": lambda m, a, b: a.relu(),
-    "relu_": lambda m, a, b: a.relu_(),
-    "leaky_on_view": lambda m, a, b: (TF.leaky_relu_(a[:, 2:], 0.3), a)[1],
     "gelu": lambda m, a, b: TF.gelu(a),
-    "silu_": lambda m, a, b: TF.silu(a, inplace=True),
+    "selu": lambda m, a, b: TF.selu(a),
     "hardswish": lambda m, a, b: TF.hardswish(b),
+    "prelu": lambda m, a, b: TF.prelu(b, m.bn.bias),
+    "threshold": lambda m, a, b: TF.threshold(a, 0.1, -1),
+    "gate": lambda m, a, b: a * torch.sigmoid(1.7 * b),
+    "exp": lambda m, a, b: torch.exp(-a.square()),
+    "largest": lambda m, a, b: a - b.amax(-1, keepdim=True),
     "dropout": lambda m, a, b: TF.dropout(a, 0.25),
     "channel_dropout": lambda m, a, b: TF.dropout2d(a, 0.25),
-    "prelu": lambda m, a, b: TF.prelu(b, m.bn.bias),
     "shift": lambda m, a, b: TF.pad(a, (1, -1)),
     "zoom": lambda m, a, b: TF.interpolate(a[..., 2:], a.shape[2:], mode="bilinear"),
-    "attention": lambda m, a, b: TF.scaled_dot_product_attention(a, b, a, dropout_p=0.25),
+    "pool": lambda m, a, b: TF.max_pool2d(a, 3, 1, 1),
     "product": lambda m, a, b: a * b,
     "sum": lambda m, a, b: a + b,
-    "sum_": lambda m, a, b: a.add_(b, alpha=0.5),
     "scale": lambda m, a, b: a / 3 - 1,
-    "cast": lambda m, a, b: a.float().double(),
+    "log": log,
+    # Views and copies.
+    "reshaped": lambda m, a, b: (a.flatten(1) * 2).view(a.shape),
+    "transposed": lambda m, a, b: (a.mT.tanh() + b.mT).mT,
+    "expanded": lambda m, a, b: a * b[:1].expand_as(a),
+    "cat": lambda m, a, b: torch.cat([a[:, 4:], b[:, :4]], 1),
     "channels_last": lambda m, a, b: a.contiguous(memory_format=torch.channels_last),
-    "pool": lambda m, a, b: TF.max_pool2d(a, 3, 1, 1),
+    # In place.
+    "relu_": lambda m, a, b: a.relu_(),
+    "silu_": lambda m, a, b: TF.silu(a, inplace=True),
+    "tanh_": lambda m, a, b: a.tanh_(),
+    "sum_": lambda m, a, b: a.add_(b, alpha=0.5),
+    "product_": lambda m, a, b: a.mul_(b.tanh()),
+    "leaky_on_view": lambda m, a, b: (TF.leaky_relu_(a[:, 2:], 0.3), a)[1],
     "edit_data": edit_data,
+    "edit_with_out": edit_with_out,
+    "edit_slice": edit_slice,
+    # Other dtypes.
+    "cast": lambda m, a, b: a.float().double(),
+    "mixed": lambda m, a, b: a + (b.bfloat16() * 0.3).float() * 1.1,
+    "signs": lambda m, a, b: a * (b > 0),
+    # Inputs that need no gradient.
+    "constant": lambda m, a, b: a * m.constant + m.constant,
+    "constant_alone": lambda m, a, b: a + m.conv(m.constant.cos()),
+    "detached": lambda m, a, b: a + m.conv(b.detach() * 2),
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 8)), min_size=4, max_size=9))
 def test_random_graphs_follow_torch(program):
     def forward(m, x):
         values = [m.bn2(m.first(x))]
         for name, other in program:
             values.append(OPS[name](m, values[-1], values[other % len(values)]))
-        return m.last(values[-1])
+        return m.last(TF.silu(m.conv(values[-1])))  # so that each graph has something to save
 
     torch.manual_seed(0)
     model, x = image_model(forward), images()
     model.matrix = torch.nn.Parameter(torch.randn(12, 12, dtype=torch.float64) / 3)
+    model.register_buffer("constant", images())
     try:
         model(x).sum().backward()
     except RuntimeError:  # it overwrites something that torch saved: there is no gradient to compare with
-        return
+        assume(False)
     model.zero_grad()
     assert_follows(model, x)

@@ -6,7 +6,10 @@ import torch.nn.functional as TF
 from torch import nn
 
 import accel
+from accel._convert.ops import norms
+from accel._host import conversion
 
+from ..support import kernels_run, using_threads
 from .support import Lambda, assert_follows, shaken, share
 
 NORMS = {
@@ -28,15 +31,66 @@ def test_norms_with_half_type_weights_are_rebuilt_exactly(norm, dtype):
     assert share(model, x.requires_grad_()) < 0.65
 
 
-@pytest.mark.parametrize("steep", [lambda h: h.pow(0.5), lambda h: h**-1, lambda h: h.new_ones(1) / h, lambda h: h**h])
-def test_roots_and_quotients_keep_their_operand(steep):
-    model = Lambda(lambda m, x: steep(TF.layer_norm(x, (64,)).relu()).sum())
-    x = torch.randn(128, 64, requires_grad=True)
-    assert accel.memory_report(model, x).accel_bytes >= x.nbytes
+FRAGILE = {  # each would turn one ulp into much more
+    "amax": lambda h: h.amax((1, 2)),
+    "max": lambda h: h.max(),
+    "median": lambda h: h.median(),
+    "largest_norm": lambda h: torch.linalg.vector_norm(h, torch.inf, -1),
+    "root": lambda h: (h.abs() + 1e-30).pow(0.5),
+    "quotient": lambda h: h.new_ones(1) / h,
+    "floor": lambda h: (h * 1e7).floor().sin() * h,
+    "threshold": lambda h: TF.threshold(h, h[0, 0, 0].item(), 5).sin(),
+}
 
 
-def test_a_square_takes_a_rebuilt_operand():
+@pytest.mark.parametrize("name", FRAGILE)
+def test_a_node_that_is_not_smooth_gets_the_very_bits(name, device):
+    model = shaken(Lambda(lambda m, x: FRAGILE[name](m.norm(x)).flatten(), norm=nn.GroupNorm(2, 8))).to(device)
+    assert_follows(model, torch.randn(16, 8, 64, device=device) + 3, most=0.7, rtol=0, atol=0)
+
+
+def test_a_later_demand_for_the_very_bits_is_met_too():
+    def forward(m, x):
+        h = m.norm(x)
+        return h.square().sum((1, 2)) * 0 + (h * 2).amax((1, 2))
+
+    assert_follows(shaken(Lambda(forward, norm=nn.GroupNorm(2, 8))), torch.randn(16, 8, 64) + 3, rtol=0, atol=0)
+
+
+def test_a_tensor_that_was_rebuilt_early_is_not_taken_for_exact():
+    def forward(m, x):
+        h = m.norm(source := x + 0)
+        squares, doubled = h.square().sum((1, 2)), h * 2
+        del h
+        source.data.sum()  # from here on, a rebuilt `h` is held
+        return squares * 0 + doubled.amax((1, 2))
+
+    model = shaken(Lambda(forward, norm=nn.GroupNorm(2, 8)))
+    assert_follows(model, torch.randn(16, 8, 64) + 3, most=None, rtol=0, atol=0)
+
+
+def test_a_replay_runs_on_as_many_threads_as_forward_did():
+    def use(model, x):
+        with using_threads(1):
+            y = model(x)
+        with using_threads(3):
+            y.sum().backward()
+
+    model = Lambda(lambda m, x: TF.softplus(x.sigmoid().pow(1.7)).view(-1, 1).amax(1))
+    assert_follows(model, torch.randn(1009, 101), use, rtol=1e-5, atol=1e-7)
+
+
+def test_a_norm_whose_statistics_are_not_as_expected_is_made_again_by_torch(monkeypatch):
+    monkeypatch.setattr(conversion, "trusted_formulas", set())
+    monkeypatch.setattr(norms, "normalise", lambda x, mean, rstd, *_: (x - mean) / rstd)
+    model = Lambda(lambda m, x: m.last(TF.layer_norm(x, (64,))), last=nn.Linear(64, 64))
+    assert_follows(model, torch.randn(128, 64) * 2, most=0.1, rtol=0, atol=0)
+
+
+def test_a_smooth_node_takes_a_fused_rebuild():
     model, x = Lambda(lambda m, x: TF.layer_norm(x, (64,)).pow(2).sum()), torch.randn(128, 64, requires_grad=True)
+    with kernels_run(1, 1):
+        accel.convert(model)(x).backward()
     assert accel.memory_report(model, x).accel_bytes < 0.1 * x.nbytes
 
 
@@ -75,6 +129,7 @@ WIDE_STRETCHES = {
     "product": lambda h: ((h.double() * h.double() + 1) * 1e60 / 1e60 - 1).float(),
     "cancelling_products": lambda h: ((h.double() * h.double() - (h * h).double()) * 1e7).float(),
     "half_types": lambda h: (h.bfloat16().double() * 1e9 + 1 - h.bfloat16().double() * 1e9).float(),
+    "round_trip": lambda h: (h.double() * (1 + 2**-30)).float(),
     "zero_dims": lambda h: h + h.new_tensor(2**24 + 1, dtype=torch.float64) - 2**24,
 }
 
@@ -82,7 +137,8 @@ WIDE_STRETCHES = {
 @pytest.mark.parametrize("name", WIDE_STRETCHES)
 def test_each_step_is_rebuilt_in_its_own_precision(name, device):
     def forward(m, x):
-        return m.last(WIDE_STRETCHES[name](m.first(x).tanh()))
+        h = m.first(x).tanh()
+        return m.last(WIDE_STRETCHES[name](h)) + m.last(h * 2)
 
     model = Lambda(forward, first=nn.Linear(64, 64), last=nn.Linear(64, 64)).to(device)
     assert_follows(model, torch.randn(128, 64, device=device), rtol=0, atol=0)

@@ -1,6 +1,5 @@
 """One declaration for each op that needs one, compiled into one table. It knows ops, never models."""
 
-import functools
 from collections.abc import Callable
 
 from ..._host.conversion import Effect
@@ -17,6 +16,5 @@ TABLE = Table(
 )
 
 
-@functools.lru_cache(maxsize=4096)
 def declaration_of(func: Callable[..., object]) -> Declaration:
     return TABLE.entries.get(func) or infer(func) or UNKNOWN
