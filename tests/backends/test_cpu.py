@@ -63,7 +63,7 @@ def test_processors_without_avx512(cpu):
         """
         import torch, accel
         from torch.testing import assert_close
-        from accel._ops import broadcast, gate
+        from accel._runtime import broadcast, gate
         from accel._rules.arithmetic import copy
         from tests.cases import CASES, inputs_of
         from tests.ops.test_table import assert_like_torch

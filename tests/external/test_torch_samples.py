@@ -7,7 +7,13 @@ from ..support import ROOT
 
 
 @pytest.mark.parametrize(
-    ("group", "fewest"), [pytest.param("ops", 5000, marks=pytest.mark.slow), ("modules", 100), ("optimizer", 20)]
+    ("group", "fewest"),
+    [
+        pytest.param("ops", 5000, marks=pytest.mark.slow),
+        pytest.param("replays", 3000, marks=pytest.mark.slow),
+        ("modules", 100),
+        ("optimizer", 20),
+    ],
 )
 def test_torchs_own_samples(group, fewest):
     command = [sys.executable, "-m", "tests.external.torch_samples", group]

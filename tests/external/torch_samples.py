@@ -1,18 +1,22 @@
 """Drives torch's own sample inputs through accel. Importing them changes global settings, so this is a program.
 
-python -m tests.external.torch_samples {ops,modules,optimizer}
+python -m tests.external.torch_samples {ops,modules,optimizer,replays}
 """
 
 import collections
 import copy
+import re
 import sys
 import warnings
 
 import torch
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
+from accel._convert.ops import declaration_of
+from accel._host.conversion import Effect
 from accel._host.launch import launch_count
 
 F = accel.nn.functional
@@ -144,8 +148,45 @@ def check_optimizer():
             compare(f"SGD error {sample.desc}", found, error.error_type, torch.float32, accepts_more=False)
 
 
+class NoHeavyOps(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not re.search(r"mm$|mv$|dot$|convolution|attention", func.overloadpacket.__name__), func
+        return func(*args, **(kwargs or {}))
+
+
+class Replays(torch.overrides.TorchFunctionMode):
+    """Holds each call that `convert` might make again to what it assumes: pure, cheap, and the same without grad."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, declaration = kwargs or {}, declaration_of(func)
+        if not declaration.repeats or declaration.effect != Effect.READS or kwargs.get("inplace"):
+            return func(*args, **kwargs)
+        before = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+        state = torch.get_rng_state()
+        result = func(*args, **kwargs)
+        assert torch.equal(state, torch.get_rng_state()), func
+        with NoHeavyOps(), torch.no_grad():
+            assert_close(func(*args, **kwargs), result, rtol=0, atol=0, equal_nan=True, msg=str(func))
+        if not declaration.reads_statistics:  # a norm updates its running statistics, of which a replay has copies
+            pairs = zip(pytree.tree_leaves((args, kwargs)), pytree.tree_leaves(before), strict=True)
+            assert_close(*zip(*[pair for pair in pairs if torch.is_tensor(pair[0])], strict=True), equal_nan=True)
+        counts[declaration.name] += 1
+        return result
+
+
+def check_replays():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    for info in op_db:
+        if info.supports_dtype(torch.float32, "cpu") and not info.name.startswith(("sparse", "jiterator")):
+            for sample in list(info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd))[:20]:
+                for function in (info.op, *(alias.op for alias in info.aliases)):
+                    with Replays():
+                        function(sample.input, *sample.args, **sample.kwargs)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    {"ops": check_ops, "modules": check_modules, "optimizer": check_optimizer}[sys.argv[1]]()
-    assert launch_count() > 0
+    {"ops": check_ops, "modules": check_modules, "optimizer": check_optimizer, "replays": check_replays}[sys.argv[1]]()
+    assert counts and (launch_count() > 0 or sys.argv[1] == "replays")
     print(f"{counts.total()} samples of {len(counts)} kinds, {launch_count()} launches: {dict(counts)}")
