@@ -22,4 +22,4 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
     elif not scope.demand.in_forward() and not is_compiling():
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
-        scope.enter_forward(module, sys._getframe(1))
+        scope.enter_forward(module, args, sys._getframe(1))

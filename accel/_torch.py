@@ -124,11 +124,20 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
+def _overloads_of(name: str) -> list[Any]:
+    op = getattr(torch.ops.aten, name, None)
+    return [getattr(op, each) for each in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else []
+
+
 def tags_of(name: str) -> set[str]:
     """What torch says of any overload of the ATen op with this name, such as "pointwise"."""
-    op = getattr(torch.ops.aten, name, None)
-    overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
-    return {tag.name for overload in overloads for tag in getattr(op, overload).tags}
+    return {tag.name for overload in _overloads_of(name) for tag in overload.tags}
+
+
+def updates_other_arguments(name: str) -> bool:
+    """Whether the op writes to more than its first argument and `out`. Schemas keep quiet about running statistics."""
+    later = [each for overload in _overloads_of(name) for each in overload._schema.arguments[1:] if not each.kwarg_only]
+    return any(each.name.startswith("running_") or (each.alias_info and each.alias_info.is_write) for each in later)
 
 
 def saving_is_customised() -> bool:

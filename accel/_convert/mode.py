@@ -26,10 +26,15 @@ class Services:
     formula_holds = staticmethod(norms.formula_holds)
 
     @staticmethod
-    def blank(place: Place) -> Tensor:
+    def blank(place: Place, storage: torch.UntypedStorage | None) -> Tensor:
         """For a node that reads only the shape. A double backward may multiply the values by zero, though."""
         with _torch.outside_transforms():
-            return place.empty().zero_() if torch.is_grad_enabled() else place.empty()
+            if torch.is_grad_enabled():
+                return place.empty().zero_()
+            if storage is None or not storage.nbytes():
+                return place.empty()
+            alias = torch.empty(0, dtype=place.dtype, device=place.device)  # someone holds it anyway
+            return alias.set_(storage, place.offset, place.shape, place.strides)
 
     @staticmethod
     def read_mask(rule: Masked, scalars: tuple[float, ...], result: Place, plane: int, tensor: Tensor) -> Tensor:

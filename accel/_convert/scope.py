@@ -30,7 +30,7 @@ class Scope:
         self.mode: Recording | None = None
         self._orphans: list[weakref.ref[Value]] = []
 
-    def enter_forward(self, model: torch.nn.Module, frame: FrameType) -> None:
+    def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
         """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
         self.demand.forward = None
         self.update()  # ends what an interrupted forward has left
@@ -38,6 +38,7 @@ class Scope:
         # at once, and leaves torch's stack when the traceback lets go of the frame.
         frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
+        self.demand.set_inputs(args)
         self.update(_replayer_of(model))
 
     def leave_forward(self, frame: FrameType) -> None:
@@ -45,6 +46,7 @@ class Scope:
         call = None if self.demand.forward is None else self.demand.forward()
         if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
             self.demand.forward = None
+            self.demand.set_inputs(())
             self.update()
 
     def update(self, replayer: Replayer = _outside_models) -> None:

@@ -89,6 +89,8 @@ def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> 
         stack.callback(own.update)
         stack.callback(setattr, own.demand, "forced", own.demand.forced)
         torch.clear_autocast_cache()  # or the second pass would not pay for the casts that the first has made
+        stack.callback(own.demand.set_inputs, ())
+        own.demand.set_inputs(args)
         own.demand.forced = slim
         own.update()
         with allocations:

@@ -29,10 +29,16 @@ cdef class Demand:
     cdef public object forward  # a weak reference to the Forward of the outermost converted module, or None
     cdef public bint replacing  # `set_replace_torch` is on
     cdef public object forced  # True or False where the report overrules both, else None
+    cdef set inputs  # the storages of the outermost module's arguments
     cdef unsigned long thread
 
     def __init__(self):
-        self.thread = PyThread_get_thread_ident()
+        self.thread, self.inputs = PyThread_get_thread_ident(), set()
+
+    def set_inputs(self, arguments):
+        cdef View view
+        tensors = tensors_in(arguments)
+        self.inputs = {storage_address(each) for each in tensors if read_view(api, plain_types, each, &view)}
 
     cpdef bint on_own_thread(self):
         return PyThread_get_thread_ident() == self.thread

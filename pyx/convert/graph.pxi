@@ -78,6 +78,7 @@ cdef class Value:
     cdef readonly bint escaped  # someone may write to it unseen
     cdef object storage  # weakly
     cdef object live  # weakly: the op's result, until that is written to
+    cdef bint is_activation  # it needs a gradient, or a recorded call made it
     cdef object dtype
     cdef int64_t version
     cdef uintptr_t stream
@@ -245,9 +246,9 @@ cdef class Slot:
     cdef int64_t version
     cdef bint is_argument, differentiable, used
     cdef Place place  # once it has let go, or is tied
-    cdef object original  # weakly: the tensor at that place, if it was an argument of the call
+    cdef object original  # weakly: the tensor at that place, if it was an argument of the call; or its storage
     cdef object tie  # reads the mask off that tensor
-    cdef object derive  # makes what the node gets: from `tensor`, or without one from `place`
+    cdef object derive  # makes what the node gets: from `tensor`, or without one from `place` and `original`
     cdef Value value
     cdef PyObject* older
     cdef PyObject* newer
@@ -283,6 +284,10 @@ cdef class Slot:
             self.original = PyWeakref_NewRef(self.tensor, None) if self.is_argument else None
             self.tensor = None
 
+    cdef keep_only_the_shape(self, blank):
+        self.place, self.original = place_of(self.tensor), PyWeakref_NewRef(ask(untyped_storage, self.tensor), None)
+        self.tensor, self.derive = None, blank
+
     cdef pin(self, alias, bint unseen):
         """Holds the live tensor after all. A node that saved an argument would follow even `argument.data = other`."""
         if self.tensor is None or self.tie is not None:
@@ -300,7 +305,7 @@ def unpack(Slot slot):
         check_unchanged(slot.tensor, slot.version)
         return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
     if value is None:
-        return slot.derive(slot.place)
+        return slot.derive(slot.place, slot.original())
     if value.orphans:
         adopt_orphans(value.orphans)
     original = value.unchanged_original()

@@ -28,6 +28,7 @@ cdef class Freezer:
     """Serves one call: `is_hopeful` first, then `freeze` for each argument, and then `take_copies`."""
 
     cdef Ledger ledger
+    cdef set model_inputs
     cdef object result
     cdef View view  # of the result
     cdef Place place
@@ -88,6 +89,9 @@ cdef class Freezer:
             return operand
         elif beside and not self.overlaps_result(&view) and not is_weight(tensor):
             value = self.ledger.value_of(tensor, &view)
+            # Else it may be a buffer, which changes as silently as a weight does (invariant 3).
+            if value is not None and not (value.is_activation or ask(requires_grad, tensor)):
+                value = value if storage_address(tensor) in self.model_inputs else None
         if value is None:
             self.refusal = NOT_KEPT
             return None

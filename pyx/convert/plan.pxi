@@ -6,7 +6,8 @@
 #    from an op that is not smooth, to all that is rebuilt for it. It is met by making the very same calls again.
 # 2. Only a Value that a node saved is held, so accel never holds more than torch. It is rebuilt once, and stays until
 #    its last node has had it. Any other Value lives for one rebuild.
-# 3. A replay reads only tensors that a node keeps, and private copies of small ones. It never reads a weight.
+# 3. A replay reads only tensors that a node keeps, and private copies of small ones. It never reads a large
+#    weight or buffer.
 # 4. Before a kept Value is written to, or escapes, or once its last node is discarded, the Values that would be rebuilt
 #    from it are held instead.
 # 5. A rebuild costs at most a fixed multiple of the bytes that it saves, in bytes moved and in bytes alive at once.

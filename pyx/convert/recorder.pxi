@@ -108,6 +108,8 @@ cdef class Recorder:
             result = self.compose(mode, traits, args, kwargs)
             if result is not None:
                 return result
+        if traits.updates_others:
+            self.before_updates(args[1:] + tuple(kwargs.values()))
         written = args[0] if effect == WRITES or (kwargs and kwargs.get("inplace")) else None
         cdef bint large = find_large(args, &device) or (kwargs and find_large(kwargs.values(), &device))
         cdef bint hooks = self.may_save_large(traits, args)
@@ -169,6 +171,13 @@ cdef class Recorder:
         if written is not None:
             for tensor in tensors_in(written):
                 self.ledger.before_write(tensor, False)
+
+    cdef before_updates(self, tuple arguments):
+        """Small tensors are copied rather than followed."""
+        cdef View view
+        for argument in arguments:
+            if read_large(argument, &view):
+                self.ledger.before_write(argument, False)
 
     cdef call_blindly(self, Effect effect, func, tuple args, dict kwargs):
         cdef bint was_blind = self.blind
@@ -255,8 +264,7 @@ cdef class Recorder:
                 if repeats and made.data <= view.data < made.data + nbytes_of(&made):
                     of_result.append(slot)
                 elif slot.differentiable and consult(call.traits.reads_only_shape, call.args, call.kwargs):
-                    slot.let_go()
-                    slot.derive = self.services.blank
+                    slot.keep_only_the_shape(self.services.blank)
                 else:
                     self.attach(call, slot, &view)
         if repeats:
@@ -275,13 +283,14 @@ cdef class Recorder:
         if call.written is None and call.args and read_view(api, plain_types, call.args[0], &first):
             if first.data == made.data:
                 return False
-        return is_dense(made) and self.ledger.find(call.result) is None
+        return is_dense(made) and self.ledger.find(call.result) is None and not ask(is_inference, call.result)
 
     cdef attach(self, Call call, Slot slot, View* view):
         cdef Value value = call.overwritten
         if value is None or not self.is_copy_of_overwritten(call, slot.tensor, view):
             value = self.ledger.value_of(slot.tensor, view)
         if value is not None:
+            value.is_activation |= slot.differentiable
             if not value.slots:
                 value.keeper = call.traits.name
             self.planner.save(value, slot, not call.smooth)
@@ -300,7 +309,7 @@ cdef class Recorder:
         cdef Freezer freezer = Freezer.__new__(Freezer)
         cdef Value value
         freezer.ledger, freezer.result, freezer.view = self.ledger, call.result, made[0]
-        freezer.overwritten = call.overwritten
+        freezer.overwritten, freezer.model_inputs = call.overwritten, self.demand.inputs
         arguments = call.args[:1] if traits.copies else call.args if formula is None else formula.operands
         cdef dict keywords = NO_KEYWORDS if traits.copies or formula is not None else call.kwargs
         cdef Op op = None
@@ -309,8 +318,8 @@ cdef class Recorder:
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
         if op is not None:
             value = self.ledger.begin(call.result, made)
-            value.op, value.live = op, PyWeakref_NewRef(call.result, None)
-        elif self.demand.forced and not ask(is_inference, call.result):  # the report shows why
+            value.op, value.live, value.is_activation = op, PyWeakref_NewRef(call.result, None), True
+        elif self.demand.forced:  # the report shows why
             self.ledger.begin(call.result, made).refusal = freezer.refusal or NOT_KEPT
 
     cdef Op frozen_op(self, Call call, Formula formula, Freezer freezer, arguments, dict keywords):
@@ -346,7 +355,7 @@ cdef class Recorder:
             freezer.take_copies()
         op.fusable = freezer.uniform and (formula is not None or traits.formula is not None)
         if op.fusable and formula is None and traits.reads_statistics:
-            op.statistics = self.statistics_of(call)
+            op.statistics = self.statistics_of(call, count_of(&freezer.view))
             op.fusable = self.formula_holds(op, call)
         return op
 
@@ -360,15 +369,15 @@ cdef class Recorder:
             trusted_formulas.add(kind)
         return kind in trusted_formulas
 
-    cdef list statistics_of(self, Call call):
-        """The float tensors that a norm has saved and not been given."""
+    cdef list statistics_of(self, Call call, int64_t elements):
+        """The float tensors that a norm has saved and not been given, with fewer than so many elements."""
         cdef Slot slot
         cdef View view
         cdef list found = []
         for slot in call.slots:
-            if not (slot.differentiable or slot.is_argument) and read_view(api, plain_types, slot.tensor, &view):
+            if not slot.is_argument and read_view(api, plain_types, slot.tensor, &view):
                 is_given = any([each is slot.tensor for each in call.kwargs.values()])
-                if is_real(&view) and count_of(&view) and not is_given:
+                if is_real(&view) and 0 < count_of(&view) < elements and not is_given:
                     found.append(slot.tensor)
         return found
 

@@ -41,6 +41,8 @@ cdef class Replayer:
     cdef replay(self, Value value):
         """A tensor, or a Step."""
         cdef Op op = value.op
+        if not value.dropped:  # these classes do not check for None
+            raise RuntimeError("accel has lost a tensor that backward needs: please report this")
         cdef bint fuses = op.fusable and not value.exact  # invariant 1
         cdef list args = [self.thaw(argument, fuses) for argument in op.args]
         if op.rule is not None:
@@ -62,7 +64,7 @@ cdef class Replayer:
         cdef Operand operand = argument
         if operand.copy is not None:
             return operand.place.within(operand.copy)
-        if fuses and can_fuse(operand):
+        if fuses and operand.value.dropped and can_fuse(operand):
             return self.replay(operand.value)
         tensor = operand.value.at_hand()
         if tensor is None:

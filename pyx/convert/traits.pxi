@@ -43,12 +43,13 @@ cdef class Traits:
     cdef object declaration, name, smooth, reads_only_shape, autocast, route, composite, formula
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, reads_statistics
+    cdef bint updates_others
     cdef double work
 
     def __init__(self, declaration):
         self.declaration, self.name, self.effect = declaration, declaration.name, declaration.effect
         self.saves, self.saves_only_inputs = declaration.saves, declaration.saves_only_inputs
-        self.saves_factors = declaration.saves_factors
+        self.saves_factors, self.updates_others = declaration.saves_factors, declaration.updates_others
         self.saves_result, self.saves_copy = declaration.saves_result, declaration.saves_copy
         self.smooth, self.reads_only_shape = declaration.smooth, declaration.reads_only_shape
         self.autocast, self.route, self.composite = declaration.autocast, declaration.route, declaration.composite

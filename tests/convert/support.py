@@ -57,7 +57,7 @@ def train_step(model, x):
 def assert_follows(model, x, use=train_step, converted=None, most=0.99, **tolerance):
     """From one seed, `use` gives the same result, gradients and buffers with the model converted.
 
-    And `convert` has acted: it holds at `most` that share of torch's bytes. With None, the test has to show that itself.
+    And `convert` has acted: it holds at `most` that share of torch's bytes. With None, the test must show that.
     """
     if most is not None:
         assert share(model, x.clone().requires_grad_()) <= most

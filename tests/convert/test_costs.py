@@ -15,7 +15,7 @@ from accel._convert import fusion
 from accel._host import conversion
 
 from ..support import kernels_run, peak_bytes
-from .support import Lambda, assert_follows, image_model, images, residual, shaken, train_step
+from .support import Lambda, assert_follows, image_model, images, residual, shaken, share, train_step
 
 
 def branching(function, width=6):
@@ -81,6 +81,13 @@ def test_the_peak_is_not_above_torchs(name):
     model, x = branching(PEAKS[name]), torch.randn(4096, 16)
     assert step(accel.convert(copy.deepcopy(model))) <= 1.01 * step(model)
     assert_follows(branching(PEAKS[name]).double(), x.double(), most=1.0)
+
+
+def test_a_node_that_reads_only_a_shape_gets_no_second_copy_of_a_live_tensor():
+    x = torch.randn(8, 16, 32, 32, requires_grad=True)
+    model = accel.convert(nn.AvgPool2d(4))
+    assert peak_bytes(lambda: model(x).sum().backward()) < 1.1 * x.nbytes
+    assert share(Lambda(lambda m, x: model(x + 1)), x) == 0
 
 
 def test_the_first_step_peaks_no_higher_than_the_second():

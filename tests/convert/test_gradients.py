@@ -4,6 +4,7 @@ import copy
 import io
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as TF
@@ -291,6 +292,78 @@ def test_a_large_weight_is_never_read_again():
     assert_follows(model, images(), use, most=None)
 
 
+def test_nor_is_a_large_buffer():
+    def use(model, x):
+        loss = loss_of(model(x))
+        model.codes.data.mul_(0.5)  # as in a moving average
+        loss.backward()
+
+    model = image_model(lambda m, x: m.last(m.first(x).tanh() * m.codes) + m.conv(m.codes * 2))
+    model.register_buffer("codes", images())
+    assert_follows(model, images(), use, most=None)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda n: TF.batch_norm(torch.randn(2, len(n), dtype=n.dtype), n, n.square(), training=True),
+        lambda n: torch.native_batch_norm(n.expand(2, -1) + 1, None, None, n, n.square(), True, 0.5, 1e-5),
+        lambda n: torch._C._nn.rrelu_with_noise(-n.abs(), n, 0.1, 0.3, True),
+    ],
+)
+def test_an_op_that_updates_a_later_argument(update):
+    def forward(m, x, update):
+        h = m.first(x).tanh()
+        update((statistic := h.detach() * 2).view(-1))
+        return m.last(statistic) + h
+
+    assert_edit_is_followed(forward, update)
+
+
+def test_a_kept_tensor_that_is_read_as_another_dtype():
+    def forward(m, x):
+        h = m.first(x).tanh() * 2
+        return m.last(h.detach().view(torch.float16).mul(0.5).bfloat16())
+
+    assert_follows(image_model(forward, torch.bfloat16), images(torch.bfloat16), most=None, rtol=0, atol=0)
+
+
+def test_a_write_by_a_hook_during_a_backward_inside_forward():
+    def forward(m, x):
+        h = m.bn(m.first(x))
+        (probe := x.sum()).register_hook(lambda _: edit_through_numpy(m, h))
+        torch.autograd.grad(probe * 2, x)
+        return m.last(h)
+
+    assert_follows(image_model(forward), images(), most=None)
+
+
+def test_an_option_of_another_type_that_changes_after_the_call():
+    def forward(m, x):
+        y = m.last(m.bn(m.first(x)) * (factor := np.array(2.0)))
+        factor += 1
+        return y
+
+    assert_follows(image_model(forward), images(), most=None)
+
+
+def test_a_node_that_is_discarded_after_others_relied_on_it():
+    def forward(m, x):
+        h = m.first(x) * 2
+        size = h.square().mean()
+        y = m.last(h + 1)
+        m.logged = size.item()
+        return m.conv(TF.silu(y))
+
+    assert_follows(image_model(forward), images())
+
+
+def test_inference_mode_with_gradients_switched_on():
+    model, x = image_model(lambda m, x: m.last(x * 2)), images()
+    with torch.inference_mode(), torch.enable_grad():
+        assert_close(accel.convert(copy.deepcopy(model))(x), model(x))
+
+
 def test_a_replay_under_autocast_runs_under_it_again():
     def forward(m, x):
         with torch.autocast("cpu"):
@@ -301,9 +374,8 @@ def test_a_replay_under_autocast_runs_under_it_again():
 
 
 def test_a_replay_that_comes_out_differently_raises():
-    model = accel.convert(image_model(lambda m, x: x * m.counts + m.last(m.counts.sin()), torch.float32))
-    model.counts = torch.randint(9, images().shape)
-    loss = model(images(torch.float32).requires_grad_()).sum()
+    model = accel.convert(image_model(lambda m, x, counts: x * counts + m.last(counts.sin()), torch.float32))
+    loss = model(images(torch.float32).requires_grad_(), torch.randint(9, images().shape)).sum()
     torch.set_default_dtype(torch.float64)
     try:
         with pytest.raises(RuntimeError, match="was a global setting of torch changed"):

@@ -26,6 +26,13 @@ def log(m, a, b):
     return a
 
 
+def log_late(m, a, b):
+    size = a.square().mean()
+    a = m.conv(a + 1)
+    m.logged = size.item()
+    return a
+
+
 # Each takes the model and two earlier values. Those that write do so to the newest value, which is `a`.
 OPS = {
     "conv": lambda m, a, b: m.conv(a),
@@ -52,6 +59,7 @@ OPS = {
     "sum": lambda m, a, b: a + b,
     "scale": lambda m, a, b: a / 3 - 1,
     "log": log,
+    "log_late": log_late,
     # Views and copies.
     "reshaped": lambda m, a, b: (a.flatten(1) * 2).view(a.shape),
     "transposed": lambda m, a, b: (a.mT.tanh() + b.mT).mT,

@@ -1,5 +1,7 @@
 """A rebuilt tensor is right to rounding. These are the places where rounding could grow into a wrong gradient."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as TF
@@ -18,6 +20,17 @@ NORMS = {
     "batch": lambda: nn.BatchNorm1d(8),
     "instance": lambda: nn.InstanceNorm1d(8, affine=True),
 }
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("norm", NORMS)
+def test_each_norm_is_rebuilt_by_its_formula(norm, training, device):
+    model = shaken(Lambda(lambda m, x: m.last(m.norm(x)), norm=NORMS[norm](), last=nn.Linear(64, 64)))
+    model, x = model.train(training).to(device), torch.randn(16, 8, 64, device=device)
+    loss = accel.convert(copy.deepcopy(model))(x.clone().requires_grad_()).sum()
+    with kernels_run(1):
+        loss.backward()
+    assert_follows(model, x, most=0.1, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -131,6 +144,8 @@ WIDE_STRETCHES = {
     "half_types": lambda h: (h.bfloat16().double() * 1e9 + 1 - h.bfloat16().double() * 1e9).float(),
     "round_trip": lambda h: (h.double() * (1 + 2**-30)).float(),
     "zero_dims": lambda h: h + h.new_tensor(2**24 + 1, dtype=torch.float64) - 2**24,
+    "zero_dims_beside_a_half_type": lambda h: (h.bfloat16() + h.new_tensor(1.003)).float(),
+    "integers": lambda h: h * torch.arange(64, dtype=torch.int32, device=h.device),
 }
 
 

@@ -23,6 +23,7 @@ class Declaration:
     # as a prefix picks it alone.
     name: str
     effect: Effect | None = None  # by default WRITES for the name of an in-place op, and else READS
+    updates_others: bool = False  # it may write to later arguments, such as running statistics, with no new version
 
     # What its nodes save.
     saves: bool = True  # False only spares the hooks

@@ -19,7 +19,8 @@ def infer(func: object) -> Declaration | None:
     # Names do not prove purity: `batch_norm` and `embedding` write, and `empty` does not repeat. These tags do.
     base = name.removesuffix("_")
     tags = _torch.tags_of(base) | _torch.tags_of(base.removeprefix("special_"))
-    return Declaration(name, effect_by_name(name), repeats=bool(tags & _CHEAP) and not tags & _UNREPEATABLE, work=1)
+    repeats = bool(tags & _CHEAP) and not tags & _UNREPEATABLE
+    return Declaration(name, effect_by_name(name), _torch.updates_other_arguments(name), repeats=repeats, work=1)
 
 
 def _is_plain_aten_op(func: object, name: str) -> bool:

@@ -132,10 +132,13 @@ def _by_plain_ops(input: Tensor, dims: int, weight: Tensor | None, eps: float | 
 # They all repeat: running statistics are small, so a replay updates its own copies of them.
 DECLARATIONS = [
     Declaration(
-        "F.batch_norm", route=local_batch_norm.batch_norm, reads_only_shape=_batch_norm_is_frozen,
+        "F.batch_norm", updates_others=True, route=local_batch_norm.batch_norm, reads_only_shape=_batch_norm_is_frozen,
         smooth=True, repeats=True, formula=_batch_norm, reads_statistics=True,
     ),
-    Declaration("F.instance_norm", smooth=True, repeats=True, formula=_instance_norm, reads_statistics=True),
+    Declaration(
+        "F.instance_norm",
+        updates_others=True, smooth=True, repeats=True, formula=_instance_norm, reads_statistics=True,
+    ),
     Declaration(
         "group_norm", autocast=to_float_on_cuda, smooth=True, repeats=True, formula=_group_norm, reads_statistics=True
     ),
@@ -145,5 +148,5 @@ DECLARATIONS = [
     Declaration(
         "rms_norm", composite=_composed_rms_norm, smooth=True, repeats=True, formula=_rms_norm, reads_statistics=True
     ),
-    Declaration("torch.batch_norm torch.instance_norm", smooth=True),
+    Declaration("torch.batch_norm torch.instance_norm", updates_others=True, smooth=True),
 ]  # fmt: skip
