@@ -40,11 +40,10 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def node_type(function: type[torch.autograd.Function]) -> Any:
-    """The class of a Function's nodes, which now call its backward without torch's wrapper."""
+def call_backward_directly(function: type[torch.autograd.Function]) -> None:
+    """Has a Function's nodes call its backward without torch's wrapper."""
     node: Any = function._backward_cls
     node.apply = function.backward
-    return node
 
 
 def as_output(tensor: Tensor) -> Tensor:

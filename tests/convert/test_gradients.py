@@ -340,8 +340,8 @@ def test_a_write_by_a_hook_during_a_backward_inside_forward():
 
 def test_an_option_of_another_type_that_changes_after_the_call():
     def forward(m, x):
-        y = m.last(m.bn(m.first(x)) * (factor := np.array(2.0)))
-        factor += 1
+        y = m.last(m.bn(m.first(x)).roll([shift := np.array(2)], [-1]))
+        shift += 1
         return y
 
     assert_follows(image_model(forward), images(), most=None)

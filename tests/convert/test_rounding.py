@@ -51,7 +51,7 @@ FRAGILE = {  # each would turn one ulp into much more
     "largest_norm": lambda h: torch.linalg.vector_norm(h, torch.inf, -1),
     "root": lambda h: (h.abs() + 1e-30).pow(0.5),
     "quotient": lambda h: h.new_ones(1) / h,
-    "floor": lambda h: (h * 1e7).floor().sin() * h,
+    "floor": lambda h: (h * 1e7).floor() * h,
     "threshold": lambda h: TF.threshold(h, h[0, 0, 0].item(), 5).sin(),
 }
 

@@ -24,7 +24,7 @@ Planes = tuple[Tensor, ...]  # int32 words: one tensor for each of a rule's bits
 
 @dataclass(slots=True)
 class Call:
-    """One use of a rule. Its node has it as `call`, and has saved the planes and nothing else."""
+    """One use of a rule. Its node has saved the planes and nothing else."""
 
     rule: Masked
     scalars: Scalars
@@ -154,7 +154,7 @@ class MaskedOpBackward(torch.autograd.Function):
 
 
 _forward, _scale_again = _torch.direct_apply(MaskedOp), _torch.direct_apply(MaskedOpBackward)
-NODE: Any = _torch.node_type(MaskedOp)
+_torch.call_backward_directly(MaskedOp)
 
 
 def masks_of(tensor: Tensor, rule: Masked, scalars: Scalars, layout: Layout) -> Planes:

@@ -35,7 +35,7 @@ class LocalBatchNorm(torch.autograd.Function):
 
 
 _apply = _torch.direct_apply(LocalBatchNorm)
-_torch.node_type(LocalBatchNorm)
+_torch.call_backward_directly(LocalBatchNorm)
 
 
 def batch_norm(
