@@ -17,7 +17,7 @@ _GAIN_NOTHING_ALONE = torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, t
 def _set_hooks(model: Model, wanted: bool) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-    # On every module, so that parts which are called alone, or again by checkpointing, are converted too.
+    # On the parts too, so that they are converted when they are called alone, or again by checkpointing.
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             _torch.remove_hooks(module, forward_hook)
