@@ -19,6 +19,8 @@ from .ops import norms
 
 
 class Services:
+    """What the recorder calls in Python. It lies below these modules, and so cannot import them."""
+
     declaration_of = staticmethod(ops.declaration_of)
     unknown = ops.UNKNOWN
     own = ops.OWN
