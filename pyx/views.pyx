@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uintptr_t
 
 from dlpack cimport (
-    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, is_dense, is_real, plain_types_of,
+    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
     read_plain, same_layout,
 )
 
@@ -23,7 +23,7 @@ cdef extern from *:
 cdef Exchange* api = exchange_of(torch.Tensor)
 cdef tuple plain_types = plain_types_of(torch)
 cdef object torch_empty_like = torch.empty_like
-cdef object narrow_copy = torch.Tensor.narrow_copy, as_strided_copy = torch.as_strided_copy
+cdef object as_strided_copy = torch.as_strided_copy
 cdef object is_leaf = torch.Tensor.is_leaf, dtype_of = torch.Tensor.dtype, new_tuple = tuple.__new__
 cdef dict homes = {}  # by device number
 
@@ -103,13 +103,9 @@ def result_and_source(tensor, bint keeps_strides):
 
 def empty_link(tensor):
     """A tensor with this one's history that keeps no memory alive. A view would hold on to its base."""
-    cdef View view
     if ask(is_leaf, tensor):  # the graph holds on to it anyway
         return tensor
-    api.view(<void*>tensor, &view)
-    if view.ndim and view.device_type == CPU and is_contiguous(&view):  # any other it would first copy whole
-        return narrow_copy(tensor, 0, 0, 0)  # a microsecond faster
-    return as_strided_copy(tensor, (0,), (0,))
+    return as_strided_copy(tensor, (0,), (0,))  # `narrow_copy` is faster, but has no derivative in torch 2.11
 
 
 cdef launch_flat(launch, output, tuple first, tuple second, tuple scalars):
