@@ -1,0 +1,89 @@
+"""The options of `convert`: what users may write, and how a module keeps them."""
+
+import numbers
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+
+# Pickles hold these names, so they must never change. A module has only the options that differ from their default,
+# as builtin values, and no attribute if none does.
+_ATTRIBUTE = "_accel_options"
+_SHARE, _SIZE = "budget_share", "budget_bytes"
+Options = dict[str, float | int]
+
+_PREFIXES = "kmgt"
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate(_PREFIXES, 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SIZE_TEXT = re.compile(r"(?P<number>[0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(?P<unit>[a-zA-Z]*)")
+_MOST_BYTES = 2**63 - 1
+
+
+class Limit(NamedTuple):
+    """A budget. Exactly one field is set."""
+
+    share: float | None  # of the activation memory that plain torch would use
+    size: int | None  # in bytes
+
+
+def _refusal(budget: object, cause: str) -> str:
+    forms = 'a number from 0 to 1, such as 0.25, or a size, such as "6GiB" or "500 MB"'
+    return f"budget must be {forms}, not {budget!r}: {cause}"
+
+
+def _bytes_in(budget: str) -> int:
+    if "," in budget:  # "1,500 MB" means two things, a thousand times apart
+        raise ValueError(_refusal(budget, "a comma is ambiguous, so write a decimal point and no thousands separator"))
+    match = _SIZE_TEXT.fullmatch(budget.strip())
+    if match is None:
+        raise ValueError(_refusal(budget, "a size is an unsigned decimal number and a unit"))
+    unit = match["unit"].lower()
+    if not unit:
+        raise ValueError(_refusal(budget, "a size needs a unit, and a share is a number rather than a string"))
+    if unit in _PREFIXES and len(unit) == 1:  # powers of 1024 to Docker and Slurm, and of 1000 to Kubernetes
+        prefix = unit.upper()
+        cause = f"the unit is ambiguous, so write {prefix}B for powers of 1000 or {prefix}iB for powers of 1024"
+        raise ValueError(_refusal(budget, cause))
+    if unit not in _UNITS:
+        raise ValueError(_refusal(budget, "the units are B, KB, MB, GB, TB, KiB, MiB, GiB and TiB"))
+    size = int(Fraction(match["number"]) * _UNITS[unit])  # as floats, 4.1 * 10**6 is below 4,100,000
+    if size > _MOST_BYTES:
+        raise ValueError(_refusal(budget, "that many bytes do not fit in 64 bits"))
+    return size
+
+
+def checked(*, budget: object) -> Options:
+    """The arguments of `convert`, as a module keeps them."""
+    if budget is None:
+        return {}
+    if isinstance(budget, str):
+        return {_SIZE: _bytes_in(budget)}
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(_refusal(budget, f"its type is {type(budget).__name__}"))
+    if budget < 0 or not budget <= 1:
+        raise ValueError(_refusal(budget, "a number is a share of plain torch's activation memory"))
+    return {_SHARE: float(budget)}
+
+
+def store(module: torch.nn.Module, options: Options) -> None:
+    """Replaces the module's options.
+
+    Straight in its `__dict__`: a wrapper, such as that of `torch.compile`, passes attributes on to what it wraps.
+    """
+    if options:
+        vars(module)[_ATTRIBUTE] = options
+    else:
+        vars(module).pop(_ATTRIBUTE, None)
+
+
+def limit_of(module: torch.nn.Module) -> Limit | None:
+    """The budget that the module was converted with."""
+    options = module.__dict__.get(_ATTRIBUTE)
+    if options is None:
+        return None
+    share, size = options.get(_SHARE), options.get(_SIZE)
+    return None if share is None and size is None else Limit(share, size)
