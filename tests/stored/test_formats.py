@@ -7,11 +7,14 @@ import torch
 from torch.testing import assert_close
 
 import accel
+from accel._convert.options import Limit, limit_of
 
 from ..support import kernels_run
 
+FOLDER = Path(__file__).parent
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("version_*.pt")), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("version_*.pt")), ids=lambda path: path.stem)
 def test_it_opens_whole(path):
     stored = torch.load(path, weights_only=False)
     model, optimizer = stored["model"], stored["optimizer"]
@@ -29,3 +32,20 @@ def test_it_opens_whole(path):
     model.append(torch.nn.ReLU())  # torch's own, so it runs a kernel only if the model is still converted
     assert "Masked" in model(stored["input"].repeat(512, 1)).grad_fn.name()
     assert "Relu" in accel.revert(model)(stored["input"].repeat(512, 1)).grad_fn.name()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_stored_without_a_budget_has_none(version):
+    model = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)["model"]
+    assert {limit_of(module) for module in model.modules()} == {None}
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("share", Limit(0.25, None)), ("size", Limit(None, 6 * 2**30))])
+def test_a_budget_comes_back(kind, limit):
+    stored = torch.load(FOLDER / "version_2.pt", weights_only=False)
+    model = stored[f"model_with_{kind}"]
+    assert [limit_of(module) for module in model.modules()] == [limit, None, limit, None]
+    assert_close(model(stored["input"]), stored[f"output_with_{kind}"])
+    model(stored["input"].repeat(512, 1)).sum().backward()
+    assert all(param.grad is not None for param in model.parameters())
+    assert {limit_of(module) for module in accel.revert(model).modules()} == {None}
