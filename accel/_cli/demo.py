@@ -1,6 +1,7 @@
-"""Train one residual network on handwritten digits, with torch and with accel, side by side."""
+"""Train one residual network on handwritten digits, with torch, with accel and with a budget, side by side."""
 
 import copy
+import itertools
 import statistics
 import sys
 import time
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 import accel
 
 EPOCHS, BATCH, WIDTH = 8, 128, 48
+BUDGET = 0.25
 SETTINGS: dict[str, Any] = {"lr": 0.05, "momentum": 0.9, "weight_decay": 5e-4, "nesterov": True}
 
 
@@ -64,7 +66,7 @@ def run() -> None:
         sys.exit(f'The demo needs {error.name}. In accel\'s folder, run: pip install ".[demo]"')
 
     # Once glibc has freed a block this large, it stops returning small ones to the system. Until then, whichever
-    # of the two runs happens to use the top of the heap pays for thousands of page faults in each step.
+    # of the runs happens to use the top of the heap pays for thousands of page faults in each step.
     torch.empty(31 << 20, dtype=torch.uint8)
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -76,21 +78,24 @@ def run() -> None:
 
     plain = network().to(device)
     converted = accel.convert(copy.deepcopy(plain))  # the first changed line
+    limited = accel.convert(copy.deepcopy(plain), budget=BUDGET)
     runs = {
         "torch": Run(plain, torch.optim.SGD(plain.parameters(), **SETTINGS)),
         "accel": Run(converted, accel.optim.FusedSGD(converted.parameters(), **SETTINGS)),  # and the second
+        f"budget={BUDGET}": Run(limited, accel.optim.FusedSGD(limited.parameters(), **SETTINGS)),
     }
-    report = accel.memory_report(plain, (images[:BATCH],))
+    report, limited_report = (accel.memory_report(model, (images[:BATCH],)) for model in (plain, limited))
+    sizes = report.torch_bytes, report.accel_bytes, limited_report.accel_bytes
 
     batches = [batch for _ in range(EPOCHS) for batch in train[torch.randperm(len(train))].split(BATCH)]
+    turns = itertools.cycle(itertools.permutations(runs))  # so that none always finds the caches warm
     with tqdm(batches, unit="step") as progress:
         for index, batch in enumerate(progress):
             lr = SETTINGS["lr"] * (1 - index / len(batches))
-            turns = sorted(runs, reverse=bool(index % 2))  # so that neither always finds the caches warm
-            losses = {name: runs[name].step(images[batch], labels[batch], lr) for name in turns}
-            progress.set_postfix({f"{name} loss": f"{losses[name]:.3f}" for name in runs}, refresh=False)
+            losses = {name: runs[name].step(images[batch], labels[batch], lr) for name in next(turns)}
+            progress.set_postfix(losses=" ".join(f"{losses[name]:.3f}" for name in runs), refresh=False)
 
-    print(f"\n{'':6}{'test accuracy':>15}{'held for backward':>20}{'median step':>14}")
-    for (name, each), held in zip(runs.items(), (report.torch_bytes, report.accel_bytes), strict=True):
+    print(f"\n{'':12}{'test accuracy':>15}{'held for backward':>20}{'median step':>14}")
+    for (name, each), held in zip(runs.items(), sizes, strict=True):
         accuracy, milliseconds = each.accuracy(images[test], labels[test]), 1e3 * statistics.median(each.seconds)
-        print(f"{name:6}{accuracy:>15.1%}{held / 2**20:>16.1f} MiB{milliseconds:>11.1f} ms")
+        print(f"{name:12}{accuracy:>15.1%}{held / 2**20:>16.1f} MiB{milliseconds:>11.1f} ms")

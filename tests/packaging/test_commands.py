@@ -14,11 +14,12 @@ def accel_command(name, python=sys.executable, **options):
 
 
 def assert_demo_succeeded(output):
-    (plain_accuracy, plain_held), (accuracy, held) = (
+    (plain_accuracy, plain_held), (accuracy, held), (limited_accuracy, limited_held) = (
         map(float, re.search(rf"^{name} +([\d.]+)% +([\d.]+) MiB +[\d.]+ ms", output, re.MULTILINE).groups())
-        for name in ("torch", "accel")
+        for name in ("torch", "accel", r"budget=0\.25")
     )
-    assert min(plain_accuracy, accuracy) > 95 and held < 0.6 * plain_held
+    assert min(plain_accuracy, accuracy, limited_accuracy) > 95
+    assert limited_held <= held < 0.6 * plain_held
 
 
 def test_doctor():
