@@ -6,18 +6,21 @@ from pathlib import Path
 
 import torch
 
-from . import host, models, ops
+from . import budgets, host, models, ops, planning
 
-GROUPS = "ops", "models", "host", "collectives"
+GROUPS = "ops", "models", "budgets", "host", "planning", "collectives"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
     parser.add_argument("group", nargs="?", choices=GROUPS, help="all of them by default")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", default="", help="the rows whose name has this in it")
+    parser.add_argument(
+        "--only", default="", help="the rows whose name has this in it; budgets takes several: BERT,ViT"
+    )
     parser.add_argument("--compile", action="store_true", help="show torch.compile beside the models")
-    parser.add_argument("--rounds", type=int, default=12, help="of each model")
+    parser.add_argument("--rounds", type=int, help="of each model; budgets takes what fits in two minutes by default")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where budgets draws peak memory against time")
     args = parser.parse_args()
     if args.group in (None, "ops"):
         ops.run(args.device, args.only)
@@ -29,9 +32,13 @@ def main() -> None:
             command = [sys.executable, "-m", "benchmarks", "ops", "--device", "cpu", "--only", "relu 32M"]
             subprocess.run(command, env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}, check=True)
     if args.group in (None, "models"):
-        models.run(args.device, args.only, args.compile, args.rounds)
+        models.run(args.device, args.only, args.compile, args.rounds or 12)
+    if args.group in (None, "budgets"):
+        budgets.run(args.device, args.only, args.compile, args.rounds, args.chart)
     if args.group in (None, "host"):
-        host.run(args.device, args.only)
+        host.run(args.device, args.only, args.rounds or host.ROUNDS)
+    if args.group in (None, "planning"):
+        planning.run(args.device, args.only, args.rounds or planning.ROUNDS)
     if args.group in (None, "collectives"):
         subprocess.run([sys.executable, Path(__file__).with_name("collectives.py")], check=True)
 

@@ -1,5 +1,6 @@
 """What `convert` costs where the host sets the pace: models whose tensors are just large enough to be followed."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 
 import accel
 
-from .models import loss_of, memory
+from .models import memory, step
 from .timing import interleaved, ratio
 
 ROUNDS = 60
+BUDGET = 0.25
 
 
 def tiny_models() -> Iterator[tuple[str, nn.Module, Tensor]]:
@@ -27,22 +29,37 @@ def tiny_models() -> Iterator[tuple[str, nn.Module, Tensor]]:
     yield "ResNet", hf.ResNetModel(resnet), torch.randn(4, 3, 32, 32)
 
 
-def step(model: nn.Module, batch: Tensor) -> None:
-    loss_of(model, batch).backward()
-
-
-def run(device: torch.device, only: str) -> None:
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    print(f"| tiny model, on {device} | torch's step | accel: held | training step | `no_grad` pass |")
-    print("|---|---:|---:|---:|---:|")
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
+def run(device: torch.device, only: str, rounds: int = ROUNDS) -> None:
+    print(
+        f"| tiny model, on {device} | torch's step | accel: held | training step | `no_grad` pass "
+        f"| budget {BUDGET}: held | training step |"
+    )
+    print("|---|" + "---:|" * 6)
     for name, plain, batch in (row for row in tiny_models() if only in row[0]):
         pair = {"torch": plain.to(device), "accel": accel.convert(copy.deepcopy(plain))}
+        trio = pair | {"budget": accel.convert(copy.deepcopy(plain), budget=BUDGET)}
         batch = batch.to(device)
-        steps = interleaved({way: functools.partial(step, model, batch) for way, model in pair.items()}, ROUNDS)
-        held = memory(pair["accel"], batch)[0] / memory(plain, batch)[0]
+        steps = interleaved({way: functools.partial(step, model, batch) for way, model in trio.items()}, rounds)
+        held = {way: memory(model, batch)[0] for way, model in trio.items()}
         with torch.no_grad():
-            passes = interleaved({way: functools.partial(model.eval(), batch) for way, model in pair.items()}, ROUNDS)
-        ratios = " | ".join(f"{ratio(times['accel'], times['torch']):.2f}" for times in (steps, passes))
-        print(f"| {name} | {1e3 * min(steps['torch']):.0f} ms | {held:.2f} | {ratios} |", flush=True)
-    torch.set_num_threads(threads)
+            passes = interleaved({way: functools.partial(model.eval(), batch) for way, model in pair.items()}, rounds)
+        shares = (
+            held["accel"] / held["torch"],
+            ratio(steps["accel"], steps["torch"]),
+            ratio(passes["accel"], passes["torch"]),
+            held["budget"] / held["torch"],
+            ratio(steps["budget"], steps["torch"]),
+        )
+        cells = " | ".join(f"{share:.2f}" for share in shares)
+        print(f"| {name} | {1e3 * min(steps['torch']):.0f} ms | {cells} |", flush=True)

@@ -16,7 +16,7 @@ from .timing import interleaved, ratio
 
 class Model(NamedTuple):
     name: str
-    build: Callable[[], nn.Module]
+    build: Callable[..., nn.Module]  # most take changes to their config
     block: str  # the class that checkpointing wraps
     takes_tokens: bool = False
 
@@ -38,9 +38,9 @@ def vgg16() -> nn.Module:
 def models() -> Iterator[Model]:
     import transformers as hf
 
-    def built(name: str, **settings: Any) -> Callable[[], nn.Module]:
+    def built(name: str, **settings: Any) -> Callable[..., nn.Module]:
         model = getattr(hf, name)
-        return lambda: model(model.config_class(**settings))
+        return lambda **changes: model(model.config_class(**settings | changes))
 
     resnet = built("ResNetModel")
     llama = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -56,19 +56,31 @@ def models() -> Iterator[Model]:
     yield Model("CLIP", built("CLIPVisionModel", num_hidden_layers=4, patch_size=16), "CLIPEncoderLayer")
 
 
-def checkpointed(model: nn.Module, block: str) -> nn.Module:
+def checkpointed(model: nn.Module, block: str, every: int = 1) -> nn.Module:
     blocks = [module for module in model.modules() if type(module).__name__ == block]
     if not blocks:
         raise LookupError(f"the model has no {block}")
-    for module in blocks:
+    for module in blocks[::every]:
         module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
     return model
+
+
+def batch_for(spec: Model, model: nn.Module, device: torch.device) -> Tensor:
+    scale = 8 if device.type == "cuda" else 1
+    if spec.takes_tokens:
+        return torch.randint(1000, (2 * scale, 256), device=device)
+    frozen = not any(param.requires_grad for param in model.parameters())
+    return torch.randn(4 * scale, 3, 224, 224, device=device, requires_grad=frozen)
 
 
 def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
     output = model(batch)
     output = output if isinstance(output, Tensor) else output[0]
     return (output * torch.linspace(0.5, 1.5, output.shape[-1], device=output.device)).mean()
+
+
+def step(model: nn.Module, batch: Tensor) -> None:
+    loss_of(model, batch).backward()
 
 
 def memory(model: nn.Module, batch: Tensor) -> tuple[int, int]:
@@ -104,12 +116,8 @@ def run(device: torch.device, only: str, with_compile: bool, rounds: int) -> Non
     print("|---|---|" + "---:|" * 3 * len(ways))
     for spec in (spec for spec in models() if only in spec.name):
         torch.manual_seed(0)
-        plain, scale = spec.build().to(device), 8 if device.type == "cuda" else 1
-        if spec.takes_tokens:
-            batch = torch.randint(1000, (2 * scale, 256), device=device)
-        else:
-            frozen = not any(param.requires_grad for param in plain.parameters())
-            batch = torch.randn(4 * scale, 3, 224, 224, device=device, requires_grad=frozen)
+        plain = spec.build().to(device)
+        batch = batch_for(spec, plain, device)
         variants: dict[str, Any] = {
             "torch": plain,
             "accel": accel.convert(copy.deepcopy(plain)),
@@ -117,7 +125,7 @@ def run(device: torch.device, only: str, with_compile: bool, rounds: int) -> Non
         }
         if with_compile:
             variants["compile"] = torch.compile(copy.deepcopy(plain))
-        times = interleaved({way: lambda m=m, b=batch: loss_of(m, b).backward() for way, m in variants.items()}, rounds)
+        times = interleaved({way: functools.partial(step, model, batch) for way, model in variants.items()}, rounds)
         sizes = {way: memory(model, batch) for way, model in variants.items()}
         held, peak = sizes["torch"]
         cells = [

@@ -1,16 +1,17 @@
 """Interleaved timing."""
 
 import itertools
+import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 Run = Callable[[], object]
 
 
-def _seconds(run: Run, repeats: int) -> float:
+def seconds(run: Run, repeats: int = 1) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     start = time.perf_counter()
@@ -20,16 +21,24 @@ def _seconds(run: Run, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(runs: Mapping[str, Run], rounds: int) -> dict[str, list[float]]:
-    """The seconds of each run in each round. They take turns, in every order."""
-    for run in (*runs.values(), *runs.values()):
+def orders(names: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Every order in turn. Of many names, random orders: the first few permutations would move only the last names."""
+    if len(names) <= 4:
+        return itertools.cycle(itertools.permutations(names))
+    chance = random.Random(0)
+    return (chance.sample(names, len(names)) for _ in itertools.count())
+
+
+def interleaved(runs: Mapping[str, Run], rounds: int, warm_ups: int = 2) -> dict[str, list[float]]:
+    """The seconds of each run in each round. They take turns, in changing order."""
+    for run in [*runs.values()] * warm_ups:
         run()
-    repeats = max(1, int(2e-3 / _seconds(next(iter(runs.values())), 1)))
+    repeats = max(1, int(2e-3 / seconds(next(iter(runs.values())))))
     names = list(runs)
     times: dict[str, list[float]] = {name: [] for name in names}
-    for _, order in zip(range(rounds), itertools.cycle(itertools.permutations(names))):
+    for order in itertools.islice(orders(names), rounds):
         for name in order:
-            times[name].append(_seconds(runs[name], repeats))
+            times[name].append(seconds(runs[name], repeats))
     return times
 
 
