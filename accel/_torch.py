@@ -221,3 +221,11 @@ def add_last_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The module's own dict, which also has the buffers that are None."""
     return module._buffers
+
+
+_LONGEST_ASSERTION = 254  # bytes; on CUDA, torch refuses a longer message even where the condition holds
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails without a synchronisation: on a GPU, at some later call, and the process cannot use that GPU again."""
+    torch._assert_async(condition, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))

@@ -25,6 +25,7 @@ cdef tuple plain_types = plain_types_of(torch)
 cdef object torch_empty_like = torch.empty_like
 cdef object as_strided_copy = torch.as_strided_copy
 cdef object is_leaf = torch.Tensor.is_leaf, dtype_of = torch.Tensor.dtype, new_tuple = tuple.__new__
+cdef object storage_offset = torch.Tensor.storage_offset
 cdef dict homes = {}  # by device number
 
 cdef uintptr_t HUGE_PAGE = 2 << 20
@@ -51,6 +52,17 @@ def plain_device(tensor):
 def dense(tensor):
     cdef View view
     return read_plain(api, plain_types, tensor, &view) and is_dense(&view)
+
+
+def memory_of(tensor):
+    """`plain_device`, the address, the size of an element, their count and `dense`; or None if nothing may be read."""
+    cdef View view
+    if not read_plain(api, plain_types, tensor, &view) or not count_of(&view):
+        return None
+    cdef uintptr_t address = <uintptr_t>view.data, itemsize = view.bits * view.lanes // 8
+    if address == <uintptr_t>ask(storage_offset, tensor) * itemsize:  # a view into a storage that was freed
+        return None
+    return device_of(&view), address, itemsize, count_of(&view), is_dense(&view)
 
 
 def alike(first, second):

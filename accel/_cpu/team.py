@@ -5,13 +5,14 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import F32, I16, I32, I64, Lanes, Value, constant, where
+from .._lanes.values import F32, I8, I16, I32, I64, Lanes, Value, constant, where
 from .target import has_fast_masks, has_half_conversions
 
 # Up to this stride, one wide masked access and a shuffle beat a gather.
 _SHUFFLED_STRIDES = (1, 2, 3, 4)
 # Before AVX-512 a masked store costs some 20 plain ones, and masked bytes go one by one. So masks are tested first.
 _PIECE = 8  # lanes in one such test of a store
+_LINE = 64  # bytes in a line of the cache
 
 
 def _are_all(mask: Lanes) -> Lanes:
@@ -28,6 +29,12 @@ class CpuTeam(Team):
 
     def across_members(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         return scalar
+
+    def prefetch(self, first: Pointer) -> None:
+        for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
+        for offset in range(0, self.width * first.dtype.itemsize, _LINE):
+            line = self.pointer(first.address + offset, I8)
+            self.call("llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_cache, as_data)
 
     def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
         if isinstance(stride, int) and stride == 1 and only is None:

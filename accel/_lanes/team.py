@@ -181,9 +181,7 @@ class Team(abc.ABC):
 
     def reduce(self, lanes: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         """Folds all the team's lanes into a scalar that every member gets."""
-        while (half := (lanes.width or 1) // 2) > 0:
-            lanes = combine(lanes.shuffle(range(half)), lanes.shuffle(range(half, 2 * half)))
-        return self.across_members(lanes[0], combine)
+        return self.across_members(lanes.fold(combine), combine)
 
     # Stored forms.
 
@@ -222,6 +220,9 @@ class Team(abc.ABC):
     def write(self, address: Lanes, value: Lanes, align: int | None = None) -> None:
         self.builder.store(value.llvm, self.pointer(address, value.llvm.type), align=align)
 
+    def add_atomically(self, target: Pointer, integer: Lanes) -> None:
+        self.builder.atomic_rmw("add", self.pointer(target.address, integer.type), integer.llvm, "monotonic")
+
     def pointer(self, address: Lanes, kind: ir.Type) -> ir.Value:
         return self.builder.inttoptr(address.llvm, kind.as_pointer(self.address_space))
 
@@ -232,6 +233,9 @@ class Team(abc.ABC):
     # What each device supplies.
 
     address_space = 0
+
+    def prefetch(self, first: Pointer) -> None:  # noqa: B027 (a GPU hides the wait behind other warps)
+        """A hint that a tile will be loaded from here, which may be past the end of the memory."""
 
     @abc.abstractmethod
     def member(self) -> Lanes:

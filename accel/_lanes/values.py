@@ -115,6 +115,13 @@ class Lanes:
             self.builder, self.builder.shuffle_vector(self.llvm, (self if other is None else other).llvm, picks)
         )
 
+    def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """Combines this thread's lanes into a scalar."""
+        lanes = self
+        while (half := (lanes.width or 1) // 2) > 0:
+            lanes = combine(lanes.shuffle(range(half)), lanes.shuffle(range(half, 2 * half)))
+        return lanes[0]
+
 
 def constant(builder: ir.IRBuilder, kind: ir.Type, number: float | Sequence[float]) -> Lanes:
     if isinstance(number, Sequence):
