@@ -1,7 +1,8 @@
 """Every private call into torch."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,6 +105,45 @@ NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C
 top_saved_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
 saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
+
+is_retaining_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor lies in its storage."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2
+
+
+class Switch(NamedTuple):
+    """A global setting."""
+
+    get: Callable[[], object]
+    set: Callable[[Any], None]
+
+
+def _switch(getter: str, setter: str, *key: str) -> Switch:
+    return Switch(*(functools.partial(getattr(_C, name), *key) for name in (getter, setter)))
+
+
+def _precision(backend: str, op: str) -> Switch:
+    return _switch("_get_fp32_precision_getter", "_set_fp32_precision_setter", backend, op)
+
+
+_ONE_DNN = _switch("_get_mkldnn_enabled", "_set_mkldnn_enabled")
+PRODUCT_SWITCHES = _precision("cuda", "matmul"), _precision("mkldnn", "matmul"), _ONE_DNN
+CONVOLUTION_SWITCHES = (
+    _precision("cuda", "conv"), _precision("mkldnn", "conv"), _ONE_DNN,
+    *(_switch(f"_get_cudnn_{name}", f"_set_cudnn_{name}") for name in ("enabled", "benchmark", "deterministic")),
+)  # fmt: skip
+ATTENTION_SWITCHES = (
+    *(
+        _switch(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}")
+        for name in ("flash", "mem_efficient", "cudnn", "math", "overrideable")
+    ),
+    _switch("_get_sdp_priority_order", "_set_sdp_priority_order"),
+    _switch("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
+)
 
 safe_softmax: Any = getattr(torch, "_safe_softmax", None)  # a row of -inf gives zeros
 

@@ -2,11 +2,13 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject_Call, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
-from libc.stdint cimport int64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.math cimport INFINITY, sqrt
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy, memset
 
 from dlpack cimport (
     CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain,
@@ -38,3 +40,10 @@ include "convert/operands.pxi"
 include "convert/recorder.pxi"
 include "convert/plan.pxi"
 include "convert/replay.pxi"
+include "convert/trace.pxi"
+include "convert/forecast.pxi"
+include "convert/search.pxi"
+include "convert/loans.pxi"
+include "convert/eviction.pxi"
+include "convert/accounts.pxi"
+include "convert/budget.pxi"

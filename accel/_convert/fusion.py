@@ -29,26 +29,27 @@ class Chain(NamedTuple):
 class Fuser:
     """Serves one model, and keeps compiling finite even if its paths never repeat.
 
-    Most models repeat their first backward for ever, so its chains are compiled at once. A chain that turns up later
-    is compiled when running its steps has cost as much as that would.
+    Most models repeat their first backward for ever, or under a budget their second, so the chains of those are
+    compiled at once. A chain that turns up later is compiled when running its steps has cost as much as that would.
     """
 
     chain_type = Chain
     compiled: ClassVar[set[object]] = set()
     _wasted: ClassVar[collections.Counter[object]] = collections.Counter()  # bytes moved for want of a kernel
 
-    def __init__(self) -> None:
-        self._first_backward = -1
+    def __init__(self, free_backwards: int = 1) -> None:
+        self._free_backwards = free_backwards
+        self._first_backwards: set[int] = set()
 
     def is_worth_compiling(self, chain: Chain, nbytes: int) -> bool:
         backward = _torch.current_backward()
-        if self._first_backward < 0:
-            self._first_backward = backward
+        if backward >= 0 and len(self._first_backwards) < self._free_backwards:
+            self._first_backwards.add(backward)
         if len(self._wasted) > _MOST_COUNTED:
             self._wasted.clear()
         inner_steps = _inner_steps(chain)
         self._wasted[chain] += inner_steps * (2 * nbytes + _LAUNCH_BYTES)
-        is_free = 0 <= backward == self._first_backward and len(self.compiled) < _MOST_FREE_CHAINS
+        is_free = backward in self._first_backwards and len(self.compiled) < _MOST_FREE_CHAINS
         if is_free or not inner_steps or self._wasted[chain] >= _COMPILING_BYTES:
             self.compiled.add(chain)
         return chain in self.compiled

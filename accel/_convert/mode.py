@@ -12,9 +12,9 @@ from .. import _torch
 from .._host.conversion import Demand, Place, Recorder, Replayer, Value
 from .._ops.masked import function as masked
 from .._rules.masked import Masked
-from .._runtime import gate
+from .._runtime import fingerprints, gate
 from .._runtime.layout import Layout
-from . import ops
+from . import ops, repeat
 from .ops import norms
 
 
@@ -26,6 +26,8 @@ class Services:
     own = ops.OWN
     has_kernels = staticmethod(gate.has_kernels)
     formula_holds = staticmethod(norms.formula_holds)
+    random_state = staticmethod(repeat.random_state)
+    fingerprints = fingerprints
 
     @staticmethod
     def blank(place: Place, storage: torch.UntypedStorage | None) -> Tensor:

@@ -80,10 +80,16 @@ def store(module: torch.nn.Module, options: Options) -> None:
         vars(module).pop(_ATTRIBUTE, None)
 
 
+def of(module: torch.nn.Module) -> Options | None:
+    """The parts of a model share one dict, in copies and pickles too."""
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def limit_in(options: Options | None) -> Limit | None:
+    share, size = (options or {}).get(_SHARE), (options or {}).get(_SIZE)
+    return None if share is None and size is None else Limit(share, size)  # type: ignore[arg-type]
+
+
 def limit_of(module: torch.nn.Module) -> Limit | None:
     """The budget that the module was converted with."""
-    options = module.__dict__.get(_ATTRIBUTE)
-    if options is None:
-        return None
-    share, size = options.get(_SHARE), options.get(_SIZE)
-    return None if share is None and size is None else Limit(share, size)
+    return limit_in(of(module))

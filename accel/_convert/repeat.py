@@ -10,12 +10,39 @@ from .._host.conversion import Op
 
 
 def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
-    place = op.result
     if op.declaration.copies or op.in_place:
-        args[0] = copy = place.empty().copy_(args[0])  # type: ignore[arg-type]
+        args[0] = copy = op.result.empty().copy_(args[0])  # type: ignore[arg-type]
         if not op.in_place:
             return copy
-    if op.autocast is None and op.threads == torch.get_num_threads():
+    return _call(op, args, kwargs)
+
+
+def call_with_autograd(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:
+    """What the call saves, and last its result."""
+    saved: list[Tensor] = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _never_unpacked)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        result = _call(op, args, kwargs).detach()
+    return [*saved, result]
+
+
+def _never_unpacked(_: None) -> Tensor:
+    raise NotImplementedError
+
+
+def _generator_of(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+
+
+def random_state(device: torch.device) -> Tensor | bool:
+    """False while a CUDA graph is captured, where it could not be set back."""
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return not is_capturing and _generator_of(device).get_state()
+
+
+def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
+    place = op.result
+    if _has_the_same_settings(op):
         result = op.func(*args, **kwargs)
     else:
         with _settings_of(op):
@@ -25,17 +52,31 @@ def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
             f"accel ran {op.declaration.name} again for backward, and got {result.dtype} {tuple(result.shape)} where "
             f"forward got {place.dtype} {place.shape}: was a global setting of torch changed in between?"
         )
-    return result if result.stride() == place.strides and not result.storage_offset() else place.empty().copy_(result)
+    if result.stride() == place.strides and not result.storage_offset():
+        return result
+    return place.empty().copy_(result.detach())
+
+
+def _has_the_same_settings(op: Op) -> bool:
+    if op.autocast is not None or op.random_state is not None or op.threads != torch.get_num_threads():
+        return False
+    return op.settings is None or op.settings == op.declaration.settings.read()  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager
 def _settings_of(op: Op) -> Iterator[None]:
     """The thread count decides which elements take a CPU kernel's scalar path, which rounds in its own way."""
-    threads = torch.get_num_threads()
+    threads, device = torch.get_num_threads(), op.result.device
     with contextlib.ExitStack() as stack:
         if op.autocast is not None:
-            stack.enter_context(torch.autocast(op.result.device.type, op.autocast, cache_enabled=False))
+            stack.enter_context(torch.autocast(device.type, op.autocast, cache_enabled=False))
         if op.threads != threads:
             stack.callback(torch.set_num_threads, threads)
             torch.set_num_threads(op.threads)
+        if op.settings is not None and op.declaration.settings is not None:
+            stack.enter_context(op.declaration.settings.applied(op.settings))
+        if op.random_state is not None:
+            generator = _generator_of(device)
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(op.random_state)
         yield

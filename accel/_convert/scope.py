@@ -9,25 +9,17 @@ import torch
 from .. import _torch
 from .._host.conversion import Demand, Forward, Replayer, Value
 from .._runtime import watch
-from .fusion import Fuser
+from .memory import ModelMemory, memory_of, new_replayer
 from .mode import Recording
-from .repeat import call_again
 
-_replayers: dict[int, Replayer] = {}  # by the id of a model, which need not be hashable
-_outside_models = Replayer(Fuser(), call_again)
-
-
-def _replayer_of(model: torch.nn.Module) -> Replayer:
-    if id(model) not in _replayers:
-        _replayers[id(model)] = Replayer(Fuser(), call_again)
-        weakref.finalize(model, _replayers.pop, id(model), None)
-    return _replayers[id(model)]
+_outside_models = new_replayer()
 
 
 class Scope:
     def __init__(self) -> None:
         self.demand = Demand()
         self.mode: Recording | None = None
+        self._budgeted: ModelMemory | None = None  # the model whose forward runs under a budget
         self._orphans: list[weakref.ref[Value]] = []
 
     def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
@@ -39,7 +31,14 @@ class Scope:
         frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.demand.set_inputs(args)
-        self.update(_replayer_of(model))
+        self.begin(memory_of(model))
+
+    def begin(self, memory: ModelMemory) -> None:
+        self.update(memory.replayer)
+        if memory.allowance is not None and self.mode is not None and self.demand.forced is None:
+            self._budgeted = memory
+            if (allowance := memory.allowance_for_a_forward()) is not None:
+                self.mode.recorder.begin_budget(allowance)
 
     def leave_forward(self, frame: FrameType) -> None:
         """`frame` runs the hooks after some module's forward."""
@@ -47,12 +46,23 @@ class Scope:
         if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
             self.demand.forward = None
             self.demand.set_inputs(())
+            budgeted = self._budgeted
             self.update()
+            if budgeted is not None:
+                budgeted.warn()
 
     def update(self, replayer: Replayer = _outside_models) -> None:
         """Makes torch's stack of modes match what is wanted."""
         if not self.demand.on_own_thread():
             return
+        try:
+            if self._budgeted is not None and self.mode is not None and not self.demand.in_forward():
+                self._budgeted = None
+                self.mode.recorder.end_budget()
+        finally:  # the plan may rebuild a tensor, and so run out of memory
+            self._set_mode(replayer)
+
+    def _set_mode(self, replayer: Replayer) -> None:
         wanted = self.demand.is_wanted()
         if wanted and self.mode is not None:
             return

@@ -7,13 +7,15 @@
 @cython.no_gc
 @cython.freelist(64)
 cdef class Operand:
-    """A tensor argument of an Op: a place in a Value, or in a private `copy`."""
+    """A tensor argument of an Op: a place in a Value, in a private `copy`, or under a budget a `loan`."""
 
     cdef readonly Value value
     cdef readonly int64_t nbytes  # that the op reads
     cdef readonly bint whole  # it is all of the Value, in the layout of the op's result
     cdef object copy
+    cdef Loan loan
     cdef Place place
+    cdef bint differentiable
 
     def __init__(self, Value value, int64_t nbytes, *, bint whole):
         self.value, self.nbytes, self.whole = value, nbytes, whole
@@ -41,6 +43,15 @@ cdef class Op:
     cdef Traits traits
     cdef Replayer replayer
     cdef int steps  # calls behind it that nothing keeps, itself included
+    # Under a budget.
+    cdef bint budgeted  # it runs at most once in a backward (invariant 6)
+    cdef bint costly  # only a budget replays it
+    cdef int position
+    cdef int64_t copied  # the bytes of its private copies
+    cdef list loans
+    cdef list outputs  # if it saves tensors that it has made on the way: an Output for each, and for the result
+    cdef bint needs_autograd  # it would take another path without
+    cdef readonly object settings, random_state
 
     def __init__(self, list inputs, *, double work=0, bint fusable=False, bint repeatable=True, bint smooth=False):
         self.inputs, self.work, self.fusable, self.repeatable, self.smooth = inputs, work, fusable, repeatable, smooth
@@ -50,10 +61,27 @@ cdef class Op:
         return self.traits.declaration
 
     cdef release_inputs(self):
+        """A loop, since a budget's chains are as long as the model."""
         cdef Operand operand
-        for operand in self.inputs:
-            operand.value.readers -= 1
-            operand.value.release_if_unused()
+        cdef Op op = self
+        cdef list waiting = None
+        while True:
+            for operand in op.inputs:
+                operand.value.readers -= 1
+                if operand.value.release():
+                    waiting = waiting or []
+                    waiting.append(operand.value.op)
+            if not waiting:
+                return
+            op = waiting.pop()
+
+
+@cython.final
+@cython.no_gc
+cdef class Output:
+    cdef int index  # among the tensors that the call saves; -1 for its result
+    cdef Place place
+    cdef object value  # weakly
 
 
 @cython.final
@@ -90,6 +118,18 @@ cdef class Value:
     cdef PyObject* newest  # heads the list of its Slots, which it does not own
     cdef list dependents  # weakly: its readers
 
+    # Under a budget.
+    cdef bint budgeted
+    cdef int index  # in the Trace, while that is being written
+    cdef int fences  # that came before it
+    cdef bint is_ours  # this forward pass has allocated it
+    cdef bint is_lent  # it is not, and a replay reads it though its own node does not
+    cdef bint torch_keeps, retired
+    cdef int waiting_readers  # scratch for the Replayer
+
+    def __cinit__(self):
+        self.index = NEVER
+
     def __init__(self, int64_t nbytes, Op op=None):
         self.nbytes, self.op = nbytes, op
 
@@ -115,7 +155,7 @@ cdef class Value:
         cdef Operand operand
         cdef Slot slot
         if not self.dropped:
-            self.dropped, self.tensor = True, None
+            self.dropped, self.tensor, self.approximate = True, None, False
             for operand in self.op.inputs:
                 operand.value.add_reader(self)
         for slot in self.linked_slots():
@@ -124,7 +164,8 @@ cdef class Value:
     cdef keep(self, rebuilt=None):
         """Holds the tensor from now on: a Slot's, or else `rebuilt`."""
         cdef Op op = self.op
-        self.op = None
+        if op is not None and not op.budgeted:  # a later plan may drop it
+            self.op = None
         if self.dropped:
             self.dropped = False
             self.hold(rebuilt)
@@ -143,17 +184,23 @@ cdef class Value:
     cdef add_reader(self, Value reader):
         if not self.dropped and self.tensor is None:
             self.hold(None)
-        if self.dependents is None:
-            self.dependents = []
         self.readers += 1
-        self.dependents.append(PyWeakref_NewRef(reader, None))
+        if not self.budgeted:
+            self.dependents = self.dependents or []
+            self.dependents.append(PyWeakref_NewRef(reader, None))
+
+    cdef inline bint release(self) noexcept:
+        """Lets go of an unused Value. Returns whether the inputs of its op have thereby lost a reader."""
+        if self.slots or self.readers:
+            return False
+        cdef bint was_dropped = self.dropped
+        self.dropped, self.approximate, self.dependents = False, False, None
+        self.tensor = None
+        return was_dropped
 
     cdef release_if_unused(self):
-        if not self.slots and not self.readers:
-            self.tensor, self.dependents, self.approximate = None, None, False
-            if self.dropped:
-                self.dropped = False
-                self.op.release_inputs()
+        if self.release():
+            self.op.release_inputs()
 
     cdef at_hand(self):
         """A tensor with its storage, or None if it has to be rebuilt."""
@@ -164,19 +211,24 @@ cdef class Value:
         return self.tensor
 
     cdef cache(self, rebuilt):
-        """Holds a rebuilt tensor while Slots wait for it, and no longer (invariant 2)."""
-        if self.slots:
-            self.tensor, self.unserved = rebuilt, self.slots
+        """Holds a rebuilt tensor while it has users that wait for it, and no longer (invariants 2 and 6)."""
+        cdef int users = self.slots + (self.readers if self.op.budgeted else 0)
+        if users:
+            self.tensor, self.unserved = rebuilt, users
+
+    cdef void count_use(self) noexcept:
+        """By count, since `retain_graph` frees no Slot."""
+        if self.dropped:
+            self.unserved -= 1
+            if self.unserved <= 0:
+                self.tensor = None
 
     cdef serve(self, Place place):
         tensor = self.at_hand()
         if tensor is None:
             tensor = self.op.replayer.rebuild(self, place)
             self.cache(tensor)
-        if self.dropped:  # by count, since `retain_graph` frees no Slot
-            self.unserved -= 1
-            if self.unserved <= 0:
-                self.tensor = None
+        self.count_use()
         return tensor
 
     cdef unchanged_original(self):
@@ -184,6 +236,40 @@ cdef class Value:
         original = None if self.live is None else self.live()
         if original is not None and version_of(original) == self.version:
             return ask(detach, original) if ask(untyped_storage, original) is self.storage() else None
+
+    cdef obtainable(self):
+        """For a Value that is not dropped: its tensor, if we or the model still have it."""
+        return self.unchanged_original() if self.tensor is None else self.tensor
+
+    cdef hold_for_now(self):
+        """Until `release`."""
+        if not (self.slots or self.dropped or self.tensor is not None):
+            self.hold(self.unchanged_original())
+
+    cdef cut_off(self, tensor):
+        """It will never be rebuilt. `tensor` lies in it."""
+        if self.dropped:
+            self.keep(ask(detach, tensor))
+        self.op = None
+
+    cdef restore(self):
+        """Holds a dropped Value after all."""
+        tensor = self.unchanged_original()
+        if tensor is None:
+            tensor = self.op.replayer.rebuild(self, None, True) if self.tensor is None else self.tensor
+            self.approximate = not self.exact
+        self.keep(tensor)
+
+    cdef shield(self):
+        """Copies what replays alone would read, if others can still reach it (invariant 7)."""
+        if self.readers and self.tensor is not None and (self.is_lent or not self.slots):
+            if self.storage() is not None and (not self.is_ours or _torch.is_shared(self.tensor)):
+                self.take_copy()
+
+    cdef take_copy(self):
+        if version_of(self.tensor) == self.tensor_version:  # else it is too late, and replays will raise
+            self.hold(copy_of_storage(self.tensor))
+        self.is_lent = False
 
     cdef restore_dependents(self):
         """Makes every replay that reads it unnecessary, by holding what torch would have held (invariant 4)."""
@@ -194,19 +280,19 @@ cdef class Value:
             reader = dependent()
             if reader is None or not reader.dropped:
                 continue
-            if not reader.slots:
-                reader.restore_dependents()
-            elif (original := reader.unchanged_original()) is not None:
-                reader.keep(original)
+            if reader.slots:
+                reader.restore()
             else:
-                reader.keep(reader.op.replayer.rebuild(reader, None) if reader.tensor is None else reader.tensor)
-                reader.approximate = not reader.exact
+                reader.restore_dependents()
 
     cdef retire(self, alias, bint unseen):
         """Call before a write through `alias`. It then has the effect on backward that it has in plain torch."""
         cdef Slot slot
         if self.readers and not self.dropped:
-            self.restore_dependents()
+            if self.budgeted:  # its dependents may be half the model
+                self.take_copy()
+            else:
+                self.restore_dependents()
         for slot in self.linked_slots():
             slot.pin(alias, unseen)
         self.release_if_unused()
@@ -217,7 +303,7 @@ cdef adopt_orphans(list orphans):
     cdef Value value
     while orphans:
         value = orphans.pop()()
-        if value is not None and value.readers and not value.slots and not value.dropped:
+        if value is not None and value.readers and not (value.slots or value.dropped or value.budgeted):
             value.restore_dependents()
 
 
@@ -309,4 +395,6 @@ def unpack(Slot slot):
     if value.orphans:
         adopt_orphans(value.orphans)
     original = value.unchanged_original()
+    if original is not None and value.budgeted and _torch.is_retaining_graph():
+        original = None  # only a rebuild counts as a use of its inputs
     return slot.place.within(value.serve(slot.place) if original is None else original)

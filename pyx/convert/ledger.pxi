@@ -3,23 +3,42 @@
 
 @cython.final
 @cython.no_gc
+cdef class Tally:
+    """The bytes that a forward pass under a budget has allocated, and that are still alive."""
+
+    cdef int64_t nbytes
+
+    cdef inline void add(self, Value value) noexcept:
+        value.is_ours = True
+        self.nbytes += value.nbytes
+
+    cdef inline void remove(self, Value value) noexcept:
+        if value is not None and value.is_ours:
+            self.nbytes -= value.nbytes
+
+
+@cython.final
+@cython.no_gc
 cdef class Eraser:
     """Takes a storage out of the Ledger when it dies."""
 
     cdef dict values
+    cdef Tally live
     cdef object key
 
     def __call__(self, reference):
-        self.values.pop(self.key, None)
+        self.live.remove(self.values.pop(self.key, None))
 
 
 @cython.final
 cdef class Ledger:
     cdef dict values  # by the address of the storage
     cdef list orphans
+    cdef Tally live
+    cdef Budget budget  # or None
 
     def __init__(self, list orphans):
-        self.values, self.orphans = {}, orphans
+        self.values, self.orphans, self.live = {}, orphans, Tally()
 
     cpdef Value at(self, address):
         return self.values.get(address)
@@ -31,7 +50,7 @@ cdef class Ledger:
         storage = ask(untyped_storage, tensor)
         cdef Value value = Value.__new__(Value)
         cdef Eraser eraser = Eraser.__new__(Eraser)
-        eraser.values, eraser.key = self.values, storage_address(tensor)
+        eraser.values, eraser.live, eraser.key = self.values, self.live, storage_address(tensor)
         value.storage, value.orphans = PyWeakref_NewRef(storage, eraser), self.orphans
         value.nbytes = ask(storage_nbytes, storage)
         self.values[eraser.key] = value
@@ -45,6 +64,12 @@ cdef class Ledger:
 
     cdef Value value_of(self, tensor, View* view):
         """The Value of an ordinary tensor, or None if its storage cannot be followed."""
+        cdef Value value = self.current_value(tensor, view)
+        if value is not None and self.budget is not None:
+            self.budget.meet(value, tensor)
+        return value
+
+    cdef inline Value current_value(self, tensor, View* view):
         cdef Value value = self.find(tensor)
         if value is None:
             return None if ask(is_inference, tensor) else self.begin(tensor, view)  # such a tensor has no version
@@ -58,25 +83,31 @@ cdef class Ledger:
 
     cdef before_write(self, tensor, bint unseen):
         """Call before a write to `tensor`; with `unseen`, before giving it to code that may write at any time."""
-        if not _torch.has_storage(tensor):
+        if not has_storage(tensor):
             return
+        if self.budget is not None:
+            self.budget.loans.before_write(storage_address(tensor), unseen)
         cdef Value value = self.find(tensor)
         if value is not None:
             if value.escaped:
                 return
-            if value.newest != NULL or value.readers:
+            if value.newest != NULL or value.readers or value.tensor is not None:
                 with torch.inference_mode(False):  # what is held from here on needs a version counter
                     value.retire(tensor, unseen)
-            value.live = None
-            del self.values[storage_address(tensor)]
+            value.live, value.retired = None, True
+            self.live.remove(self.values.pop(storage_address(tensor)))
         if unseen:
-            value = self.enter(tensor)
+            was_ours, value = value is not None and value.is_ours, self.enter(tensor)
+            if was_ours:
+                self.live.add(value)
             value.escaped = True
             value.refusal = "it went to code that may change it unseen, such as .data, numpy or a custom op"
 
     cdef forget_ops(self):
         """Call before code whose writes go unseen. What is already dropped stays so."""
         cdef Value value
-        for value in list(self.values.values()):
+        for value in list(self.values.values()) if self.budget is None else [*self.values.values(), *self.budget.values]:
             if not value.dropped:
                 value.op = None
+        if self.budget is not None:
+            self.budget.loans.end_unsealed()

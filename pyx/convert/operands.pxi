@@ -40,6 +40,8 @@ cdef class Freezer:
     cdef object refusal  # why the call cannot be replayed
     cdef bint on_host  # all the small tensors are there, and so is their back end
     cdef bint uniform  # a kernel can read all the tensors, in the precision of the result
+    cdef Call costly  # the call, if only a budget will replay it
+    cdef list loans
 
     cdef bint is_hopeful(self, arguments) except -1:
         """A quick test, which most calls fail. A lone input may yet come to be kept, as in `x * sigmoid(2 * x)`."""
@@ -54,7 +56,7 @@ cdef class Freezer:
                     value = self.overwritten
                     if argument is not self.result:
                         value = self.ledger.find(argument)
-                    if value is None or not (value.slots or value.op is not None):
+                    if value is None or not (value.slots or (value.op is not None and not value.op.costly)):
                         self.missing, self.sliced = True, not is_dense(&view)
         return not self.missing or (self.tensors == 1 and not self.sliced)
 
@@ -79,15 +81,26 @@ cdef class Freezer:
         # Whether torch first rounds a 0-d tensor to the result's dtype depends on the op and the device.
         self.uniform &= view.ndim > 0 or ask(get_dtype, tensor) is self.place.dtype
         operand.nbytes = min(count_of(&view), span_of(&view)) * (view.bits // 8)
+        operand.differentiable = self.costly is not None and ask(requires_grad, tensor)
         if tensor is self.result:
             value = self.overwritten
-        elif is_small(&view, &self.view) and not self.overlaps_result(&view):
+        elif self.is_worth_copying(tensor, &view) and not self.overlaps_result(&view):
             operand.place = place_of(tensor)
             operand.copy = tensor if is_dense(&view) else tensor.detach().as_strided((span_of(&view),), (1,))
             self.small.append(operand)
             self.on_host &= beside
             return operand
-        elif beside and not self.overlaps_result(&view) and not is_weight(tensor):
+        elif not beside or self.overlaps_result(&view):
+            pass
+        elif self.costly is not None:
+            if self.can_borrow(tensor):
+                operand.loan = self.ledger.budget.loans.of(tensor)
+                self.loans.append(operand.loan)
+                return operand
+            value = self.ledger.value_of(tensor, &view)
+            if value is not None and not value.is_ours:
+                value.is_lent = True
+        elif not is_weight(tensor):
             value = self.ledger.value_of(tensor, &view)
             # Else it may be a buffer, which changes as silently as a weight does (invariant 3).
             if value is not None and not (value.is_activation or ask(requires_grad, tensor)):
@@ -97,10 +110,35 @@ cdef class Freezer:
             return None
         cdef bint is_like_result = self.place.fits(tensor, &view)
         operand.value = value
+        if value.budgeted and value.live is None and not value.retired:  # so that a plan can still keep it
+            value.live = PyWeakref_NewRef(tensor, None)
         operand.whole = is_like_result and value.op is not None and value.op.result.fits(tensor, &view)
         operand.place = value.op.result if operand.whole else place_of(tensor)
         self.inputs.append(operand)
         return operand
+
+    cdef bint is_worth_copying(self, tensor, View* view) except -1:
+        """A budget records all calls, so it copies less: tiny tensors, and vectors such as running statistics."""
+        if self.costly is None:
+            return is_small(view, &self.view)
+        return span_of(view) < fewest or (view.ndim == 1 and self.view.ndim > 1)
+
+    cdef bint can_borrow(self, tensor) except -1:
+        """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""
+        cdef Slot slot
+        cdef Value value
+        if ask(is_inference, tensor):
+            return False
+        if is_weight(tensor):
+            if any_autocast():  # else half of a model's memory could be the casts of its weights
+                return True
+            address = storage_address(tensor)
+            for slot in self.costly.slots:
+                if slot.tensor is not None and has_storage(slot.tensor) and storage_address(slot.tensor) == address:
+                    return True
+            return False
+        value = self.ledger.find(tensor)
+        return value is not None and value.slots > 0 and not value.is_ours
 
     cdef bint overlaps_result(self, View* view) noexcept:
         return self.view.data <= view.data < self.view.data + self.place.nbytes

@@ -11,6 +11,13 @@
 # 4. Before a kept Value is written to, or escapes, or once its last node is discarded, the Values that would be rebuilt
 #    from it are held instead.
 # 5. A rebuild costs at most a fixed multiple of the bytes that it saves, in bytes moved and in bytes alive at once.
+#
+# A budget lifts 2 to 5, and has these in their place.
+#
+# 6. No op runs twice in one backward: what it makes stays until each Slot and reader has had it.
+# 7. A replay reads what its call read. A weight that its node saves too is read in place, and checked by a fingerprint;
+#    once it may have been freed, no later call depends on a replay from before. Anything else that is written to, or
+#    that others can reach after forward, is copied.
 
 cdef enum:
     # These three are multiples of the rebuilt Value's size.
@@ -76,7 +83,7 @@ cdef class Rebuild:
         cdef Op op = value.op
         cdef Operand operand
         cdef Value source
-        if op is None:
+        if op is None or op.costly:
             return self.refuse(NOT_KEPT, value)
         if exact and not op.repeatable:
             self.refuse(NOT_EXACT)
@@ -124,6 +131,7 @@ cdef class Planner:
     """The policy without a budget: drop whatever is cheap to rebuild, as soon as that is known."""
 
     cdef public int64_t position  # counts the calls
+    cdef bint idle  # a budget's plan decides
     cdef list waiting  # the refused Rebuilds that miss a kept input
 
     def __init__(self):
@@ -137,7 +145,7 @@ cdef class Planner:
             value.first_saved = self.position
         if is_stricter:
             value.demand_exact()
-        if value.op is not None and (is_first or (is_stricter and value.dropped)):
+        if value.op is not None and ((is_first and not self.idle) or (is_stricter and value.dropped)):
             self.decide(value)
         elif value.dropped:
             slot.let_go()

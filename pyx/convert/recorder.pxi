@@ -2,6 +2,7 @@
 
 cdef tuple ONLY_TENSORS = (Tensor,)
 cdef dict NO_KEYWORDS = {}
+cdef object contiguous = Tensor.contiguous
 cdef dict known_traits = {}  # by callable
 cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
 cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
@@ -36,6 +37,9 @@ cdef class Call:
     cdef Value overwritten  # the Value that `written` had
     cdef object announced, formula  # the result of accel's own op, and its Formula or the way to it
     cdef bint smooth
+    cdef bint routed  # one of accel's ops has served it
+    cdef Op op
+    cdef object random_state  # before it, if it draws
 
     def __call__(self, tensor):
         cdef Slot slot = Slot.__new__(Slot)
@@ -51,7 +55,7 @@ cdef class Call:
 
     cdef clear(self):
         """Each saved tensor holds on to its hook."""
-        self.args = self.kwargs = self.slots = self.overwritten = None
+        self.args = self.kwargs = self.slots = self.overwritten = self.op = self.random_state = None
         self.func = self.written = self.result = self.announced = self.formula = None
 
 
@@ -62,6 +66,7 @@ cdef class Recorder:
     cdef readonly Ledger ledger
     cdef Demand demand
     cdef Planner planner
+    cdef Accountant accountant  # under a budget
     cdef Replayer replayer
     cdef object services
     cdef Call current
@@ -73,8 +78,24 @@ cdef class Recorder:
         self.demand, self.ledger, self.planner, self.replayer = demand, Ledger(orphans), Planner(), replayer
         self.services, self.device = services, -2
 
+    def begin_budget(self, Allowance allowance):
+        self.end_budget()
+        self.ledger.budget = Budget(
+            allowance, self.planner, self.ledger.live, self.demand.inputs, self.services.fingerprints
+        )
+        self.accountant = Accountant(self.ledger)
+
+    def end_budget(self):
+        cdef Budget budget = self.ledger.budget
+        if budget is not None:
+            self.planner.finish()
+            self.ledger.budget = self.accountant = None
+            with _torch.outside_torch_function():
+                budget.close()
+
     def close(self):
         """Ends the recording. What the nodes hold lives on."""
+        self.end_budget()
         adopt_orphans(self.ledger.orphans)
         self.planner.finish()
         self.ledger.values.clear()
@@ -114,12 +135,17 @@ cdef class Recorder:
         cdef bint large = find_large(args, &device) or (kwargs and find_large(kwargs.values(), &device))
         cdef bint hooks = self.may_save_large(traits, args)
         # The result of any other call can only be dropped by a later one of these, which then asks.
-        cdef bint acts = hooks or traits.route is not None
+        cdef bint acts = hooks or traits.route is not None or self.accountant is not None
         if not large or not (why_aside() is None if acts else is_grad_enabled()) or not self.serves(device):
             self.before_writes(written)
-            return PyObject_Call(func, args, kwargs)
+            result = PyObject_Call(func, args, kwargs)
+            if self.accountant is not None:
+                self.accountant.note_unrecorded(result, args, kwargs, large)
+            return result
         if traits.autocast is not None and any_autocast():
             args = tuple([self.cast_first(traits, argument) for argument in args])
+        if traits.flattens_batches and self.accountant is not None and len(args) == 2:
+            args = self.flatten_first(args[0], args[1]), self.flatten_first(args[1], args[0])
         return self.record(traits, func, args, kwargs, written, hooks)
 
     def watch(self, run, written=None, formula=None):
@@ -196,11 +222,27 @@ cdef class Recorder:
     cdef cast_first(self, Traits traits, argument):
         """Autocast casts out of our sight. So we cast first, where the copy could be rebuilt."""
         cdef View view
-        dtype = traits.autocast(argument) if read_large(argument, &view) and not ask(is_leaf, argument) else None
-        cdef Value value = None if dtype is None else self.ledger.value_of(argument, &view)
-        if value is None or not (value.slots or value.op is not None):
+        cdef Value value
+        if not read_large(argument, &view) or (self.accountant is None and ask(is_leaf, argument)):
+            return argument
+        dtype = traits.autocast(argument)
+        if dtype is None:
+            return argument
+        if self.accountant is None:
+            value = self.ledger.value_of(argument, &view)
+            if value is None or not (value.slots or value.op is not None):
+                return argument
+        elif self.accountant.leaves_cast_to_torch(argument):
             return argument
         return self.record(self.traits_of(Tensor.to), Tensor.to, (argument, dtype), NO_KEYWORDS, None, False)
+
+    cdef flatten_first(self, factor, other):
+        """A batched product would copy this factor out of our sight, and be replayed from what came before the copy."""
+        cdef View view, others
+        if read_large(factor, &view) and read_view(api, plain_types, other, &others):
+            if others.ndim > 2 and not has_flat_batches(&view):
+                return self.record(self.traits_of(contiguous), contiguous, (factor,), NO_KEYWORDS, None, False)
+        return factor
 
     cdef record(self, Traits traits, func, tuple args, dict kwargs, written, bint hooks):
         cdef Call call = Call.__new__(Call)
@@ -209,11 +251,15 @@ cdef class Recorder:
         if self.ledger.orphans:
             adopt_orphans(self.ledger.orphans)
         try:
+            if self.accountant is not None:
+                self.accountant.begin(call)
             if written is not None:
                 call.overwritten = self.overwritten(written)
                 self.before_writes(written)
             self.run(call, hooks)
             self.note(call)
+            if self.accountant is not None:
+                self.accountant.end(call)
             return call.result
         finally:
             call.clear()
@@ -232,7 +278,10 @@ cdef class Recorder:
             # A mask would not follow the unseen writes that torch's saved tensor does.
             if traits.route is not None and not self.has_escaped(call.args[0]):
                 call.result = consult(traits.route, call.args, call.kwargs)
+                call.routed = call.result is not None
             if call.result is None:
+                if self.accountant is not None and consult(traits.draws, call.args, call.kwargs):
+                    call.random_state = self.services.random_state(call.args[0].device)
                 call.result = PyObject_Call(call.func, call.args, call.kwargs)
         finally:
             self.current = None
@@ -255,7 +304,10 @@ cdef class Recorder:
         cdef Formula formula = None
         if call.announced is result and call.formula is not None:
             formula = call.formula if type(call.formula) is Formula else call.formula()
-        cdef bint repeats = (formula is not None or call.traits.repeats) and self.is_new(call, &made)
+        cdef bint is_heavy = self.accountant is not None and call.traits.products is not None
+        cdef bint repeats = (formula is not None or call.traits.repeats or is_heavy) and self.is_new(call, &made)
+        if self.accountant is not None and not repeats:
+            self.accountant.note_unrecorded(result, call.args, call.kwargs, False)
         call.smooth = (repeats or call.slots) and consult(call.traits.smooth, call.args, call.kwargs)
         self.planner.position += 1
         for slot in call.slots:
@@ -264,9 +316,13 @@ cdef class Recorder:
                 if repeats and made.data <= view.data < made.data + nbytes_of(&made):
                     of_result.append(slot)
                 elif slot.differentiable and consult(call.traits.reads_only_shape, call.args, call.kwargs):
+                    if self.accountant is not None:
+                        self.accountant.note_spared(tensor)
                     slot.keep_only_the_shape(self.services.blank)
                 else:
                     self.attach(call, slot, &view)
+            elif self.accountant is not None:
+                self.accountant.note_unfollowed(call, slot)
         if repeats:
             self.note_op(call, formula, &made)
         for slot in of_result:
@@ -293,15 +349,16 @@ cdef class Recorder:
             value.is_activation |= slot.differentiable
             if not value.slots:
                 value.keeper = call.traits.name
+            if self.accountant is not None:
+                self.accountant.note_save(call, value, slot.tensor, view)
             self.planner.save(value, slot, not call.smooth)
 
     cdef bint is_copy_of_overwritten(self, Call call, saved, View* view) except -1:
         """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
         if not call.traits.saves_copy or saved.dtype is not call.written.dtype:
             return False
-        for tensor in tensors_in((call.args, call.kwargs)):
-            if not _torch.has_storage(tensor) or storage_address(tensor) == storage_address(saved):
-                return False
+        if shares_storage(saved, call.args) or shares_storage(saved, call.kwargs.values()):
+            return False
         return self.ledger.find(saved) is None and place_of(call.written).fits(saved, view)
 
     cdef note_op(self, Call call, Formula formula, View* made):
@@ -313,12 +370,19 @@ cdef class Recorder:
         arguments = call.args[:1] if traits.copies else call.args if formula is None else formula.operands
         cdef dict keywords = NO_KEYWORDS if traits.copies or formula is not None else call.kwargs
         cdef Op op = None
-        if freezer.is_hopeful(arguments) and (not keywords or freezer.is_hopeful(keywords.values())):
-            if fills_its_storage(call.result, made):
+        if (formula is not None or traits.repeats) and freezer.is_hopeful(arguments):
+            if (not keywords or freezer.is_hopeful(keywords.values())) and fills_its_storage(call.result, made):
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
+        if op is None and self.accountant is not None and is_worth_a_record(call) and fills_its_storage(call.result, made):
+            freezer.costly, freezer.refusal, freezer.loans = call, None, []
+            op = self.frozen_op(call, formula, freezer, arguments, keywords)
         if op is not None:
             value = self.ledger.begin(call.result, made)
             value.op, value.live, value.is_activation = op, PyWeakref_NewRef(call.result, None), True
+            if self.accountant is not None:
+                self.accountant.note_op(call, op, value)
+        elif self.accountant is not None:
+            self.accountant.note_unrecorded(call.result, call.args, call.kwargs, False)
         elif self.demand.forced:  # the report shows why
             self.ledger.begin(call.result, made).refusal = freezer.refusal or NOT_KEPT
 
@@ -344,9 +408,13 @@ cdef class Recorder:
         for operand in op.inputs:
             if not operand.value.slots and operand.value.op is not None:
                 op.steps += operand.value.op.steps
-        if op.steps > MOST_STEPS:
+        for operand in freezer.small:
+            op.copied += operand.nbytes
+        if freezer.costly is not None:
+            op.costly, op.loans = True, freezer.loans or None
+        elif op.steps > MOST_STEPS:
             freezer.refusal = TOO_SLOW
-        elif 2 * sum([operand.nbytes for operand in freezer.small]) > op.result.nbytes:
+        elif 2 * op.copied > op.result.nbytes:
             freezer.refusal = TOO_LARGE
         # A tracer would see the copies.
         if freezer.refusal is not None or (freezer.small and not call.slots and why_aside() is not None):
@@ -354,6 +422,8 @@ cdef class Recorder:
         if freezer.small:
             freezer.take_copies()
         op.fusable = freezer.uniform and (formula is not None or traits.formula is not None)
+        if op.costly and (op.steps > MOST_STEPS or not op.fusable):  # a fused chain ends here
+            op.fusable, op.steps = False, 1
         if op.fusable and formula is None and traits.reads_statistics:
             op.statistics = self.statistics_of(call, count_of(&freezer.view))
             op.fusable = self.formula_holds(op, call)
@@ -392,6 +462,8 @@ cdef class Recorder:
         cdef Value value = self.ledger.value_of(tensor, &view) if read_large(tensor, &view) else None
         if value is None:
             return
+        if self.accountant is not None:
+            self.accountant.budget.note_torchs_save(value)
         cdef Place place = place_of(call.result)
         for plane, slot in enumerate(call.slots):
             slot.tie = partial(self.services.read_mask, rule, formula.operands[1:], place, plane)

@@ -23,26 +23,42 @@ cdef class Step:
 
 @cython.final
 cdef class Replayer:
-    cdef object fuser, call_again, chain_type
+    cdef object fuser, call_again, call_with_autograd, chain_type
     cdef set compiled
 
-    def __init__(self, fuser, call_again):
-        self.fuser, self.call_again = fuser, call_again
+    def __init__(self, fuser, call_again, call_with_autograd):
+        self.fuser, self.call_again, self.call_with_autograd = fuser, call_again, call_with_autograd
         self.chain_type, self.compiled = fuser.chain_type, fuser.compiled
 
-    cdef rebuild(self, Value value, Place wanted):
-        """A tensor with the Value's storage: at the `wanted` place, if that costs nothing."""
+    cdef rebuild(self, Value value, Place wanted, bint alone=False):
+        """A tensor with the Value's storage: at the `wanted` place, if that costs nothing.
+
+        `alone` says that backward has not begun, so that nothing else should stay.
+        """
         if not (function_modes() or transforms_active() or any_autocast()):
-            return self.computed(self.replay(value), wanted)
+            return self.rebuild_in_order(value, wanted, alone)
         # Nothing that surrounds the backward pass may see the replay, or change it.
         with _torch.outside_torch_function(), _torch.outside_transforms(), _torch.outside_autocast():
-            return self.computed(self.replay(value), wanted)
+            return self.rebuild_in_order(value, wanted, alone)
+
+    cdef rebuild_in_order(self, Value target, Place wanted, bint alone):
+        """A budget's chains are too long for recursion. In the order of forward, they take no more memory than it."""
+        cdef Value value
+        if target.op.budgeted:
+            for value in missing_ancestors(target):
+                if value.tensor is None:  # else it came with another output of its op
+                    value.cache(self.computed(self.replay(value)))
+                    if alone:
+                        value.unserved = value.waiting_readers
+        return self.computed(self.replay(target), wanted)
 
     cdef replay(self, Value value):
         """A tensor, or a Step."""
         cdef Op op = value.op
         if not value.dropped:  # these classes do not check for None
             raise RuntimeError("accel has lost a tensor that backward needs: please report this")
+        if op.needs_autograd or (op.costly and value.exact and op.traits.products is not None):
+            return self.replay_with_autograd(value)
         cdef bint fuses = op.fusable and not value.exact  # invariant 1
         cdef list args = [self.thaw(argument, fuses) for argument in op.args]
         if op.rule is not None:
@@ -53,23 +69,59 @@ cdef class Replayer:
         args = [self.computed(argument) for argument in args]
         return self.call_again(op, args, {name: self.computed(argument) for name, argument in kwargs.items()})
 
-    cdef thaw(self, argument, bint fuses):
+    cdef replay_with_autograd(self, Value target):
+        """Which kernel runs, and what it saves, depends on the gradients that are wanted."""
+        cdef Op op = target.op
+        cdef Output output
+        cdef Operand operand
+        cdef Value value
+        cdef View view
+        args = [self.thaw(argument, False, True) for argument in op.args]
+        kwargs = {name: self.thaw(argument, False, True) for name, argument in op.kwargs.items()}
+        cdef list made = self.call_with_autograd(op, args, kwargs)  # what it saved, and then its result
+        result = made.pop()
+        found = result
+        for output in op.outputs or ():
+            tensor = result if output.index < 0 else made[output.index] if output.index < len(made) else None
+            if not (read_plain(api, plain_types, tensor, &view) and output.place.fits(tensor, &view)
+                    and ask(get_dtype, tensor) is output.place.dtype):
+                raise RuntimeError(
+                    f"accel ran {op.traits.name} again for backward, and it saved other tensors than in forward: was a "
+                    "global setting of torch changed in between?"
+                )
+            value = output.value()
+            if value is target:
+                found = tensor
+            elif value is not None and value.dropped and value.tensor is None:
+                value.cache(tensor)
+                for operand in op.inputs:
+                    operand.value.count_use()
+        return found
+
+    cdef thaw(self, argument, bint fuses, bint differentiable=False):
         """What the call was given. With `fuses`, a tensor may come as a Step."""
         if type(argument) is list:
-            return [self.thaw(each, False) for each in argument]
+            return [self.thaw(each, False, differentiable) for each in argument]
         if type(argument) is Private:
             return (<Private>argument).tensor
         if type(argument) is not Operand:
             return argument
         cdef Operand operand = argument
-        if operand.copy is not None:
-            return operand.place.within(operand.copy)
-        if fuses and operand.value.dropped and can_fuse(operand):
+        if fuses and runs_inside_reader(operand):
             return self.replay(operand.value)
-        tensor = operand.value.at_hand()
+        tensor = self.read(operand)
+        return ask(detach, tensor).requires_grad_() if differentiable and operand.differentiable else tensor
+
+    cdef read(self, Operand operand):
+        cdef Value value = operand.value
+        if value is None:
+            return operand.loan.read() if operand.copy is None else operand.place.within(operand.copy)
+        tensor = value.at_hand()
         if tensor is None:
-            tensor = self.computed(self.replay(operand.value))
-            operand.value.cache(tensor)
+            tensor = self.computed(self.replay(value))
+            value.cache(tensor)
+        if value.dropped and value.op.budgeted:
+            value.count_use()
         return operand.place.within(tensor)
 
     cdef computed(self, result, Place wanted=None):
@@ -124,6 +176,43 @@ cdef class Replayer:
             launch = launches[tuple(key)] = self.fuser.launch_for(chain, place.within(result), operands)
         launch.launcher(launch.rows, launch.columns, *arguments, *launch.numbers)
         return result
+
+
+cdef inline bint runs_inside_reader(Operand operand) noexcept:
+    """For a reader that is fused."""
+    cdef Value value = operand.value
+    if value is None or not value.dropped or not can_fuse(operand):
+        return False
+    return not value.op.budgeted or (value.readers == 1 and value.tensor is None)
+
+
+cdef list missing_ancestors(Value target):
+    """The Values that need a tensor of their own before `target` can be rebuilt, from the first to the last."""
+    cdef Value value, source
+    cdef Operand operand
+    cdef list walked = [target], missing = []
+    cdef set seen = set()
+    for value in walked:  # it grows meanwhile
+        for operand in value.op.inputs:
+            source = operand.value
+            if not source.dropped or source.tensor is not None:
+                continue
+            if value.op.fusable and not value.exact and runs_inside_reader(operand):
+                walked.append(source)
+            elif source in seen:
+                source.waiting_readers += 1
+            else:
+                seen.add(source)
+                source.waiting_readers = 1
+                walked.append(source)
+                missing.append(source)
+    if len(missing) > 1:
+        missing.sort(key=position_of)
+    return missing
+
+
+def position_of(Value value):
+    return value.op.position
 
 
 cdef bytes geometry_of(tensor):

@@ -6,6 +6,7 @@ cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object empty_strided = torch.empty_strided, detach = Tensor.detach, is_inference = Tensor.is_inference
 cdef object untyped_storage = Tensor.untyped_storage, storage_offset = Tensor.storage_offset
 cdef object storage_nbytes = torch.UntypedStorage.nbytes, storage_address = _torch.storage_address
+cdef object has_storage = _torch.has_storage
 cdef object get_version = _torch.VERSION, get_base = _torch.BASE
 cdef object get_dtype = Tensor.dtype, requires_grad = Tensor.requires_grad, is_leaf = Tensor.is_leaf
 cdef dict devices = {}  # by number
@@ -58,6 +59,22 @@ cdef bint fills_its_storage(tensor, View* view) except -1:
     return is_real(view) and is_dense(view) and ask(storage_nbytes, ask(untyped_storage, tensor)) == nbytes_of(view)
 
 
+cdef copy_of_storage(alias):
+    """A private tensor with all of the storage of a detached one."""
+    return alias.as_strided((ask(storage_nbytes, ask(untyped_storage, alias)) // alias.itemsize,), (1,), 0).clone()
+
+
+cdef bint shares_storage(tensor, values) except -1:
+    """Whether it lies in the storage of any tensor in nested tuples and lists."""
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            if shares_storage(tensor, value):
+                return True
+        elif is_tensor(value) and (not has_storage(value) or storage_address(value) == storage_address(tensor)):
+            return True
+    return False
+
+
 cdef bint find_large(values, int* device) except -1:
     """Whether nested tuples and lists have a large tensor, and its device."""
     cdef View view
@@ -95,13 +112,20 @@ cdef class Place:
 
     cdef bint fits(self, tensor, View* view) except -1:
         """Whether the tensor walks its storage in this way."""
+        return self.has_steps_of(view) and <int64_t>ask(storage_offset, tensor) == self.offset
+
+    cdef bint is_like(self, tensor, View* view) except -1:
+        """Whether the tensor has this layout and dtype, wherever it starts."""
+        return self.has_steps_of(view) and ask(get_dtype, tensor) is self.dtype
+
+    cdef bint has_steps_of(self, View* view) except -1:
         cdef int dim
         if view.ndim != len(self.shape):
             return False
         for dim in range(view.ndim):
             if view.shape[dim] != <int64_t>self.shape[dim] or view.strides[dim] != <int64_t>self.strides[dim]:
                 return False
-        return <int64_t>ask(storage_offset, tensor) == self.offset
+        return True
 
     cdef bint is_reshaped(self, Place whole) except -1:
         """Whether this is contiguous, and covers the same storage as `whole`."""

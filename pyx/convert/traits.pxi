@@ -43,8 +43,9 @@ cdef class Traits:
     cdef object declaration, name, smooth, reads_only_shape, autocast, route, composite, formula
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, reads_statistics
-    cdef bint updates_others
-    cdef double work
+    cdef object products, draws, settings, torch_keeps, result_bytes
+    cdef bint updates_others, deterministic, flattens_batches
+    cdef double work, workspace
 
     def __init__(self, declaration):
         self.declaration, self.name, self.effect = declaration, declaration.name, declaration.effect
@@ -55,3 +56,7 @@ cdef class Traits:
         self.autocast, self.route, self.composite = declaration.autocast, declaration.route, declaration.composite
         self.repeats, self.work, self.copies = declaration.repeats, declaration.work, declaration.copies
         self.formula, self.reads_statistics = declaration.formula, declaration.reads_statistics
+        self.products, self.deterministic, self.draws = declaration.products, declaration.deterministic, declaration.draws
+        self.settings, self.workspace = declaration.settings, declaration.workspace
+        self.torch_keeps, self.result_bytes = declaration.torch_keeps, declaration.result_bytes
+        self.flattens_batches = declaration.flattens_batches

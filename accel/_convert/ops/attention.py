@@ -14,6 +14,7 @@ from torch import Tensor
 from ... import _torch
 from ..._host.conversion import FEWEST_ELEMENTS, why_aside
 from ..._runtime import draws, gate
+from . import settings
 from .declaration import Declaration, to_half
 
 
@@ -101,7 +102,21 @@ def _looked_into(*args: object, **kwargs: object) -> Callable[[], object] | None
     return functools.partial(_torch.redispatch, TF.multi_head_attention_forward, (Tensor,), args, kwargs)
 
 
+def _two_products(query: Tensor, key: Tensor, *_: object, **__: object) -> int:
+    return 2 * key.shape[-2]
+
+
+def _has_dropout(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: object = None, dropout_p: float = 0.0, *_: object,
+    **__: object,
+) -> bool:  # fmt: skip
+    return dropout_p != 0
+
+
 DECLARATIONS = [
-    Declaration("scaled_dot_product_attention", composite=_attention, smooth=True, autocast=to_half),
+    Declaration(
+        "scaled_dot_product_attention", composite=_attention, smooth=True, autocast=to_half, products=_two_products,
+        draws=_has_dropout, settings=settings.OF_ATTENTION,
+    ),
     Declaration("multi_head_attention_forward", composite=_looked_into, smooth=True),
-]
+]  # fmt: skip

@@ -1,7 +1,8 @@
 """All that `convert` knows of an op."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ... import _torch
 from ..._host.conversion import Effect, Step
 from ..._runtime import broadcast, gate
+from .settings import Settings
 
 Term = Step | broadcast.Operand  # what a rule reads
 # True, False, or a test of the call's arguments.
@@ -45,6 +47,20 @@ class Declaration:
     copies: bool = False  # the result is its first argument, in another dtype or layout
     formula: Callable[..., Step | None] | None = None  # takes the Op first; a tensor may come as a Step
     reads_statistics: bool = False  # the formula relies on what torch's node saves, and is checked against torch once
+
+    # For a budget.
+    products: Callable[..., float] | None = None  # for each element of its result; it is pure, but not cheap
+    deterministic: bool = True  # such an op gives the same bits each time
+    draws: Trait = False  # random numbers, from the default generator
+    settings: Settings | None = None  # that pick its kernel
+    workspace: float = 0  # what it takes while it runs, as a multiple of its arguments and result
+    result_bytes: Callable[..., int] | None = None  # where a result may be far larger than any before it
+    flattens_batches: bool = False  # it copies a factor whose batch dims cannot be viewed as one
+    # What torch's node keeps where the route's does not: tensors, or counts of bytes. It takes the result first.
+    torch_keeps: Callable[..., Iterable[object]] | None = None
+
+    def but(self, name: str, **changes: Any) -> "Declaration":
+        return dataclasses.replace(self, name=name, **changes)
 
 
 def to_half(tensor: Tensor) -> torch.dtype | None:

@@ -108,9 +108,15 @@ def _channel_dropout(name: str) -> Declaration:
     return Declaration(f"F.{name}", route=route)
 
 
+def _noise_bytes(result: Tensor, *_: object, **__: object) -> tuple[int]:
+    return (result.nbytes if result.is_cpu else result.numel(),)
+
+
+_DROPOUT = Declaration("F.dropout", saves=False, route=_dropout, torch_keeps=_noise_bytes)
+
 DECLARATIONS = [
-    Declaration("F.dropout", saves=False, route=_dropout),
-    Declaration("torch.dropout", saves=False, route=lambda input, p, train: _dropout(input, p, train)),
-    Declaration("torch.dropout_", saves=False, route=lambda input, p, train: _dropout(input, p, train, inplace=True)),
+    _DROPOUT,
+    _DROPOUT.but("torch.dropout", route=lambda input, p, train: _dropout(input, p, train)),
+    _DROPOUT.but("torch.dropout_", route=lambda input, p, train: _dropout(input, p, train, inplace=True)),
     *map(_channel_dropout, ("dropout1d", "dropout2d", "dropout3d")),
 ]

@@ -1,7 +1,11 @@
-"""Matrix products, convolutions and losses. They are never replayed, but take rebuilt inputs."""
+"""Matrix products, convolutions and the like. They take rebuilt inputs, and only a budget replays them."""
+
+import math
 
 from torch import Tensor
 
+from ..._host.conversion import tensors_in
+from . import settings
 from .declaration import Declaration, to_half
 
 
@@ -9,14 +13,52 @@ def _weight_is_frozen(input: Tensor, weight: Tensor, *_: object, **__: object) -
     return not weight.requires_grad
 
 
+def _row_length(input: Tensor, *_: object, **__: object) -> int:
+    return input.shape[-1]
+
+
+def _row_length_of_the_second(input: Tensor, *factors: Tensor, **named: object) -> int:
+    return tensors_in((factors, named))[0].shape[-1]
+
+
+def _filter_size(input: Tensor, weight: Tensor, *_: object, **__: object) -> int:
+    return weight.numel() // weight.shape[0]
+
+
+def _shortest_sum(*args: object, **kwargs: object) -> float:
+    """A guess for any contraction: the longest dim of its smallest operand, times those of the others but one."""
+    lengths = sorted(max(each.shape, default=1) for each in tensors_in((args, kwargs)))
+    return math.prod(lengths[:-1]) or 1
+
+
+def _a_few(*_: object, **__: object) -> int:
+    return 16
+
+
+def _bytes_of_linear(input: Tensor, weight: Tensor, *_: object, **__: object) -> int:
+    return input.nbytes * weight.numel() // max(1, weight.shape[-1]) ** 2 if weight.dim() else 0
+
+
+_PRODUCT = Declaration(
+    "mm bmm __rmatmul__",
+    saves_only_inputs=True, smooth=True, autocast=to_half, products=_row_length, settings=settings.OF_PRODUCTS,
+)  # fmt: skip
+# oneDNN reorders the operands of a convolution, and cuDNN takes a workspace.
+_CONVOLUTION = Declaration(
+    "conv1d conv2d conv3d",
+    saves_only_inputs=True, smooth=True, reads_only_shape=_weight_is_frozen, autocast=to_half, products=_filter_size,
+    settings=settings.OF_CONVOLUTIONS, workspace=1,
+)  # fmt: skip
+
 DECLARATIONS = [
-    Declaration(
-        "linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm",
-        saves_only_inputs=True, smooth=True, autocast=to_half,
-    ),
-    Declaration(
-        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
-        saves_only_inputs=True, smooth=True, reads_only_shape=_weight_is_frozen, autocast=to_half,
-    ),
-    Declaration("addbmm mv addmv einsum tensordot bilinear convolution var mse_loss", smooth=True),
-]  # fmt: skip
+    _PRODUCT,
+    _PRODUCT.but("linear", result_bytes=_bytes_of_linear),
+    _PRODUCT.but("matmul __matmul__", flattens_batches=True),
+    _PRODUCT.but("addmm baddbmm", products=_row_length_of_the_second),
+    _CONVOLUTION,
+    _CONVOLUTION.but("conv_transpose1d conv_transpose2d conv_transpose3d", deterministic=False),  # cuDNN's atomics
+    Declaration("einsum tensordot bilinear", smooth=True, products=_shortest_sum, settings=settings.OF_PRODUCTS),
+    Declaration("F.unfold F.fold grid_sample local_response_norm", products=_a_few),
+    Declaration("cumsum", smooth=True, products=_a_few, deterministic=False),
+    Declaration("addbmm mv addmv convolution var mse_loss", smooth=True),
+]

@@ -15,7 +15,23 @@ def _where_as_method(input: Tensor, condition: Tensor, other: Tensor | float) ->
     return selection.where(condition, input, other)
 
 
-def _of_the_same_name(*routes: Callable[..., object], **traits: bool) -> list[Declaration]:
+def _operands(result: Tensor, *args: object, **__: object) -> tuple[object, ...]:
+    return tuple(each for each in args if isinstance(each, Tensor))
+
+
+def _masks(result: Tensor, *args: object, **__: object) -> list[Tensor]:
+    return [each for each in args if isinstance(each, Tensor) and not each.is_floating_point()]
+
+
+def _input_and_indices(result: Tensor, input: Tensor, *_: object, **__: object) -> tuple[Tensor, int]:
+    return input, 8 * result.numel()
+
+
+def _comparisons(*_: object, **__: object) -> int:
+    return 4
+
+
+def _of_the_same_name(*routes: Callable[..., object], **traits: object) -> list[Declaration]:
     return [Declaration(route.__name__, route=route, **traits) for route in routes]  # type: ignore[arg-type]
 
 
@@ -26,13 +42,19 @@ DECLARATIONS = [
         activations.relu6, activations.hardtanh, activations.hardtanh_, activations.threshold, activations.threshold_,
         activations.hardsigmoid, activations.hardshrink, activations.softshrink, activations.abs_,
         bounds.clamp, bounds.clamp_, bounds.clamp_min, bounds.clamp_min_, bounds.clamp_max, bounds.clamp_max_,
-        bounds.clip, bounds.clip_, bounds.maximum, bounds.minimum, bounds.max, bounds.min,
+        bounds.clip, bounds.clip_,
         saves_copy=True, repeats=True,
     ),
+    *_of_the_same_name(
+        bounds.maximum, bounds.minimum, bounds.max, bounds.min, saves_copy=True, repeats=True, torch_keeps=_operands
+    ),
     Declaration("abs absolute __abs__", route=activations.abs, repeats=True),
-    Declaration("torch.where", route=selection.where, repeats=True),
-    Declaration("Tensor.where", route=_where_as_method, repeats=True),
-    *_of_the_same_name(selection.masked_fill, selection.masked_fill_, repeats=True),
+    Declaration("torch.where", route=selection.where, repeats=True, torch_keeps=_masks),
+    Declaration("Tensor.where", route=_where_as_method, repeats=True, torch_keeps=_masks),
+    *_of_the_same_name(selection.masked_fill, selection.masked_fill_, repeats=True, torch_keeps=_masks),
     *_of_the_same_name(selection.masked_select, selection.masked_scatter, selection.masked_scatter_),
-    *_of_the_same_name(pooling.max_pool1d, pooling.max_pool2d, pooling.max_pool3d),
+    *_of_the_same_name(
+        pooling.max_pool1d, pooling.max_pool2d, pooling.max_pool3d,
+        products=_comparisons, torch_keeps=_input_and_indices,
+    ),
 ]  # fmt: skip

@@ -17,7 +17,9 @@ _OWNERS = {
 _USUAL_OWNERS = "torch", "Tensor", "F", "special"
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 # For each function of a declaration: its answer to a call whose keywords it does not know.
-_PASSED_OVER = {"smooth": False, "reads_only_shape": False, "route": None, "composite": None, "formula": None}
+_PASSED_OVER = {
+    "smooth": False, "reads_only_shape": False, "route": None, "composite": None, "formula": None, "draws": True,
+}  # fmt: skip
 
 
 class Table:

@@ -1,0 +1,74 @@
+"""What is remembered of each outermost model from one step to the next."""
+
+import warnings
+import weakref
+
+import torch
+
+from .. import _torch
+from .._host.conversion import Allowance, Replayer
+from . import options
+from .fusion import Fuser
+from .repeat import call_again, call_with_autograd
+
+
+def new_replayer(free_backwards: int = 1) -> Replayer:
+    return Replayer(Fuser(free_backwards), call_again, call_with_autograd)
+
+
+class ModelMemory:
+    def __init__(self, chosen: options.Options | None) -> None:
+        self.options = chosen
+        limit = options.limit_in(chosen)
+        self.replayer = new_replayer(1 if limit is None else 2)
+        self.allowance = None if limit is None else Allowance(limit.share, limit.size)
+        self.warned: set[str] = set()  # shared with the parts of the model
+
+    def allowance_for_a_forward(self) -> Allowance | None:
+        """None where checkpointing runs a part again, whose backward follows at once."""
+        if self.allowance is not None and _torch.current_backward() >= 0:
+            self.allowance.overruled = True
+            return None
+        return self.allowance
+
+    def warn(self) -> None:
+        if self.allowance is None:
+            return
+        if self.allowance.floor:
+            self._warn_once(
+                "floor",
+                f"accel cannot meet a budget of {_mebibytes(self.allowance.size or 0)}: the floor for this model and "
+                f"batch is about {_mebibytes(self.allowance.floor)}, and accel gets as close to it as it can",
+            )
+        if self.allowance.overruled:
+            self._warn_once(
+                "checkpointing",
+                "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "
+                "checkpointing: turn that off",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+_memories: dict[int, ModelMemory] = {}  # by the id of a model, which need not be hashable
+
+
+def memory_of(model: torch.nn.Module) -> ModelMemory:
+    chosen, known = options.of(model), _memories.get(id(model))
+    if known is not None and known.options is chosen:
+        return known
+    if known is None:
+        weakref.finalize(model, _memories.pop, id(model), None)
+    memory = ModelMemory(chosen)
+    if chosen is not None:
+        relatives = (each for each in list(_memories.values()) if each.options is chosen)
+        memory.warned = next(relatives, memory).warned
+    _memories[id(model)] = memory
+    return memory

@@ -1,0 +1,29 @@
+"""torch's global switches that pick a kernel. A model may set them around one call, and its replay needs the same."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ... import _torch
+
+
+class Settings:
+    def __init__(self, *switches: _torch.Switch) -> None:
+        self._switches = switches
+        self._getters = [switch.get for switch in switches]
+
+    def read(self) -> list[object]:
+        return [get() for get in self._getters]
+
+    @contextlib.contextmanager
+    def applied(self, values: list[object]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for switch, wanted in zip(self._switches, values, strict=True):
+                if (current := switch.get()) != wanted:
+                    stack.callback(switch.set, current)
+                    switch.set(wanted)
+            yield
+
+
+OF_PRODUCTS = Settings(*_torch.PRODUCT_SWITCHES)
+OF_CONVOLUTIONS = Settings(*_torch.CONVOLUTION_SWITCHES)
+OF_ATTENTION = Settings(*_torch.PRODUCT_SWITCHES, *_torch.ATTENTION_SWITCHES)

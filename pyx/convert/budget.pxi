@@ -1,0 +1,291 @@
+# Holds one forward pass and its backward to a budget.
+#
+# While its calls match the last step's, it follows a plan that was made with the whole of that step in view. Otherwise
+# the Planner drops what is cheap, and a plan for the calls so far is made whenever forward itself nears the limit. What
+# backward needs can wait for the end of forward, when all is known.
+
+cdef double REFILL = 0.85  # of the limit: a plan made during forward leaves room, so that plans are few
+cdef double LEAST_GROWTH = 1 + 1.0 / 32  # of the trace between two plans: all of them together cost linear time
+# Of the largest tensor: a step needs as much whatever is dropped, so a share of the first few layers is not enforced.
+cdef double LEAST_PEAK = 4.5
+cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
+
+
+@cython.final
+cdef class Allowance:
+    """A model's budget, and what is known from its last step."""
+
+    cdef readonly object share, size
+    cdef readonly int64_t floor  # if a size cannot be met, the least that can
+    cdef readonly bint overruled  # someone else's saved-tensor hooks took some calls
+    cdef readonly int searches  # so far
+    cdef readonly Forecast forecast  # of the last plan
+    cdef Trace last
+    cdef double held, peak  # the limits for `last`
+    cdef bint is_planned  # `last` has the plan for a step like it
+    cdef bint is_plain  # which is to drop only what is cheap
+
+    def __init__(self, share, size):
+        self.share, self.size = share, size
+
+    cdef Search search(self, Trace trace, double held, double peak, int halvings=14):
+        cdef Search search = Search(trace, held, peak, halvings)
+        self.searches, self.forecast = self.searches + 1, search.forecast
+        return search
+
+    cdef plan_ahead(self):
+        if not self.is_planned:
+            self.last.rewind()
+            self.search(self.last, self.held, self.peak)
+            self.is_planned = True
+            if self.size is not None and self.forecast.peak > self.peak:
+                self.floor = <int64_t>(NEAR_ENOUGH * self.forecast.peak)
+
+
+@cython.final
+cdef class Budget:
+    cdef Allowance allowance
+    cdef Planner planner
+    cdef Tally live
+    cdef Loans loans
+    cdef set model_inputs
+    cdef set cast_weights  # by id
+    cdef Trace trace
+    cdef list values  # as the trace numbers them
+    cdef list saved  # by the current call
+    cdef uint64_t signature
+    cdef bint matching  # the calls so far are those of the last step
+    cdef bint has_acted
+    cdef int64_t gradients  # of the current call
+    cdef double torch_held, torch_peak  # of plain torch, so far
+    cdef double unfollowed  # the bytes that are held, and are in no Value's own storage
+    cdef double largest, recent  # results
+    cdef double unavoidable  # the peak that the last plan expects
+    cdef int next_plan  # the first position for it
+
+    def __init__(self, Allowance allowance, Planner planner, Tally live, set model_inputs, fingerprints):
+        self.allowance, self.planner, self.live, self.model_inputs = allowance, planner, live, model_inputs
+        self.loans, self.trace, self.values, self.saved = Loans(fingerprints), Trace(), [], []
+        self.cast_weights = set()
+        self.matching = planner.idle = allowance.last is not None
+        self.loans.may_plan_more = not self.matching
+
+    # What the recorder tells it.
+
+    cdef inline void sign(self, uint64_t number) noexcept:
+        self.signature = (self.signature ^ (self.signature >> 29) ^ number) * 0x9E3779B97F4A7C15ULL
+
+    cdef meet(self, Value value, tensor):
+        """The current call uses `tensor`, which lies in `value`."""
+        if value.index == NEVER:
+            base = ask(get_base, tensor)
+            if not (value.is_ours or ask(is_leaf, tensor if base is None else base)):
+                if storage_address(tensor) not in self.model_inputs:
+                    self.live.add(value)
+            value.cut_off(tensor)
+            self.follow(value, tensor, False)
+        elif value.fences != self.loans.fences:
+            value.cut_off(tensor)  # invariant 7
+        self.trace.values[value.index].last_read = self.trace.call_count
+
+    cdef follow(self, Value value, tensor, bint made):
+        value.index = self.trace.add_value(value.nbytes, ask(requires_grad, tensor), made)
+        value.budgeted, value.fences, value.orphans = True, self.loans.fences, None
+        self.values.append(value)
+        if value.is_ours:
+            self.largest, self.recent = max(self.largest, value.nbytes), max(self.recent, value.nbytes)
+
+    cdef note_save(self, Value value, bint exact, bint as_torch_does):
+        if value.is_ours:
+            self.trace.add_save(value.index, exact)
+            self.saved.append(value)
+            if as_torch_does:
+                self.note_torchs_save(value)
+
+    cdef void note_torchs_save(self, Value value) noexcept:
+        if value.is_ours and not value.torch_keeps:
+            value.torch_keeps = True
+            self.torch_held += value.nbytes
+
+    cdef void note_fixed(self, int64_t ours, int64_t torchs) noexcept:
+        self.trace.current().fixed += ours
+        self.unfollowed += ours
+        self.torch_held += torchs
+
+    cdef note_op(self, Op op, double flops, double workspace):
+        cdef Operand operand
+        cdef int64_t moved = op.result.nbytes
+        for operand in op.inputs:
+            moved += operand.nbytes
+            if operand.value.is_ours or operand.value.is_lent or not operand.value.slots:
+                self.trace.add_read(operand.value.index)
+        if op.loans is not None:
+            moved += 3 * sum([(<Loan>loan).place.nbytes for loan in op.loans])  # and twice for its fingerprint
+        cdef double cost = LAUNCH_COST + flops + FLOPS_PER_BYTE * (moved * (1 + workspace) + op.work * op.result.nbytes)
+        self.trace.describe_replay(cost, flops > 0, op.fusable, op.smooth, op.repeatable)
+        self.trace.current().copies = op.copied
+        self.unfollowed += op.copied
+        op.budgeted, op.position = True, self.trace.call_count
+
+    cdef end_call(self, Op op, double workspace):
+        """`op` is None if the call cannot be replayed."""
+        cdef CallRecord* call = self.trace.current()
+        cdef int first_value = call.first_value
+        self.sign(self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(op is None) << 63)
+        self.sign(self.gradients + self.loans.fences)
+        call.signature, call.workspace = self.signature, <int64_t>(workspace * self.gradients)
+        self.torch_peak = max(self.torch_peak, self.torch_held + self.gradients + call.workspace)
+        self.trace.end_call(self.gradients)
+        self.gradients, self.recent = 0, 0.9 * self.recent
+        if self.matching:
+            self.check_match()
+        if self.planner.idle:
+            self.follow_plan(op, first_value)
+        elif op is not None and not self.matching:
+            self.hold_roots(op)
+        del self.saved[:]
+
+    # A step like the last one.
+
+    cdef check_match(self):
+        cdef Trace last = self.allowance.last
+        cdef Value value
+        cdef int position = self.trace.call_count - 1
+        self.matching = position < last.call_count and last.calls[position].signature == self.signature
+        if self.matching:
+            self.allowance.plan_ahead()
+        else:
+            self.loans.may_plan_more = True
+            self.take_stock()
+        if self.planner.idle and (self.allowance.is_plain or not self.matching):
+            self.planner.idle = False
+            for value in self.saved:
+                if value.op is not None and not value.dropped:
+                    self.planner.decide(value)
+
+    cdef follow_plan(self, Op op, int first_value):
+        cdef Trace plan = self.allowance.last
+        cdef Operand operand
+        cdef Value value
+        cdef int index
+        for index in range(first_value, min(self.trace.value_count, plan.value_count)):
+            (<Value>self.values[index]).exact |= plan.values[index].needs_exact
+        if op is not None and plan.calls[op.position].replayed:
+            for operand in op.inputs:
+                value = operand.value
+                if value.index < plan.value_count and not plan.values[value.index].replayed:
+                    value.hold_for_now()
+        for value in self.saved:
+            if value.index < plan.value_count and plan.values[value.index].replayed:
+                if value.op is not None and not value.dropped:
+                    self.has_acted |= evict(value, plan)
+
+    # Any other step.
+
+    cdef hold_roots(self, Op op):
+        """What cannot be made again is held until a plan says whether a replay reads it."""
+        cdef Operand operand
+        for operand in op.inputs:
+            if operand.value.op is None:
+                operand.value.hold_for_now()
+
+    cdef make_room(self, double upcoming):
+        """Call between calls, with the size of the next result if it is known."""
+        cdef double limit, held, used = self.live.nbytes + self.unfollowed
+        if self.trace.call_count < self.next_plan:
+            return
+        if self.allowance.size is None:
+            limit = max(<double>self.allowance.share * self.torch_peak, LEAST_PEAK * self.largest)
+            held = <double>self.allowance.share * self.torch_held
+        else:
+            limit = self.allowance.size
+            held = limit - max(2 * self.recent, upcoming)
+            used += limit - held
+        if used > max(limit, self.unavoidable):
+            self.next_plan = <int>(LEAST_GROWTH * self.trace.call_count) + 1
+            self.unavoidable = self.meet_limits(REFILL * held, limit, 10).peak
+
+    cdef Forecast meet_limits(self, double held, double peak, int halvings) except *:
+        cdef Value value
+        self.take_stock()
+        cdef Forecast forecast = Forecaster(self.trace).as_it_stands()
+        if forecast.held > held or forecast.peak > peak:
+            forecast = self.allowance.search(self.trace, held, peak, halvings).forecast
+            self.has_acted = True
+            self.carry_out_plan()
+        for value in self.values:
+            value.release_if_unused()
+        self.take_stock()
+        return forecast
+
+    cdef take_stock(self):
+        """Tells the trace what has become of each Value, and the Planner which it must not rebuild from."""
+        cdef Value value
+        cdef Operand operand
+        cdef ValueRecord* record
+        cdef int position
+        self.unfollowed = sum([self.trace.calls[position].fixed + self.trace.calls[position].copies
+                               for position in range(self.trace.call_count)])
+        for value in self.values:
+            record = &self.trace.values[value.index]
+            if value.op is None:
+                record.maker = NEVER
+            if record.last_saved != NEVER and not value.slots:
+                record.pinned, record.first_saved, record.last_saved = value.retired, NEVER, NEVER
+                if value.torch_keeps and not value.retired:  # its nodes were discarded
+                    value.torch_keeps = False
+                    self.torch_held -= value.nbytes
+                    self.torch_peak -= value.nbytes
+            record.retired, record.exact, record.dropped = value.retired, value.exact, value.dropped
+            if value.dropped:
+                # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
+                record.gone, record.approximate = value.op.costly, not value.exact
+                for operand in value.op.inputs:
+                    record.gone |= operand.value.dropped and self.trace.values[operand.value.index].gone
+                if record.gone:
+                    value.burst = INFINITY
+            else:
+                record.gone, record.approximate = not value.slots and value.obtainable() is None, value.approximate
+                if value.tensor is not None and value.storage() is None:
+                    self.unfollowed += value.nbytes
+
+    cdef carry_out_plan(self):
+        """From the last Value to the first, so that what is kept after all is rebuilt while its inputs are there."""
+        cdef Value value
+        cdef ValueRecord* planned
+        for value in reversed(self.values):
+            planned = &self.trace.values[value.index]
+            if planned.due == NEVER:
+                continue
+            if value.dropped and not planned.replayed:
+                value.restore()
+            elif planned.replayed and not value.dropped and (value.slots or value.readers):
+                evict(value, self.trace)
+
+    cdef close(self):
+        cdef Value value
+        try:
+            if self.trace.call_count and not (self.matching and self.trace.call_count == self.allowance.last.call_count):
+                self.plan_backward()
+        finally:
+            self.planner.idle = False
+            for value in self.values:
+                value.release_if_unused()
+            for value in self.values:
+                value.index = NEVER
+                if not value.dropped:
+                    value.op = None
+                    value.shield()
+
+    cdef plan_backward(self):
+        cdef Allowance allowance = self.allowance
+        self.take_stock()
+        if allowance.size is None:
+            held, peak = allowance.share * self.torch_held, allowance.share * self.torch_peak
+        else:
+            held = peak = allowance.size
+        cdef Forecast forecast = self.meet_limits(held, peak, 14)
+        allowance.last, allowance.held, allowance.peak = self.trace, held, peak
+        allowance.is_planned = allowance.is_plain = not self.has_acted
+        if allowance.size is not None and forecast.peak > peak and not allowance.floor:
+            allowance.plan_ahead()

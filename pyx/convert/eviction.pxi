@@ -1,0 +1,84 @@
+# Drops a Value that a budget's plan has chosen. It checks for itself that the Value can come back, so that a wrong or
+# stale plan costs memory or time, and never a gradient.
+
+
+@cython.final
+cdef class Eviction:
+    cdef Trace plan
+    cdef list dropped  # the target, and the unsaved Values that are replayed for it
+    cdef list held  # unsaved Values that are kept for it, each with its tensor
+    cdef set seen
+    cdef list exact  # the Values that must come back bit for bit from now on
+
+    cdef bint gather(self, Value target) except -1:
+        cdef Value value, source
+        cdef Operand operand
+        self.dropped, self.held, self.seen = [target], [], set()
+        for value in self.dropped:  # it grows meanwhile
+            for operand in value.op.inputs:
+                source = operand.value
+                if source.slots or source.dropped or source in self.seen:
+                    continue
+                self.seen.add(source)
+                tensor = None if source.op is not None and self.replays(source) else source.obtainable()
+                if tensor is not None:
+                    self.held.append((source, tensor))
+                elif source.op is not None:
+                    self.dropped.append(source)
+                else:
+                    return False
+        return True
+
+    cdef inline bint replays(self, Value value) noexcept:
+        return 0 <= value.index < self.plan.value_count and self.plan.values[value.index].replayed
+
+    cdef bint demand_exactness(self) except -1:
+        """Invariant 1."""
+        cdef Value value, source
+        cdef Operand operand
+        cdef list demanding = [value for value in self.dropped if value.exact or not value.op.smooth]
+        self.exact = []
+        if not demanding:
+            return True
+        cdef set dropping = set(self.dropped), demanded = set()
+        for value in demanding:  # it grows meanwhile
+            if (value.exact or value in demanded) and not value.op.repeatable:
+                return False
+            for operand in value.op.inputs:
+                source = operand.value
+                is_rebuilt = source.dropped or source in dropping
+                if source.approximate and not is_rebuilt:
+                    return False
+                if not source.exact and source not in demanded:
+                    demanded.add(source)
+                    if is_rebuilt:
+                        demanding.append(source)
+        self.exact = list(demanded)
+        return True
+
+    cdef bint seal_loans(self) except -1:
+        cdef Value value
+        cdef Loan loan
+        for value in self.dropped:
+            if value.op.loans is not None:
+                for loan in value.op.loans:
+                    if not loan.seal():
+                        return False
+        return True
+
+
+cdef bint evict(Value target, Trace plan) except -1:
+    """Returns whether it has dropped the Value."""
+    cdef Eviction eviction = Eviction.__new__(Eviction)
+    cdef Value value
+    eviction.plan = plan
+    if not (eviction.gather(target) and eviction.demand_exactness() and eviction.seal_loans()):
+        return False
+    for value in eviction.exact:
+        value.demand_exact()
+    for value, tensor in eviction.held:
+        if value.tensor is None:
+            value.hold(tensor)
+    for value in eviction.dropped:
+        value.drop()
+    return True

@@ -1,0 +1,331 @@
+# Makes one plan for a Trace from a price of memory, and forecasts what it holds. Each sweep is linear in the calls.
+#
+# 1. `appraise`, forwards: what each replay would cost, with the inputs that nothing else pays for.
+# 2. `choose`, backwards: replays what costs less than the memory that it frees, and keeps the rest of what is needed.
+# 3. `measure`: the bytes in use at each position of backward.
+# 4. `place_cuts`, if that is too much: a replay makes all that it depends on, and holds it until it is used. Cuts end
+#    such chains where the fewest bytes cross. Steps 2 and 3 are then repeated.
+
+cdef double FLOPS_PER_BYTE = 10  # what moving a byte costs, between a CPU's figure and a GPU's in float32
+cdef double LIGHT_PRICE = FLOPS_PER_BYTE * MOST_MOVED  # what is paid for a byte without a budget
+cdef double TILT = 0.25  # how much less the last call is offered than the first, which orders equal layers
+
+cdef struct Policy:
+    double price  # in FLOPs, offered for a byte
+    int split  # calls after this one are offered `late_price`
+    double late_price
+    bint heavy  # heavy ops may be replayed
+    double peak  # cuts aim at it
+
+cdef struct Forecast:
+    double held, peak, cost
+    int top  # the position of the peak
+
+cdef struct Position:
+    double passing  # gradients that wait for an earlier call
+    double change  # of the bytes that are kept or cached, from the position before
+    double temporaries  # the most that a replay holds here and then frees
+    # For the cuts, from the plan that has none.
+    double bound  # the bytes in use here if all that was dragged so far were cached
+    double dragged  # so far: bytes that are rebuilt before their nodes need them
+    double ending  # bytes that cross the cuts before this position, and none after it
+    double kept  # if there is a cut just before this position: the fewest bytes that all cuts so far keep
+    int previous  # and the start of the stretch before it
+    int queued  # a place in the queue of `place_cuts`
+
+
+@cython.final
+cdef class Forecaster:
+    cdef Trace trace
+    cdef Position* positions
+    cdef int count
+
+    def __cinit__(self, Trace trace):
+        cdef ValueRecord* value
+        cdef int index
+        self.trace, self.count = trace, trace.call_count
+        self.positions = <Position*>PyMem_Calloc(self.count + 2, sizeof(Position))
+        if self.positions == NULL:
+            raise MemoryError
+        for index in range(trace.value_count):
+            value = &trace.values[index]
+            if value.differentiable and value.last_read > value.born + 1:
+                self.positions[value.born + 1].passing += value.nbytes
+                self.positions[value.last_read].passing -= value.nbytes
+        for index in range(self.count):
+            self.positions[index + 1].passing += self.positions[index].passing
+
+    def __dealloc__(self):
+        PyMem_Free(self.positions)
+
+    cdef Forecast plan(self, Policy policy) noexcept:
+        cdef Forecast forecast
+        cdef double aim = policy.peak
+        cdef int at
+        for at in range(self.count):
+            self.trace.calls[at].cut = False
+        self.appraise(policy)
+        self.choose(policy, False)
+        forecast = self.measure()
+        if forecast.peak <= policy.peak:
+            return forecast
+        for at in range(3):  # the cuts rest on an estimate
+            if at:
+                self.choose(policy, False)
+                self.measure()
+            fits = self.place_cuts(aim)
+            self.choose(policy, True)
+            forecast = self.measure()
+            if forecast.peak <= policy.peak or not fits:
+                break
+            aim -= (at + 1) * (forecast.peak - policy.peak) + 0.01 * policy.peak
+        return forecast
+
+    cdef Forecast as_it_stands(self) noexcept:
+        """Of what has been dropped so far."""
+        cdef Trace trace = self.trace
+        cdef CallRecord* call
+        cdef ValueRecord* value
+        cdef int at, index
+        self.need_what_is_saved()
+        for at in reversed(range(self.count)):
+            call = &trace.calls[at]
+            call.due = NEVER
+            for index in range(call.first_value, call[1].first_value):
+                value = &trace.values[index]
+                value.replayed = value.dropped
+                if value.dropped:
+                    call.due = max(call.due, value.due)
+            call.replayed = call.due != NEVER
+            if call.replayed:
+                self.need_inputs(at, False)
+        return self.measure()
+
+    cdef inline double offer(self, Policy* policy, int at) noexcept:
+        cdef double price = (policy.price if at <= policy.split else policy.late_price) * (1 - TILT * at / self.count)
+        return price if self.trace.calls[at].heavy else max(price, LIGHT_PRICE)
+
+    cdef inline bint is_fused(self, CallRecord* reader, ValueRecord* value) noexcept:
+        is_temporary = value.last_saved == NEVER and value.readers == 1 and value.maker != NEVER
+        return is_temporary and reader.fusable and self.trace.calls[value.maker].fusable
+
+    cdef void appraise(self, Policy policy) noexcept:
+        cdef Trace trace = self.trace
+        cdef CallRecord* call
+        cdef ValueRecord* value
+        cdef int at, index
+        cdef double offer, freed
+        for at in range(self.count):
+            call, offer, freed = &trace.calls[at], self.offer(&policy, at), 0
+            for index in range(call.first_value, call[1].first_value):
+                value = &trace.values[index]
+                value.price = INFINITY if value.gone else offer * value.nbytes
+                value.can_be_exact = not (value.gone or value.approximate)
+                if value.maker == at and value.last_saved != NEVER:
+                    freed += value.nbytes
+            self.appraise_call(call, offer)
+            if call.heavy and not policy.heavy:
+                call.price = INFINITY
+            for index in range(call.first_value, call[1].first_value):
+                value = &trace.values[index]
+                if value.maker == at and call.possible:
+                    value.price = min(value.price, max(0, call.price - offer * freed))
+                    value.can_be_exact |= call.can_be_exact
+
+    cdef inline void appraise_call(self, CallRecord* call, double offer) noexcept:
+        cdef ValueRecord* value
+        cdef int read
+        cdef bint exact_inputs = True
+        call.possible, call.price = call.replayable, call.cost + offer * call.copies
+        for read in range(call.first_read, call[1].first_read):
+            value = &self.trace.values[self.trace.reads[read]]
+            exact_inputs &= value.can_be_exact
+            call.possible &= not value.gone or (value.maker != NEVER and self.trace.calls[value.maker].possible)
+            if value.last_saved == NEVER:
+                call.price += value.price / value.readers
+                if self.is_fused(call, value):
+                    call.price -= min(value.price, 2 * FLOPS_PER_BYTE * value.nbytes)
+        call.possible &= call.smooth or exact_inputs  # invariant 1
+        call.can_be_exact = call.repeatable and exact_inputs
+        if not call.possible:
+            call.price = INFINITY
+
+    cdef void choose(self, Policy policy, bint with_cuts) noexcept:
+        cdef Trace trace = self.trace
+        cdef CallRecord* call
+        cdef ValueRecord* value
+        cdef int at, index, next_cut = self.count
+        cdef double freed
+        cdef bint must, exact
+        self.need_what_is_saved()
+        for at in reversed(range(self.count)):
+            call, freed, must, exact = &trace.calls[at], 0, False, False
+            call.due = NEVER
+            if with_cuts and call.cut:
+                next_cut = at
+            for index in range(call.first_value, call[1].first_value):
+                value = &trace.values[index]
+                if value.maker == at and value.due != NEVER:
+                    call.due, freed = max(call.due, value.due), freed + value.nbytes
+                    must |= value.gone or (value.approximate and value.needs_exact)
+                    exact |= value.needs_exact
+            pays = freed > 0 and call.price <= self.offer(&policy, at) * freed
+            call.replayed = must or (pays and call.due <= next_cut and (call.can_be_exact or not exact))
+            if call.replayed:
+                for index in range(call.first_value, call[1].first_value):
+                    trace.values[index].replayed = trace.values[index].maker == at
+                self.need_inputs(at, exact)
+
+    cdef void need_what_is_saved(self) noexcept:
+        cdef ValueRecord* value
+        cdef int index
+        for index in range(self.trace.value_count):
+            value = &self.trace.values[index]
+            value.due = value.last_user = value.last_saved
+            value.last_due = self.count if value.first_saved == NEVER else value.first_saved
+            value.replayed, value.needs_exact = False, value.exact
+
+    cdef inline void need_inputs(self, int at, bint exact) noexcept:
+        cdef CallRecord* call = &self.trace.calls[at]
+        cdef ValueRecord* value
+        cdef int read
+        for read in range(call.first_read, call[1].first_read):
+            value = &self.trace.values[self.trace.reads[read]]
+            value.due, value.last_due = max(value.due, call.due), min(value.last_due, call.due)
+            value.last_user = max(value.last_user, at)
+            value.needs_exact |= exact or not call.smooth
+
+    cdef Forecast measure(self) noexcept:
+        """Of the calls and Values that are marked as replayed."""
+        cdef Trace trace = self.trace
+        cdef Position* positions = self.positions
+        cdef Forecast forecast = Forecast(0, 0, 0, 0)
+        cdef CallRecord* call
+        cdef ValueRecord* value
+        cdef int at, index
+        cdef double level = 0, now
+        for at in range(self.count + 1):
+            positions[at].change = positions[at].temporaries = 0
+        for index in range(trace.value_count):
+            value = &trace.values[index]
+            if value.pinned:
+                positions[value.born].change += value.nbytes
+            if value.due == NEVER:
+                continue
+            if not value.replayed:
+                positions[value.born if value.last_saved == NEVER else value.last_due].change += value.nbytes
+            elif not self.is_temporary(value):
+                positions[value.last_due].change += value.nbytes
+                positions[trace.calls[value.maker].due + 1].change -= value.nbytes
+        for at in range(self.count):
+            call = &trace.calls[at]
+            level += call.fixed + positions[at].change
+            if call.replayed:
+                level += call.copies
+                forecast.cost += call.cost
+                positions[call.due].temporaries = max(positions[call.due].temporaries, self.temporaries_of(call))
+            now = level + self.working_bytes(at)
+            if now > forecast.peak:
+                forecast.peak, forecast.top = now, at
+        forecast.held = level + positions[self.count].change
+        return forecast
+
+    cdef inline bint is_temporary(self, ValueRecord* value) noexcept:
+        """It is made and used up within one rebuild."""
+        return value.replayed and value.last_saved == NEVER and value.last_due == self.trace.calls[value.maker].due
+
+    cdef inline double working_bytes(self, int at) noexcept:
+        """A node's saved tensors are rebuilt when it has its gradient, and has yet to make others."""
+        cdef CallRecord* call = &self.trace.calls[at]
+        cdef double rebuilding = self.positions[at].temporaries + call.gradients / 2
+        return self.positions[at].passing + max(call.gradients + call.workspace, rebuilding)
+
+    cdef inline double temporaries_of(self, CallRecord* call) noexcept:
+        cdef ValueRecord* value
+        cdef double total = call.workspace
+        cdef int index
+        for index in range(call.first_read, call[1].first_read):
+            value = &self.trace.values[self.trace.reads[index]]
+            if self.is_temporary(value) and not self.is_fused(call, value):
+                total += value.nbytes
+        for index in range(call.first_value, call[1].first_value):
+            value = &self.trace.values[index]
+            if value.replayed and (value.due == NEVER or self.is_temporary(value)):
+                total += value.nbytes
+        return total
+
+    cdef void survey(self) noexcept:
+        """Reads off the plan without cuts what `place_cuts` needs."""
+        cdef Trace trace = self.trace
+        cdef Position* positions = self.positions
+        cdef CallRecord* call
+        cdef ValueRecord* value
+        cdef int at, index
+        cdef double total = 0, dragged = 0
+        for at in range(self.count):
+            positions[at].bound, positions[at].ending = self.working_bytes(at), 0
+        for at in range(self.count):
+            call = &trace.calls[at]
+            total += call.fixed + call.replayed * call.copies
+            for index in range(call.first_value, call[1].first_value):
+                value = &trace.values[index]
+                total += value.pinned * value.nbytes
+                if value.due == NEVER or (value.replayed and value.last_saved == NEVER):
+                    continue
+                if not value.replayed:
+                    total += value.nbytes
+                elif call.due > value.last_saved or value.first_saved < value.last_saved:
+                    total, dragged = total + value.nbytes, dragged + value.nbytes
+                else:
+                    positions[value.last_saved].bound += value.nbytes
+            positions[at].bound += total
+            positions[at + 1].dragged = dragged
+
+    cdef double count_crossing(self, int born, int at, double sign) noexcept:
+        """Counts in or out the Values of one call that a cut after `at` would have to keep."""
+        cdef CallRecord* call = &self.trace.calls[born]
+        cdef ValueRecord* value
+        cdef double total = 0, nbytes
+        cdef int index
+        for index in range(call.first_value, call[1].first_value):
+            value = &self.trace.values[index]
+            if value.replayed and value.last_user > at:
+                nbytes = sign * value.nbytes * (16 if value.gone else 1)  # such a cut would not hold
+                self.positions[value.last_user].ending += nbytes
+                total += nbytes
+        return total
+
+    cdef bint place_cuts(self, double limit) noexcept:
+        """The cuts that keep the fewest bytes, by dynamic programming. Returns whether each stretch fits the limit.
+
+        The queue has the starts that the current stretch may have. Later ones keep more, and have dragged less.
+        """
+        cdef Position* positions = self.positions
+        cdef int at, start = 0, head = 0, tail = 0
+        cdef double crossing = 0  # of the Values that were born since `start`
+        cdef bint fits = True
+        self.survey()
+        positions[0].kept, positions[0].queued = 0, 0
+        for at in range(self.count):
+            while head < tail and self.burden(positions[head].queued) + positions[at].bound > limit:
+                head += 1
+            fits &= self.burden(positions[head].queued) + positions[at].bound <= limit
+            crossing += self.count_crossing(at, at, 1) - positions[at].ending
+            while start < positions[head].queued:
+                crossing += self.count_crossing(start, at, -1)
+                start += 1
+            self.trace.calls[at].cut = False
+            positions[at + 1].kept, positions[at + 1].previous = positions[start].kept + crossing, start
+            while tail >= head and positions[positions[tail].queued].kept >= positions[at + 1].kept:
+                tail -= 1
+            if tail < head or self.burden(at + 1) < self.burden(positions[tail].queued):
+                tail += 1
+                positions[tail].queued = at + 1
+        while start > 0:
+            self.trace.calls[start - 1].cut = True
+            start = positions[start].previous
+        return fits
+
+    cdef inline double burden(self, int start) noexcept:
+        """What a stretch that starts here adds to `bound`."""
+        return self.positions[start].kept - self.positions[start].dragged

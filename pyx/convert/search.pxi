@@ -1,0 +1,73 @@
+# Finds the lowest price of memory whose plan meets a budget. It tries a bounded number of plans, whatever the model.
+
+cdef double LOWEST_PRICE = FLOPS_PER_BYTE, HIGHEST_PRICE = 1e6
+cdef double NEAR_ENOUGH = 1.01  # to the floor, whose last percent can cost more than all the rest
+
+
+@cython.final
+cdef class Search:
+    """Leaves the cheapest plan that it finds in the Trace. Limits below the floor are raised to it."""
+
+    cdef Forecaster forecaster
+    cdef readonly double held, peak  # the limits
+    cdef readonly Forecast forecast  # of the best plan so far
+    cdef readonly int trials
+    cdef Policy best
+
+    def __init__(self, Trace trace, double held, double peak, int halvings=14):
+        self.forecaster, self.held, self.peak = Forecaster(trace), held, peak
+        self.forecast = Forecast(INFINITY, INFINITY, INFINITY, 0)
+        cdef Policy policy = Policy(HIGHEST_PRICE, trace.call_count, 0, False, peak)
+        if not self.attempt(policy):
+            policy.heavy = True
+            if not self.attempt(policy):
+                self.raise_limits(policy, halvings // 2)
+        policy = self.best
+        self.lower(&policy, &policy.price, halvings)
+        # What comes after the peak adds nothing to it, and need not pay its price.
+        policy = self.best
+        policy.split, policy.late_price = self.forecast.top, policy.price
+        if self.forecast.held * NEAR_ENOUGH < self.held and policy.split < 0.9 * trace.call_count:
+            self.lower(&policy, &policy.late_price, halvings)
+        self.forecaster.plan(self.best)
+
+    cdef bint attempt(self, Policy policy) noexcept:
+        """Returns whether the plan meets the limits."""
+        cdef Forecast found = self.forecaster.plan(policy)
+        self.trials += 1
+        if self.is_better(found):
+            self.best, self.forecast = policy, found
+        return found.peak <= self.peak and found.held <= self.held
+
+    cdef bint is_better(self, Forecast found) noexcept:
+        cdef Forecast best = self.forecast
+        if max(found.peak, self.peak) != max(best.peak, self.peak):
+            return found.peak < best.peak
+        if max(found.held, self.held) != max(best.held, self.held):
+            return found.held < best.held
+        return found.cost < best.cost
+
+    cdef void lower(self, Policy* policy, double* price, int halvings) noexcept:
+        cdef double low = LOWEST_PRICE, high = price[0]
+        for _ in range(halvings):
+            price[0] = sqrt(low * high)
+            if self.attempt(policy[0]):
+                high = price[0]
+            else:
+                low = price[0]
+
+    cdef void raise_limits(self, Policy policy, int halvings) noexcept:
+        """Cuts that aim too low keep too much, so the floor is found by halving too."""
+        cdef double low = self.peak
+        if self.forecast.peak > self.peak:
+            policy.peak = INFINITY
+            self.attempt(policy)
+            for _ in range(halvings + 1):
+                policy.peak = (low + self.forecast.peak) / 2
+                self.attempt(policy)
+                if self.forecast.peak > policy.peak:
+                    low = policy.peak
+            self.peak = policy.peak = NEAR_ENOUGH * self.forecast.peak
+            self.attempt(policy)
+        if self.forecast.held > self.held:
+            self.held = NEAR_ENOUGH * self.forecast.held
