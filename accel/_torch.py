@@ -115,6 +115,11 @@ def is_shared(tensor: Tensor) -> bool:
     return _C._storage_Use_Count(storage._cdata) > 2
 
 
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether C++ refers to it too, as a view does to its base. That adds one to Python's count of references."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 class Switch(NamedTuple):
     """A global setting."""
 

@@ -4,7 +4,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject_Call, PyObject_TypeCheck, PyTypeObject
-from cpython.ref cimport PyObject
+from cpython.ref cimport Py_REFCNT, PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.math cimport INFINITY, sqrt
 from libc.stdint cimport int64_t, uint64_t, uintptr_t

@@ -7,7 +7,7 @@
 cdef double REFILL = 0.85  # of the limit: a plan made during forward leaves room, so that plans are few
 cdef double LEAST_GROWTH = 1 + 1.0 / 32  # of the trace between two plans: all of them together cost linear time
 # Of the largest tensor: a step needs as much whatever is dropped, so a share of the first few layers is not enforced.
-cdef double LEAST_PEAK = 4.5
+cdef double LEAST_PEAK = 5
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
 
@@ -20,8 +20,8 @@ cdef class Allowance:
     cdef readonly bint overruled  # someone else's saved-tensor hooks took some calls
     cdef readonly int searches  # so far
     cdef readonly Forecast forecast  # of the last plan
-    cdef Trace last
-    cdef double held, peak  # the limits for `last`
+    cdef readonly Trace last
+    cdef readonly double held, peak  # the limits for `last`
     cdef bint is_planned  # `last` has the plan for a step like it
     cdef bint is_plain  # which is to drop only what is cheap
 
@@ -191,32 +191,35 @@ cdef class Budget:
 
     cdef make_room(self, double upcoming):
         """Call between calls, with the size of the next result if it is known."""
-        cdef double limit, held, used = self.live.nbytes + self.unfollowed
-        if self.trace.call_count < self.next_plan:
-            return
-        if self.allowance.size is None:
-            limit = max(<double>self.allowance.share * self.torch_peak, LEAST_PEAK * self.largest)
-            held = <double>self.allowance.share * self.torch_held
-        else:
-            limit = self.allowance.size
-            held = limit - max(2 * self.recent, upcoming)
-            used += limit - held
-        if used > max(limit, self.unavoidable):
-            self.next_plan = <int>(LEAST_GROWTH * self.trace.call_count) + 1
-            self.unavoidable = self.meet_limits(REFILL * held, limit, 10).peak
-
-    cdef Forecast meet_limits(self, double held, double peak, int halvings) except *:
+        cdef double headroom = max(2 * self.recent, upcoming), used = self.live.nbytes + self.unfollowed
+        cdef double limit, held
         cdef Value value
+        if self.trace.call_count < self.next_plan or used + headroom <= self.unavoidable:
+            return
+        if self.allowance.size is None:  # the next result will raise the limit too
+            limit, held = self.allowance.share * self.torch_peak, self.allowance.share * self.torch_held
+            if used <= limit or used + headroom <= LEAST_PEAK * self.largest:
+                return
+        else:
+            limit, held = self.allowance.size, self.allowance.size - headroom
+            if used <= held:
+                return
+        self.next_plan = <int>(LEAST_GROWTH * self.trace.call_count) + 1
+        # The first layers are over any share, by their temporaries and by the tensor that they work on.
+        if self.forecast().held > (held + self.largest if self.allowance.size is None else REFILL * held):
+            for value in self.values:
+                self.trace.values[value.index].in_use = value.kept and value.seems_in_use()
+            self.unavoidable = self.carry_out(self.allowance.search(self.trace, REFILL * held, limit, 10)).peak
+        self.release_unused()
+
+    cdef Forecast forecast(self) except *:
         self.take_stock()
-        cdef Forecast forecast = Forecaster(self.trace).as_it_stands()
-        if forecast.held > held or forecast.peak > peak:
-            forecast = self.allowance.search(self.trace, held, peak, halvings).forecast
-            self.has_acted = True
-            self.carry_out_plan()
+        return Forecaster(self.trace).as_it_stands()
+
+    cdef release_unused(self):
+        cdef Value value
         for value in self.values:
             value.release_if_unused()
-        self.take_stock()
-        return forecast
 
     cdef take_stock(self):
         """Tells the trace what has become of each Value, and the Planner which it must not rebuild from."""
@@ -236,7 +239,7 @@ cdef class Budget:
                     value.torch_keeps = False
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
-            record.retired, record.exact, record.dropped = value.retired, value.exact, value.dropped
+            record.retired, record.exact, record.dropped, record.in_use = value.retired, value.exact, value.dropped, False
             if value.dropped:
                 # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
                 record.gone, record.approximate = value.op.costly, not value.exact
@@ -249,7 +252,7 @@ cdef class Budget:
                 if value.tensor is not None and value.storage() is None:
                     self.unfollowed += value.nbytes
 
-    cdef carry_out_plan(self):
+    cdef Forecast carry_out(self, Search search) except *:
         """From the last Value to the first, so that what is kept after all is rebuilt while its inputs are there."""
         cdef Value value
         cdef ValueRecord* planned
@@ -261,6 +264,9 @@ cdef class Budget:
                 value.restore()
             elif planned.replayed and not value.dropped and (value.slots or value.readers):
                 evict(value, self.trace)
+        self.has_acted = True
+        self.take_stock()
+        return search.forecast
 
     cdef close(self):
         cdef Value value
@@ -269,8 +275,7 @@ cdef class Budget:
                 self.plan_backward()
         finally:
             self.planner.idle = False
-            for value in self.values:
-                value.release_if_unused()
+            self.release_unused()
             for value in self.values:
                 value.index = NEVER
                 if not value.dropped:
@@ -279,12 +284,13 @@ cdef class Budget:
 
     cdef plan_backward(self):
         cdef Allowance allowance = self.allowance
-        self.take_stock()
+        cdef Forecast forecast = self.forecast()
         if allowance.size is None:
             held, peak = allowance.share * self.torch_held, allowance.share * self.torch_peak
         else:
             held = peak = allowance.size
-        cdef Forecast forecast = self.meet_limits(held, peak, 14)
+        if forecast.held > held or forecast.peak > peak:
+            forecast = self.carry_out(allowance.search(self.trace, held, peak))
         allowance.last, allowance.held, allowance.peak = self.trace, held, peak
         allowance.is_planned = allowance.is_plain = not self.has_acted
         if allowance.size is not None and forecast.peak > peak and not allowance.floor:

@@ -24,7 +24,8 @@ cdef struct Forecast:
 cdef struct Position:
     double passing  # gradients that wait for an earlier call
     double change  # of the bytes that are kept or cached, from the position before
-    double temporaries  # the most that a replay holds here and then frees
+    double rebuilt  # the bytes that replays make here, and that stay
+    double burst  # the most that they hold at once, temporaries included
     # For the cuts, from the plan that has none.
     double bound  # the bytes in use here if all that was dragged so far were cached
     double dragged  # so far: bytes that are rebuilt before their nodes need them
@@ -72,7 +73,6 @@ cdef class Forecaster:
         for at in range(3):  # the cuts rest on an estimate
             if at:
                 self.choose(policy, False)
-                self.measure()
             fits = self.place_cuts(aim)
             self.choose(policy, True)
             forecast = self.measure()
@@ -156,10 +156,10 @@ cdef class Forecaster:
         cdef ValueRecord* value
         cdef int at, index, next_cut = self.count
         cdef double freed
-        cdef bint must, exact
+        cdef bint must, exact, in_use
         self.need_what_is_saved()
         for at in reversed(range(self.count)):
-            call, freed, must, exact = &trace.calls[at], 0, False, False
+            call, freed, must, exact, in_use = &trace.calls[at], 0, False, False, False
             call.due = NEVER
             if with_cuts and call.cut:
                 next_cut = at
@@ -168,8 +168,8 @@ cdef class Forecaster:
                 if value.maker == at and value.due != NEVER:
                     call.due, freed = max(call.due, value.due), freed + value.nbytes
                     must |= value.gone or (value.approximate and value.needs_exact)
-                    exact |= value.needs_exact
-            pays = freed > 0 and call.price <= self.offer(&policy, at) * freed
+                    exact, in_use = exact or value.needs_exact, in_use or value.in_use
+            pays = freed > 0 and not in_use and call.price <= self.offer(&policy, at) * freed
             call.replayed = must or (pays and call.due <= next_cut and (call.can_be_exact or not exact))
             if call.replayed:
                 for index in range(call.first_value, call[1].first_value):
@@ -205,7 +205,7 @@ cdef class Forecaster:
         cdef int at, index
         cdef double level = 0, now
         for at in range(self.count + 1):
-            positions[at].change = positions[at].temporaries = 0
+            positions[at].change = positions[at].rebuilt = positions[at].burst = 0
         for index in range(trace.value_count):
             value = &trace.values[index]
             if value.pinned:
@@ -223,12 +223,21 @@ cdef class Forecaster:
             if call.replayed:
                 level += call.copies
                 forecast.cost += call.cost
-                positions[call.due].temporaries = max(positions[call.due].temporaries, self.temporaries_of(call))
+                self.add_replay(call, &positions[call.due])
             now = level + self.working_bytes(at)
             if now > forecast.peak:
                 forecast.peak, forecast.top = now, at
         forecast.held = level + positions[self.count].change
         return forecast
+
+    cdef inline void add_replay(self, CallRecord* call, Position* due) noexcept:
+        cdef ValueRecord* value
+        cdef int index
+        for index in range(call.first_value, call[1].first_value):
+            value = &self.trace.values[index]
+            if value.replayed and value.due != NEVER and not self.is_temporary(value):
+                due.rebuilt += value.nbytes
+        due.burst = max(due.burst, due.rebuilt + self.temporaries_of(call))
 
     cdef inline bint is_temporary(self, ValueRecord* value) noexcept:
         """It is made and used up within one rebuild."""
@@ -237,7 +246,7 @@ cdef class Forecaster:
     cdef inline double working_bytes(self, int at) noexcept:
         """A node's saved tensors are rebuilt when it has its gradient, and has yet to make others."""
         cdef CallRecord* call = &self.trace.calls[at]
-        cdef double rebuilding = self.positions[at].temporaries + call.gradients / 2
+        cdef double rebuilding = self.positions[at].burst - self.positions[at].rebuilt + call.gradients / 2
         return self.positions[at].passing + max(call.gradients + call.workspace, rebuilding)
 
     cdef inline double temporaries_of(self, CallRecord* call) noexcept:
@@ -261,9 +270,12 @@ cdef class Forecaster:
         cdef CallRecord* call
         cdef ValueRecord* value
         cdef int at, index
-        cdef double total = 0, dragged = 0
+        cdef double total = 0, dragged = 0, rebuilding
         for at in range(self.count):
-            positions[at].bound, positions[at].ending = self.working_bytes(at), 0
+            call = &trace.calls[at]
+            rebuilding = self.temporaries_of(call) + call.gradients / 2 if call.replayed else 0
+            positions[at].bound = positions[at].passing + max(call.gradients + call.workspace, rebuilding)
+            positions[at].ending = 0
         for at in range(self.count):
             call = &trace.calls[at]
             total += call.fixed + call.replayed * call.copies

@@ -241,6 +241,17 @@ cdef class Value:
         """For a Value that is not dropped: its tensor, if we or the model still have it."""
         return self.unchanged_original() if self.tensor is None else self.tensor
 
+    cdef bint seems_in_use(self) except -1:
+        """Whether more than our Slots refer to its original. Only a plan's quality depends on the answer."""
+        cdef Slot slot
+        original = None if self.live is None else self.live()
+        if original is None:
+            return False
+        cdef Py_ssize_t known = 1 + _torch.is_held_by_torch(original)
+        for slot in self.linked_slots():
+            known += slot.tensor is original
+        return Py_REFCNT(original) > known
+
     cdef hold_for_now(self):
         """Until `release`."""
         if not (self.slots or self.dropped or self.tensor is not None):

@@ -1,7 +1,7 @@
 # Finds the lowest price of memory whose plan meets a budget. It tries a bounded number of plans, whatever the model.
 
 cdef double LOWEST_PRICE = FLOPS_PER_BYTE, HIGHEST_PRICE = 1e6
-cdef double NEAR_ENOUGH = 1.01  # to the floor, whose last percent can cost more than all the rest
+cdef double NEAR_ENOUGH = 1.02  # to the floor, whose last percents can cost more than all the rest
 
 
 @cython.final
@@ -21,8 +21,7 @@ cdef class Search:
         if not self.attempt(policy):
             policy.heavy = True
             if not self.attempt(policy):
-                self.raise_limits(policy, halvings // 2)
-        policy = self.best
+                self.raise_limits(&policy, halvings // 2)
         self.lower(&policy, &policy.price, halvings)
         # What comes after the peak adds nothing to it, and need not pay its price.
         policy = self.best
@@ -56,18 +55,20 @@ cdef class Search:
             else:
                 low = price[0]
 
-    cdef void raise_limits(self, Policy policy, int halvings) noexcept:
+    cdef void raise_limits(self, Policy* policy, int halvings) noexcept:
         """Cuts that aim too low keep too much, so the floor is found by halving too."""
-        cdef double low = self.peak
+        cdef double low = self.peak, floor
         if self.forecast.peak > self.peak:
-            policy.peak = INFINITY
-            self.attempt(policy)
-            for _ in range(halvings + 1):
+            for _ in range(halvings):
                 policy.peak = (low + self.forecast.peak) / 2
-                self.attempt(policy)
+                self.attempt(policy[0])
                 if self.forecast.peak > policy.peak:
                     low = policy.peak
-            self.peak = policy.peak = NEAR_ENOUGH * self.forecast.peak
-            self.attempt(policy)
-        if self.forecast.held > self.held:
-            self.held = NEAR_ENOUGH * self.forecast.held
+            floor = self.forecast.peak
+            for leeway in (NEAR_ENOUGH, NEAR_ENOUGH**2, NEAR_ENOUGH**3):  # each buys longer stretches
+                self.peak = policy.peak = leeway * floor
+                if self.attempt(policy[0]):
+                    return
+        if self.best.heavy:
+            policy.peak = self.best.peak
+        self.held = max(self.held, NEAR_ENOUGH * self.forecast.held)

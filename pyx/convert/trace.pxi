@@ -16,6 +16,7 @@ cdef struct ValueRecord:
     bint pinned  # nodes hold it whatever the plan says
     # What has been done to it in this step.
     bint gone  # it can no longer be kept
+    bint in_use  # the model still holds it, and may read it again
     bint dropped, approximate, exact
     # The plan.
     bint replayed, needs_exact, can_be_exact
@@ -114,6 +115,7 @@ cdef class Trace:
         for index in range(self.value_count):
             value = &self.values[index]
             value.gone, value.approximate, value.exact = value.retired, False, value.saved_exactly
+            value.in_use = False
 
     def replayed_calls(self):
         return [position for position in range(self.call_count) if self.calls[position].replayed]
