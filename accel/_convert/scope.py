@@ -31,11 +31,12 @@ class Scope:
         frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.demand.set_inputs(args)
-        self.begin(memory_of(model))
+        if self.demand.forced is None:
+            self.begin(memory_of(model))
 
     def begin(self, memory: ModelMemory) -> None:
         self.update(memory.replayer)
-        if memory.allowance is not None and self.mode is not None and self.demand.forced is None:
+        if memory.allowance is not None and self.mode is not None:
             self._budgeted = memory
             if (allowance := memory.allowance_for_a_forward()) is not None:
                 self.mode.recorder.begin_budget(allowance)
@@ -56,7 +57,7 @@ class Scope:
         if not self.demand.on_own_thread():
             return
         try:
-            if self._budgeted is not None and self.mode is not None and not self.demand.in_forward():
+            if self._budgeted is not None and self.mode is not None and not (self.demand.in_forward() or self.demand.forced):
                 self._budgeted = None
                 self.mode.recorder.end_budget()
         finally:  # the plan may rebuild a tensor, and so run out of memory

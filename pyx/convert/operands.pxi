@@ -121,13 +121,15 @@ cdef class Freezer:
         """A budget records all calls, so it copies less: tiny tensors, and vectors such as running statistics."""
         if self.costly is None:
             return is_small(view, &self.view)
-        return span_of(view) < fewest or (view.ndim == 1 and self.view.ndim > 1)
+        if view.ndim == 1 and self.view.ndim > 1:
+            return True
+        return span_of(view) < fewest and (is_small(view, &self.view) or not self.can_borrow(tensor))
 
     cdef bint can_borrow(self, tensor) except -1:
         """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""
         cdef Slot slot
         cdef Value value
-        if ask(is_inference, tensor):
+        if ask(is_inference, tensor) or self.costly.traits.updates_others:
             return False
         if is_weight(tensor):
             if any_autocast():  # else half of a model's memory could be the casts of its weights
