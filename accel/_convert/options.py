@@ -85,11 +85,8 @@ def of(module: torch.nn.Module) -> Options | None:
     return module.__dict__.get(_ATTRIBUTE)
 
 
-def limit_in(options: Options | None) -> Limit | None:
-    share, size = (options or {}).get(_SHARE), (options or {}).get(_SIZE)
-    return None if share is None and size is None else Limit(share, size)  # type: ignore[arg-type]
-
-
 def limit_of(module: torch.nn.Module) -> Limit | None:
     """The budget that the module was converted with."""
-    return limit_in(of(module))
+    options = of(module) or {}
+    share, size = options.get(_SHARE), options.get(_SIZE)
+    return None if share is None and size is None else Limit(share, None if size is None else int(size))

@@ -9,7 +9,7 @@ import torch
 from .. import _torch
 from .._host.conversion import Demand, Forward, Replayer, Value
 from .._runtime import watch
-from .memory import ModelMemory, memory_of, new_replayer
+from .history import History, history_of, new_replayer
 from .mode import Recording
 
 _outside_models = new_replayer()
@@ -19,7 +19,7 @@ class Scope:
     def __init__(self) -> None:
         self.demand = Demand()
         self.mode: Recording | None = None
-        self._budgeted: ModelMemory | None = None  # the model whose forward runs under a budget
+        self._budgeted: History | None = None  # the model whose forward runs under a budget
         self._orphans: list[weakref.ref[Value]] = []
 
     def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
@@ -32,13 +32,13 @@ class Scope:
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.demand.set_inputs(args)
         if self.demand.forced is None:
-            self.begin(memory_of(model))
+            self.begin(history_of(model))
 
-    def begin(self, memory: ModelMemory) -> None:
-        self.update(memory.replayer)
-        if memory.allowance is not None and self.mode is not None:
-            self._budgeted = memory
-            if (allowance := memory.allowance_for_a_forward()) is not None:
+    def begin(self, history: History) -> None:
+        self.update(history.replayer)
+        if history.allowance is not None and self.mode is not None:
+            self._budgeted = history
+            if (allowance := history.allowance_for_a_forward()) is not None:
                 self.mode.recorder.begin_budget(allowance)
 
     def leave_forward(self, frame: FrameType) -> None:
@@ -57,7 +57,11 @@ class Scope:
         if not self.demand.on_own_thread():
             return
         try:
-            if self._budgeted is not None and self.mode is not None and not (self.demand.in_forward() or self.demand.forced):
+            if (
+                self._budgeted is not None
+                and self.mode is not None
+                and not (self.demand.in_forward() or self.demand.forced)
+            ):
                 self._budgeted = None
                 self.mode.recorder.end_budget()
         finally:  # the plan may rebuild a tensor, and so run out of memory

@@ -74,6 +74,8 @@ class Op:
     autocast: torch.dtype | None
     in_place: bool
     threads: int
+    settings: list[object] | None
+    random_state: Tensor | None
 
 class Value:
     kept: bool
@@ -90,13 +92,27 @@ class Step:
     def __init__(self, rule: Rule, terms: Sequence[Term], place: Place) -> None: ...
 
 class Replayer:
-    def __init__(self, fuser: Fuser, call_again: Callable[[Op, list[object], dict[str, object]], Tensor]) -> None: ...
+    def __init__(
+        self,
+        fuser: Fuser,
+        call_again: Callable[[Op, list[object], dict[str, object]], Tensor],
+        call_with_autograd: Callable[[Op, list[object], dict[str, object]], list[Tensor]],
+    ) -> None: ...
+
+class Allowance:
+    share: float | None
+    size: int | None
+    floor: int
+    overruled: bool
+    def __init__(self, share: float | None, size: int | None) -> None: ...
 
 class Recorder:
     ledger: Ledger
     def __init__(
         self, demand: Demand, orphans: list[weakref.ref[Value]], replayer: Replayer, services: Services
     ) -> None: ...
+    def begin_budget(self, allowance: Allowance) -> None: ...
+    def end_budget(self) -> None: ...
     def close(self) -> None: ...
     def dispatch(
         self,

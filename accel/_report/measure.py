@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._convert import options, scope
-from .._convert.memory import ModelMemory
+from .._convert import scope
+from .._convert.history import History
 from .._host.conversion import FEWEST_ELEMENTS, Value, tensors_in, why_aside
 from .rehearsal import unchanged
 
@@ -93,7 +93,7 @@ def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> 
         stack.callback(own.demand.set_inputs, ())
         own.demand.set_inputs(args)
         own.demand.forced = slim
-        own.begin(ModelMemory(options.of(model)))  # as a first step
+        own.begin(History(model))  # as a first step
         with allocations:
             graph = _nodes_of(model(*args, **kwargs))
         find = (lambda _: None) if own.mode is None else own.mode.recorder.ledger.at

@@ -5,10 +5,19 @@
 # backward needs can wait for the end of forward, when all is known.
 
 cdef double REFILL = 0.85  # of the limit: a plan made during forward leaves room, so that plans are few
-cdef double LEAST_GROWTH = 1 + 1.0 / 32  # of the trace between two plans: all of them together cost linear time
+cdef double LEAST_REFILL = 0.5  # however large the temporaries are just then: an eviction cannot be undone
+cdef double LEAST_GROWTH = 1.0 / 32  # of torch's bytes between two plans: all of them together cost linear time
 # Of the largest tensor: a step needs as much whatever is dropped, so a share of the first few layers is not enforced.
 cdef double LEAST_PEAK = 5
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
+
+
+cdef bint reads_costly(Op op) except -1:
+    cdef Operand operand
+    for operand in op.inputs:
+        if operand.value.dropped and operand.value.burst == INFINITY:
+            return True
+    return False
 
 
 @cython.final
@@ -17,8 +26,8 @@ cdef class Allowance:
 
     cdef readonly object share, size
     cdef readonly int64_t floor  # if a size cannot be met, the least that can
-    cdef readonly bint overruled  # someone else's saved-tensor hooks took some calls
-    cdef readonly int searches  # so far
+    cdef public bint overruled  # someone else's saved-tensor hooks took some calls
+    cdef readonly int64_t searches, calls_planned  # so far
     cdef readonly Forecast forecast  # of the last plan
     cdef readonly Trace last
     cdef readonly double held, peak  # the limits for `last`
@@ -28,9 +37,10 @@ cdef class Allowance:
     def __init__(self, share, size):
         self.share, self.size = share, size
 
-    cdef Search search(self, Trace trace, double held, double peak, int halvings=14):
-        cdef Search search = Search(trace, held, peak, halvings)
-        self.searches, self.forecast = self.searches + 1, search.forecast
+    cdef Search search(self, Trace trace, double held, double peak, bint whole=True):
+        cdef Search search = Search(trace, held, peak, whole)
+        self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
+        self.forecast = search.forecast
         return search
 
     cdef plan_ahead(self):
@@ -60,8 +70,8 @@ cdef class Budget:
     cdef double torch_held, torch_peak  # of plain torch, so far
     cdef double unfollowed  # the bytes that are held, and are in no Value's own storage
     cdef double largest, recent  # results
-    cdef double unavoidable  # the peak that the last plan expects
-    cdef int next_plan  # the first position for it
+    cdef double floor  # the least peak that backward will have, as far as is known
+    cdef double next_plan  # torch's bytes before which there is no other
 
     def __init__(self, Allowance allowance, Planner planner, Tally live, set model_inputs, fingerprints):
         self.allowance, self.planner, self.live, self.model_inputs = allowance, planner, live, model_inputs
@@ -192,25 +202,38 @@ cdef class Budget:
     cdef make_room(self, double upcoming):
         """Call between calls, with the size of the next result if it is known."""
         cdef double headroom = max(2 * self.recent, upcoming), used = self.live.nbytes + self.unfollowed
-        cdef double limit, held
-        cdef Value value
-        if self.trace.call_count < self.next_plan or used + headroom <= self.unavoidable:
-            return
-        if self.allowance.size is None:  # the next result will raise the limit too
-            limit, held = self.allowance.share * self.torch_peak, self.allowance.share * self.torch_held
-            if used <= limit or used + headroom <= LEAST_PEAK * self.largest:
+        cdef double limit, held_limit
+        if self.allowance.size is None:
+            limit, held_limit = self.allowance.share * self.torch_peak, self.allowance.share * self.torch_held
+            headroom *= 1 - self.allowance.share  # the next result raises the limit too
+            if used + headroom <= LEAST_PEAK * self.largest:
                 return
         else:
-            limit, held = self.allowance.size, self.allowance.size - headroom
-            if used <= held:
-                return
-        self.next_plan = <int>(LEAST_GROWTH * self.trace.call_count) + 1
+            limit = held_limit = self.allowance.size
+        limit = max(limit, self.floor)
+        if used + headroom > limit and self.torch_held + headroom > self.next_plan:
+            growth = LEAST_GROWTH if self.plan_so_far(limit, held_limit, used, headroom) else LEAST_GROWTH / 4
+            self.next_plan = (1 + growth) * (self.torch_held + headroom)
+            self.release_unused()
+
+    cdef bint plan_so_far(self, double limit, double held_limit, double used, double headroom) except -1:
+        """Returns whether a plan was needed."""
+        cdef Value value
+        cdef double held = self.forecast().held, in_use = 0
         # The first layers are over any share, by their temporaries and by the tensor that they work on.
-        if self.forecast().held > (held + self.largest if self.allowance.size is None else REFILL * held):
-            for value in self.values:
-                self.trace.values[value.index].in_use = value.kept and value.seems_in_use()
-            self.unavoidable = self.carry_out(self.allowance.search(self.trace, REFILL * held, limit, 10)).peak
-        self.release_unused()
+        if self.allowance.size is None and not self.has_acted and held <= held_limit + self.largest:
+            return False
+        for value in self.values:
+            if value.slots and value.seems_in_use():
+                self.trace.values[value.index].in_use = True
+                in_use += value.nbytes
+        cdef double target = max(REFILL * (limit - headroom) - (used - held), LEAST_REFILL * held_limit + in_use)
+        if held <= target:
+            return False
+        cdef Search search = self.allowance.search(self.trace, target, limit, False)
+        self.floor = max(self.floor, search.floor)
+        self.carry_out(search)
+        return True
 
     cdef Forecast forecast(self) except *:
         self.take_stock()
@@ -224,7 +247,6 @@ cdef class Budget:
     cdef take_stock(self):
         """Tells the trace what has become of each Value, and the Planner which it must not rebuild from."""
         cdef Value value
-        cdef Operand operand
         cdef ValueRecord* record
         cdef int position
         self.unfollowed = sum([self.trace.calls[position].fixed + self.trace.calls[position].copies
@@ -240,29 +262,41 @@ cdef class Budget:
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
             record.retired, record.exact, record.dropped, record.in_use = value.retired, value.exact, value.dropped, False
-            if value.dropped:
-                # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
-                record.gone, record.approximate = value.op.costly, not value.exact
-                for operand in value.op.inputs:
-                    record.gone |= operand.value.dropped and self.trace.values[operand.value.index].gone
-                if record.gone:
-                    value.burst = INFINITY
-            else:
-                record.gone, record.approximate = not value.slots and value.obtainable() is None, value.approximate
+            record.gone, record.approximate = False, value.approximate
+            if not value.dropped:
+                record.gone = not value.slots and value.obtainable() is None
                 if value.tensor is not None and value.storage() is None:
                     self.unfollowed += value.nbytes
+                continue
+            if value.op.costly or reads_costly(value.op):
+                value.burst = INFINITY
+            elif value.burst == INFINITY:
+                value.burst = 0
+            if value.unchanged_original() is None:
+                # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
+                record.gone, record.approximate = value.burst == INFINITY, not value.exact
 
     cdef Forecast carry_out(self, Search search) except *:
-        """From the last Value to the first, so that what is kept after all is rebuilt while its inputs are there."""
+        """What is kept after all is rebuilt once there is room for it, and while its inputs are still there."""
         cdef Value value
+        cdef Operand operand
         cdef ValueRecord* planned
+        cdef list later = []
+        cdef set read_to_restore = set()
         for value in reversed(self.values):
             planned = &self.trace.values[value.index]
-            if planned.due == NEVER:
-                continue
-            if value.dropped and not planned.replayed:
+            if planned.due != NEVER and value.dropped != planned.replayed:
+                if value.dropped or value in read_to_restore:
+                    later.append(value)
+                elif value.slots or value.readers:
+                    evict(value, self.trace)
+                    continue
+            if value.dropped and (not planned.replayed or value in read_to_restore):
+                read_to_restore.update([operand.value for operand in value.op.inputs])
+        for value in later:
+            if not self.trace.values[value.index].replayed:
                 value.restore()
-            elif planned.replayed and not value.dropped and (value.slots or value.readers):
+            elif not value.dropped and (value.slots or value.readers):
                 evict(value, self.trace)
         self.has_acted = True
         self.take_stock()

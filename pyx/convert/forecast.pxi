@@ -102,8 +102,7 @@ cdef class Forecaster:
         return self.measure()
 
     cdef inline double offer(self, Policy* policy, int at) noexcept:
-        cdef double price = (policy.price if at <= policy.split else policy.late_price) * (1 - TILT * at / self.count)
-        return price if self.trace.calls[at].heavy else max(price, LIGHT_PRICE)
+        return (policy.price if at <= policy.split else policy.late_price) * (1 - TILT * at / self.count)
 
     cdef inline bint is_fused(self, CallRecord* reader, ValueRecord* value) noexcept:
         is_temporary = value.last_saved == NEVER and value.readers == 1 and value.maker != NEVER
@@ -137,18 +136,21 @@ cdef class Forecaster:
         cdef int read
         cdef bint exact_inputs = True
         call.possible, call.price = call.replayable, call.cost + offer * call.copies
+        call.light_price = INFINITY if call.heavy or not call.replayable else call.cost + LIGHT_PRICE * call.copies
         for read in range(call.first_read, call[1].first_read):
             value = &self.trace.values[self.trace.reads[read]]
             exact_inputs &= value.can_be_exact
             call.possible &= not value.gone or (value.maker != NEVER and self.trace.calls[value.maker].possible)
             if value.last_saved == NEVER:
                 call.price += value.price / value.readers
+                call.light_price += INFINITY if value.maker == NEVER else self.trace.calls[value.maker].light_price
                 if self.is_fused(call, value):
                     call.price -= min(value.price, 2 * FLOPS_PER_BYTE * value.nbytes)
+                    call.light_price -= 2 * FLOPS_PER_BYTE * value.nbytes
         call.possible &= call.smooth or exact_inputs  # invariant 1
         call.can_be_exact = call.repeatable and exact_inputs
         if not call.possible:
-            call.price = INFINITY
+            call.price = call.light_price = INFINITY
 
     cdef void choose(self, Policy policy, bint with_cuts) noexcept:
         cdef Trace trace = self.trace
@@ -156,7 +158,7 @@ cdef class Forecaster:
         cdef ValueRecord* value
         cdef int at, index, next_cut = self.count
         cdef double freed
-        cdef bint must, exact, in_use
+        cdef bint must, exact, in_use, pays
         self.need_what_is_saved()
         for at in reversed(range(self.count)):
             call, freed, must, exact, in_use = &trace.calls[at], 0, False, False, False
@@ -169,7 +171,8 @@ cdef class Forecaster:
                     call.due, freed = max(call.due, value.due), freed + value.nbytes
                     must |= value.gone or (value.approximate and value.needs_exact)
                     exact, in_use = exact or value.needs_exact, in_use or value.in_use
-            pays = freed > 0 and not in_use and call.price <= self.offer(&policy, at) * freed
+            pays = call.price <= self.offer(&policy, at) * freed or call.light_price <= LIGHT_PRICE * freed
+            pays &= freed > 0 and not in_use
             call.replayed = must or (pays and call.due <= next_cut and (call.can_be_exact or not exact))
             if call.replayed:
                 for index in range(call.first_value, call[1].first_value):
@@ -293,18 +296,31 @@ cdef class Forecaster:
             positions[at].bound += total
             positions[at + 1].dragged = dragged
 
-    cdef double count_crossing(self, int born, int at, double sign) noexcept:
-        """Counts in or out the Values of one call that a cut after `at` would have to keep."""
-        cdef CallRecord* call = &self.trace.calls[born]
+    cdef double start_crossing(self, int at, int start) noexcept:
+        """What the Values of this call add to a cut after it. One that is gone drags its stretch across."""
+        cdef CallRecord* call = &self.trace.calls[at]
         cdef ValueRecord* value
-        cdef double total = 0, nbytes
+        cdef double total = 0, stretch = self.positions[at + 1].dragged - self.positions[start].dragged
         cdef int index
         for index in range(call.first_value, call[1].first_value):
             value = &self.trace.values[index]
-            if value.replayed and value.last_user > at:
-                nbytes = sign * value.nbytes * (16 if value.gone else 1)  # such a cut would not hold
-                self.positions[value.last_user].ending += nbytes
-                total += nbytes
+            value.crossing = value.nbytes + value.gone * stretch if value.replayed and value.last_user > at else 0
+            if value.crossing:
+                self.positions[value.last_user].ending += value.crossing
+                total += value.crossing
+        return total
+
+    cdef double stop_crossing(self, int born, int at) noexcept:
+        """What the Values of an earlier call no longer add, since an earlier cut keeps them."""
+        cdef CallRecord* call = &self.trace.calls[born]
+        cdef ValueRecord* value
+        cdef double total = 0
+        cdef int index
+        for index in range(call.first_value, call[1].first_value):
+            value = &self.trace.values[index]
+            if value.last_user > at:
+                self.positions[value.last_user].ending -= value.crossing
+                total += value.crossing
         return total
 
     cdef bint place_cuts(self, double limit) noexcept:
@@ -322,9 +338,9 @@ cdef class Forecaster:
             while head < tail and self.burden(positions[head].queued) + positions[at].bound > limit:
                 head += 1
             fits &= self.burden(positions[head].queued) + positions[at].bound <= limit
-            crossing += self.count_crossing(at, at, 1) - positions[at].ending
+            crossing += self.start_crossing(at, positions[head].queued) - positions[at].ending
             while start < positions[head].queued:
-                crossing += self.count_crossing(start, at, -1)
+                crossing -= self.stop_crossing(start, at)
                 start += 1
             self.trace.calls[at].cut = False
             positions[at + 1].kept, positions[at + 1].previous = positions[start].kept + crossing, start

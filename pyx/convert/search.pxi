@@ -11,22 +11,27 @@ cdef class Search:
     cdef Forecaster forecaster
     cdef readonly double held, peak  # the limits
     cdef readonly Forecast forecast  # of the best plan so far
+    cdef readonly double floor  # of the peak, if that is above its limit
     cdef readonly int trials
     cdef Policy best
 
-    def __init__(self, Trace trace, double held, double peak, int halvings=14):
+    def __init__(self, Trace trace, double held, double peak, bint whole=True):
+        """A trace that is not `whole` only aims its cuts at the peak: a later plan can still lower that."""
+        cdef int halvings = 14 if whole else 10
         self.forecaster, self.held, self.peak = Forecaster(trace), held, peak
         self.forecast = Forecast(INFINITY, INFINITY, INFINITY, 0)
         cdef Policy policy = Policy(HIGHEST_PRICE, trace.call_count, 0, False, peak)
         if not self.attempt(policy):
             policy.heavy = True
             if not self.attempt(policy):
-                self.raise_limits(&policy, halvings // 2)
+                self.raise_limits(&policy)
+        if self.floor and not whole:
+            self.peak = INFINITY
         self.lower(&policy, &policy.price, halvings)
         # What comes after the peak adds nothing to it, and need not pay its price.
         policy = self.best
         policy.split, policy.late_price = self.forecast.top, policy.price
-        if self.forecast.held * NEAR_ENOUGH < self.held and policy.split < 0.9 * trace.call_count:
+        if whole and self.forecast.held * NEAR_ENOUGH < self.held and policy.split < 0.9 * trace.call_count:
             self.lower(&policy, &policy.late_price, halvings)
         self.forecaster.plan(self.best)
 
@@ -55,18 +60,19 @@ cdef class Search:
             else:
                 low = price[0]
 
-    cdef void raise_limits(self, Policy* policy, int halvings) noexcept:
+    cdef void raise_limits(self, Policy* policy) noexcept:
         """Cuts that aim too low keep too much, so the floor is found by halving too."""
-        cdef double low = self.peak, floor
+        cdef double low = self.peak
         if self.forecast.peak > self.peak:
-            for _ in range(halvings):
-                policy.peak = (low + self.forecast.peak) / 2
+            low = max(low, self.forecast.peak / 1024)
+            while self.forecast.peak > sqrt(NEAR_ENOUGH) * low:
+                policy.peak = sqrt(low * self.forecast.peak)
                 self.attempt(policy[0])
                 if self.forecast.peak > policy.peak:
                     low = policy.peak
-            floor = self.forecast.peak
-            for leeway in (NEAR_ENOUGH, NEAR_ENOUGH**2, NEAR_ENOUGH**3):  # each buys longer stretches
-                self.peak = policy.peak = leeway * floor
+            self.floor = self.forecast.peak
+            for leeway in (NEAR_ENOUGH, NEAR_ENOUGH**2):  # each buys longer stretches
+                self.peak = policy.peak = leeway * self.floor
                 if self.attempt(policy[0]):
                     return
         if self.best.heavy:

@@ -22,7 +22,8 @@ cdef struct ValueRecord:
     bint replayed, needs_exact, can_be_exact
     int due, last_due  # where backward needs it first, and where last
     int last_user  # the last call that saves it or is replayed from it
-    double price
+    double price  # of having it in backward: kept, or replayed
+    double crossing  # the bytes that it adds to a cut before its last user
 
 cdef struct CallRecord:
     uint64_t signature  # of all calls up to this one
@@ -37,7 +38,8 @@ cdef struct CallRecord:
     bint replayed, possible, can_be_exact
     bint cut  # no later call asks for a replay of this one, or of any before it
     int due
-    double price
+    double price  # of its replay, with what that needs and nothing else pays for
+    double light_price  # the same, if it needs nothing heavy and nothing more kept
 
 
 cdef void* with_room(void* items, int count, size_t size) except NULL:

@@ -19,7 +19,7 @@ def assert_demo_succeeded(output):
         for name in ("torch", "accel", r"budget=0\.25")
     )
     assert min(plain_accuracy, accuracy, limited_accuracy) > 95
-    assert limited_held <= held < 0.6 * plain_held
+    assert held < 0.6 * plain_held and limited_held < 0.26 * plain_held
 
 
 def test_doctor():

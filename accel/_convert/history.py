@@ -16,10 +16,9 @@ def new_replayer(free_backwards: int = 1) -> Replayer:
     return Replayer(Fuser(free_backwards), call_again, call_with_autograd)
 
 
-class ModelMemory:
-    def __init__(self, chosen: options.Options | None) -> None:
-        self.options = chosen
-        limit = options.limit_in(chosen)
+class History:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.options, limit = options.of(model), options.limit_of(model)
         self.replayer = new_replayer(1 if limit is None else 2)
         self.allowance = None if limit is None else Allowance(limit.share, limit.size)
         self.warned: set[str] = set()  # shared with the parts of the model
@@ -37,8 +36,8 @@ class ModelMemory:
         if self.allowance.floor:
             self._warn_once(
                 "floor",
-                f"accel cannot meet a budget of {_mebibytes(self.allowance.size or 0)}: the floor for this model and "
-                f"batch is about {_mebibytes(self.allowance.floor)}, and accel gets as close to it as it can",
+                f"accel cannot meet a budget of {_size(self.allowance.size or 0)}: the floor for this model and "
+                f"batch is about {_size(self.allowance.floor)}, and accel gets as close to it as it can",
             )
         if self.allowance.overruled:
             self._warn_once(
@@ -53,22 +52,22 @@ class ModelMemory:
             warnings.warn(message, stacklevel=2)
 
 
-def _mebibytes(count: int) -> str:
+def _size(count: int) -> str:
     return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
-_memories: dict[int, ModelMemory] = {}  # by the id of a model, which need not be hashable
+_histories: dict[int, History] = {}  # by the id of a model, which need not be hashable
 
 
-def memory_of(model: torch.nn.Module) -> ModelMemory:
-    chosen, known = options.of(model), _memories.get(id(model))
+def history_of(model: torch.nn.Module) -> History:
+    chosen, known = options.of(model), _histories.get(id(model))
     if known is not None and known.options is chosen:
         return known
     if known is None:
-        weakref.finalize(model, _memories.pop, id(model), None)
-    memory = ModelMemory(chosen)
+        weakref.finalize(model, _histories.pop, id(model), None)
+    history = History(model)
     if chosen is not None:
-        relatives = (each for each in list(_memories.values()) if each.options is chosen)
-        memory.warned = next(relatives, memory).warned
-    _memories[id(model)] = memory
-    return memory
+        relatives = (each for each in list(_histories.values()) if each.options is chosen)
+        history.warned = next(relatives, history).warned
+    _histories[id(model)] = history
+    return history
