@@ -1,24 +1,6 @@
 # Turns what the recorder sees into the numbers of a Budget: what is ours, what torch would keep, what a replay costs.
 
 
-cdef bint is_worth_a_record(Call call) except -1:
-    """What needs no gradient is seldom saved, apart from autocast's copy of a frozen weight."""
-    if call.random_state is False:
-        return False
-    return ask(requires_grad, call.result) or (call.traits.copies and any_autocast())
-
-
-cdef bint has_flat_batches(View* view) noexcept:
-    """Whether all dims but the last two can be viewed as one."""
-    cdef int dim, inner = -1
-    for dim in reversed(range(view.ndim - 2)):
-        if view.shape[dim] > 1:
-            if inner >= 0 and view.strides[dim] != view.shape[inner] * view.strides[inner]:
-                return False
-            inner = dim
-    return True
-
-
 @cython.final
 cdef class Accountant:
     cdef Ledger ledger

@@ -12,46 +12,6 @@ cdef double LEAST_PEAK = 5
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
 
-cdef bint reads_costly(Op op) except -1:
-    cdef Operand operand
-    for operand in op.inputs:
-        if operand.value.dropped and operand.value.burst == INFINITY:
-            return True
-    return False
-
-
-@cython.final
-cdef class Allowance:
-    """A model's budget, and what is known from its last step."""
-
-    cdef readonly object share, size
-    cdef readonly int64_t floor  # if a size cannot be met, the least that can
-    cdef public bint overruled  # someone else's saved-tensor hooks took some calls
-    cdef readonly int64_t searches, calls_planned  # so far
-    cdef readonly Forecast forecast  # of the last plan
-    cdef readonly Trace last
-    cdef readonly double held, peak  # the limits for `last`
-    cdef bint is_planned  # `last` has the plan for a step like it
-    cdef bint is_plain  # which is to drop only what is cheap
-
-    def __init__(self, share, size):
-        self.share, self.size = share, size
-
-    cdef Search search(self, Trace trace, double held, double peak, bint whole=True):
-        cdef Search search = Search(trace, held, peak, whole)
-        self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
-        self.forecast = search.forecast
-        return search
-
-    cdef plan_ahead(self):
-        if not self.is_planned:
-            self.last.rewind()
-            self.search(self.last, self.held, self.peak)
-            self.is_planned = True
-            if self.size is not None and self.forecast.peak > self.peak:
-                self.floor = <int64_t>(NEAR_ENOUGH * self.forecast.peak)
-
-
 @cython.final
 cdef class Budget:
     cdef Allowance allowance
@@ -232,7 +192,7 @@ cdef class Budget:
             return False
         cdef Search search = self.allowance.search(self.trace, target, limit, False)
         self.floor = max(self.floor, search.floor)
-        self.carry_out(search)
+        self.adopt(search)
         return True
 
     cdef Forecast forecast(self) except *:
@@ -249,8 +209,9 @@ cdef class Budget:
         cdef Value value
         cdef ValueRecord* record
         cdef int position
-        self.unfollowed = sum([self.trace.calls[position].fixed + self.trace.calls[position].copies
-                               for position in range(self.trace.call_count)])
+        self.unfollowed = 0
+        for position in range(self.trace.call_count):
+            self.unfollowed += self.trace.calls[position].fixed + self.trace.calls[position].copies
         for value in self.values:
             record = &self.trace.values[value.index]
             if value.op is None:
@@ -261,14 +222,15 @@ cdef class Budget:
                     value.torch_keeps = False
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
-            record.retired, record.exact, record.dropped, record.in_use = value.retired, value.exact, value.dropped, False
+            record.retired = value.retired and not value.slots  # an in-place op may have saved a copy
+            record.exact, record.dropped, record.in_use = value.exact, value.dropped, False
             record.gone, record.approximate = False, value.approximate
             if not value.dropped:
                 record.gone = not value.slots and value.obtainable() is None
                 if value.tensor is not None and value.storage() is None:
                     self.unfollowed += value.nbytes
                 continue
-            if value.op.costly or reads_costly(value.op):
+            if value.op.is_dear_to_replay():
                 value.burst = INFINITY
             elif value.burst == INFINITY:
                 value.burst = 0
@@ -276,28 +238,8 @@ cdef class Budget:
                 # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
                 record.gone, record.approximate = value.burst == INFINITY, not value.exact
 
-    cdef Forecast carry_out(self, Search search) except *:
-        """What is kept after all is rebuilt once there is room for it, and while its inputs are still there."""
-        cdef Value value
-        cdef Operand operand
-        cdef ValueRecord* planned
-        cdef list later = []
-        cdef set read_to_restore = set()
-        for value in reversed(self.values):
-            planned = &self.trace.values[value.index]
-            if planned.due != NEVER and value.dropped != planned.replayed:
-                if value.dropped or value in read_to_restore:
-                    later.append(value)
-                elif value.slots or value.readers:
-                    evict(value, self.trace)
-                    continue
-            if value.dropped and (not planned.replayed or value in read_to_restore):
-                read_to_restore.update([operand.value for operand in value.op.inputs])
-        for value in later:
-            if not self.trace.values[value.index].replayed:
-                value.restore()
-            elif not value.dropped and (value.slots or value.readers):
-                evict(value, self.trace)
+    cdef Forecast adopt(self, Search search) except *:
+        carry_out(self.trace, self.values)
         self.has_acted = True
         self.take_stock()
         return search.forecast
@@ -305,7 +247,8 @@ cdef class Budget:
     cdef close(self):
         cdef Value value
         try:
-            if self.trace.call_count and not (self.matching and self.trace.call_count == self.allowance.last.call_count):
+            is_repeated = self.matching and self.trace.call_count == self.allowance.last.call_count
+            if self.trace.call_count and not is_repeated:
                 self.plan_backward()
         finally:
             self.planner.idle = False
@@ -324,7 +267,7 @@ cdef class Budget:
         else:
             held = peak = allowance.size
         if forecast.held > held or forecast.peak > peak:
-            forecast = self.carry_out(allowance.search(self.trace, held, peak))
+            forecast = self.adopt(allowance.search(self.trace, held, peak))
         allowance.last, allowance.held, allowance.peak = self.trace, held, peak
         allowance.is_planned = allowance.is_plain = not self.has_acted
         if allowance.size is not None and forecast.peak > peak and not allowance.floor:

@@ -1,4 +1,4 @@
-# Drops a Value that a budget's plan has chosen. It checks for itself that the Value can come back, so that a wrong or
+# Drops the Values that a budget's plan has chosen. It checks for itself that each can come back, so that a wrong or
 # stale plan costs memory or time, and never a gradient.
 
 
@@ -82,3 +82,27 @@ cdef bint evict(Value target, Trace plan) except -1:
     for value in eviction.dropped:
         value.drop()
     return True
+
+
+cdef carry_out(Trace plan, list values):
+    """What is kept after all is rebuilt once there is room for it, and while its inputs are still there."""
+    cdef Value value
+    cdef Operand operand
+    cdef ValueRecord* planned
+    cdef list later = []
+    cdef set read_to_restore = set()
+    for value in reversed(values):
+        planned = &plan.values[value.index]
+        if planned.due != NEVER and value.dropped != planned.replayed:
+            if value.dropped or value in read_to_restore:
+                later.append(value)
+            elif value.slots or value.readers:
+                evict(value, plan)
+                continue
+        if value.dropped and (not planned.replayed or value in read_to_restore):
+            read_to_restore.update([operand.value for operand in value.op.inputs])
+    for value in later:
+        if not plan.values[value.index].replayed:
+            value.restore()
+        elif not value.dropped and (value.slots or value.readers):
+            evict(value, plan)

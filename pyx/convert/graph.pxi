@@ -60,6 +60,14 @@ cdef class Op:
     def declaration(self):
         return self.traits.declaration
 
+    cdef bint is_dear_to_replay(self) except -1:
+        """Whether it takes an op that only a budget replays."""
+        cdef Operand operand
+        for operand in self.inputs:
+            if operand.value.dropped and operand.value.burst == INFINITY:
+                return True
+        return self.costly
+
     cdef release_inputs(self):
         """A loop, since a budget's chains are as long as the model."""
         cdef Operand operand
@@ -100,7 +108,7 @@ cdef class Value:
     cdef bint approximate  # it is kept, but as a rebuilt tensor
     cdef bint awaited  # a kept Value could be dropped if this one were kept
     cdef int64_t first_saved  # the number of the call that gave it its first Slot
-    cdef double burst  # if dropped: the bytes that move when it and its dropped ancestors are rebuilt
+    cdef double burst  # if dropped: the bytes that move when it and its dropped ancestors are rebuilt, or infinity
 
     # The live storage. The Ledger fills these in.
     cdef readonly bint escaped  # someone may write to it unseen

@@ -106,7 +106,7 @@ cdef class Ledger:
     cdef forget_ops(self):
         """Call before code whose writes go unseen. What is already dropped stays so."""
         cdef Value value
-        for value in list(self.values.values()) if self.budget is None else [*self.values.values(), *self.budget.values]:
+        for value in [*self.values.values(), *(() if self.budget is None else self.budget.values)]:
             if not value.dropped:
                 value.op = None
         if self.budget is not None:

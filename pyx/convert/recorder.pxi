@@ -8,10 +8,6 @@ cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get
 cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
 cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
 cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
-trusted_formulas = set()  # the kinds of call whose formula has been seen to give torch's result
-
-cdef enum:
-    MOST_STEPS = 16  # no rebuild takes more calls than this, so longer histories are not recorded
 
 
 cpdef why_aside():
@@ -66,17 +62,15 @@ cdef class Recorder:
     cdef readonly Ledger ledger
     cdef Demand demand
     cdef Planner planner
+    cdef Describer describer
     cdef Accountant accountant  # under a budget
-    cdef Replayer replayer
     cdef object services
     cdef Call current
     cdef bint blind  # inside a call whose inner calls go unseen
-    cdef int device  # the last one that was found to have kernels
-    cdef bint on_host  # it is the CPU
 
     def __init__(self, Demand demand, list orphans, Replayer replayer, services):
-        self.demand, self.ledger, self.planner, self.replayer = demand, Ledger(orphans), Planner(), replayer
-        self.services, self.device = services, -2
+        self.demand, self.ledger, self.planner, self.services = demand, Ledger(orphans), Planner(), services
+        self.describer = Describer(self.ledger, demand, replayer, services)
 
     def begin_budget(self, Allowance allowance):
         self.end_budget()
@@ -136,7 +130,7 @@ cdef class Recorder:
         cdef bint hooks = self.may_save_large(traits, args)
         # The result of any other call can only be dropped by a later one of these, which then asks.
         cdef bint acts = hooks or traits.route is not None or self.accountant is not None
-        if not large or not (why_aside() is None if acts else is_grad_enabled()) or not self.serves(device):
+        if not (large and (why_aside() is None if acts else is_grad_enabled()) and self.describer.serves(device)):
             self.before_writes(written)
             result = PyObject_Call(func, args, kwargs)
             if self.accountant is not None:
@@ -180,11 +174,6 @@ cdef class Recorder:
             if read_large(factor, &view) and is_tensor(other) and ask(requires_grad, other):
                 return True
         return False
-
-    cdef bint serves(self, int device) except -1:
-        if device != self.device and self.services.has_kernels(device):
-            self.device, self.on_host = device, backends[device].on_host
-        return device == self.device
 
     cdef compose(self, mode, Traits traits, tuple args, dict kwargs):
         """A composite first looks at the call. If it takes it, it returns what makes it from calls that we see."""
@@ -362,20 +351,8 @@ cdef class Recorder:
         return self.ledger.find(saved) is None and place_of(call.written).fits(saved, view)
 
     cdef note_op(self, Call call, Formula formula, View* made):
-        cdef Traits traits = call.traits
-        cdef Freezer freezer = Freezer.__new__(Freezer)
+        cdef Op op = self.describer.op_of(call, formula, made)
         cdef Value value
-        freezer.ledger, freezer.result, freezer.view = self.ledger, call.result, made[0]
-        freezer.overwritten, freezer.model_inputs = call.overwritten, self.demand.inputs
-        arguments = call.args[:1] if traits.copies else call.args if formula is None else formula.operands
-        cdef dict keywords = NO_KEYWORDS if traits.copies or formula is not None else call.kwargs
-        cdef Op op = None
-        if (formula is not None or traits.repeats) and freezer.is_hopeful(arguments):
-            if (not keywords or freezer.is_hopeful(keywords.values())) and fills_its_storage(call.result, made):
-                op = self.frozen_op(call, formula, freezer, arguments, keywords)
-        if op is None and self.accountant is not None and is_worth_a_record(call) and fills_its_storage(call.result, made):
-            freezer.costly, freezer.refusal, freezer.loans = call, None, []
-            op = self.frozen_op(call, formula, freezer, arguments, keywords)
         if op is not None:
             value = self.ledger.begin(call.result, made)
             value.op, value.live, value.is_activation = op, PyWeakref_NewRef(call.result, None), True
@@ -384,72 +361,7 @@ cdef class Recorder:
         elif self.accountant is not None:
             self.accountant.note_unrecorded(call.result, call.args, call.kwargs, False)
         elif self.demand.forced:  # the report shows why
-            self.ledger.begin(call.result, made).refusal = freezer.refusal or NOT_KEPT
-
-    cdef Op frozen_op(self, Call call, Formula formula, Freezer freezer, arguments, dict keywords):
-        cdef Traits traits = call.traits
-        cdef Operand operand
-        cdef Op op = Op.__new__(Op)
-        op.traits, op.replayer, op.kwargs, op.steps = traits, self.replayer, NO_KEYWORDS, 1
-        op.result = freezer.place = place_of(call.result)
-        op.inputs = freezer.inputs = []
-        freezer.small, freezer.uniform = [], True
-        freezer.on_host = self.on_host and device_of(&freezer.view) == self.device
-        if formula is None:
-            op.args = freezer.freeze(arguments)
-            if keywords:
-                op.kwargs = {name: freezer.freeze(each) for name, each in keywords.items()}
-            op.func, op.repeatable, op.smooth, op.work = call.func, True, call.smooth, traits.work
-            op.in_place, op.threads = call.written is not None, get_num_threads()
-            op.autocast = _torch.autocast_dtype(op.result.device) if any_autocast() else None
-        else:
-            op.args = [freezer.operand(each) if is_tensor(each) else each for each in arguments]
-            op.rule, op.repeatable, op.smooth = formula.rule, formula.exact, formula.smooth
-        for operand in op.inputs:
-            if not operand.value.slots and operand.value.op is not None:
-                op.steps += operand.value.op.steps
-        for operand in freezer.small:
-            op.copied += operand.nbytes
-        if freezer.costly is not None:
-            op.costly, op.loans = True, freezer.loans or None
-        elif op.steps > MOST_STEPS:
-            freezer.refusal = TOO_SLOW
-        elif 2 * op.copied > op.result.nbytes:
-            freezer.refusal = TOO_LARGE
-        # A tracer would see the copies.
-        if freezer.refusal is not None or (freezer.small and not call.slots and why_aside() is not None):
-            return None
-        if freezer.small:
-            freezer.take_copies()
-        op.fusable = freezer.uniform and (formula is not None or traits.formula is not None)
-        if op.costly and (op.steps > MOST_STEPS or not op.fusable):  # a fused chain ends here
-            op.fusable, op.steps = False, 1
-        if op.fusable and formula is None and traits.reads_statistics:
-            op.statistics = self.statistics_of(call, count_of(&freezer.view))
-            op.fusable = self.formula_holds(op, call)
-        return op
-
-    cdef bint formula_holds(self, Op op, Call call) except -1:
-        """What a node saves is not promised, so the first call of each kind is compared with its formula."""
-        kind = (
-            op.func, op.result.dtype, op.result.device, tuple([ask(get_dtype, each) for each in op.statistics]),
-            tuple([each for each in call.kwargs.values() if type(each) is bool]),
-        )
-        if kind not in trusted_formulas and self.services.formula_holds(op, call.result, call.args, call.kwargs):
-            trusted_formulas.add(kind)
-        return kind in trusted_formulas
-
-    cdef list statistics_of(self, Call call, int64_t elements):
-        """The float tensors that a norm has saved and not been given, with fewer than so many elements."""
-        cdef Slot slot
-        cdef View view
-        cdef list found = []
-        for slot in call.slots:
-            if not slot.is_argument and read_view(api, plain_types, slot.tensor, &view):
-                is_given = any([each is slot.tensor for each in call.kwargs.values()])
-                if is_real(&view) and 0 < count_of(&view) < elements and not is_given:
-                    found.append(slot.tensor)
-        return found
+            self.ledger.begin(call.result, made).refusal = self.describer.refusal
 
     cdef tie_masks(self, Call call, Formula formula):
         cdef Slot slot

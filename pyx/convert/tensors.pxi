@@ -41,6 +41,17 @@ cdef int64_t span_of(View* view) noexcept:
     return last + 1
 
 
+cdef bint has_flat_batches(View* view) noexcept:
+    """Whether all dims but the last two can be viewed as one."""
+    cdef int dim, inner = -1
+    for dim in reversed(range(view.ndim - 2)):
+        if view.shape[dim] > 1:
+            if inner >= 0 and view.strides[dim] != view.shape[inner] * view.strides[inner]:
+                return False
+            inner = dim
+    return True
+
+
 cdef uintptr_t stream_of(View* view) except? 1:
     cdef void* stream = NULL
     if view.device_type != CPU:

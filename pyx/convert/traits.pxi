@@ -56,7 +56,7 @@ cdef class Traits:
         self.autocast, self.route, self.composite = declaration.autocast, declaration.route, declaration.composite
         self.repeats, self.work, self.copies = declaration.repeats, declaration.work, declaration.copies
         self.formula, self.reads_statistics = declaration.formula, declaration.reads_statistics
-        self.products, self.deterministic, self.draws = declaration.products, declaration.deterministic, declaration.draws
-        self.settings, self.workspace = declaration.settings, declaration.workspace
+        self.products, self.deterministic = declaration.products, declaration.deterministic
+        self.draws, self.settings, self.workspace = declaration.draws, declaration.settings, declaration.workspace
         self.torch_keeps, self.result_bytes = declaration.torch_keeps, declaration.result_bytes
         self.flattens_batches = declaration.flattens_batches
