@@ -109,6 +109,11 @@ saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_
 is_retaining_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 
+def outside_batched_backward() -> Any:
+    """`is_grads_batched` refuses any random op, even on plain tensors."""
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode")))
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor lies in its storage."""
     storage = tensor.untyped_storage()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._host.conversion import Op
 
 
@@ -76,6 +77,7 @@ def _settings_of(op: Op) -> Iterator[None]:
         if op.settings is not None and op.declaration.settings is not None:
             stack.enter_context(op.declaration.settings.applied(op.settings))
         if op.random_state is not None:
+            stack.enter_context(_torch.outside_batched_backward())
             generator = _generator_of(device)
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(op.random_state)

@@ -9,6 +9,8 @@ cdef double LEAST_REFILL = 0.5  # however large the temporaries are just then: a
 cdef double LEAST_GROWTH = 1.0 / 32  # of torch's bytes between two plans: all of them together cost linear time
 # Of the largest tensor: a step needs as much whatever is dropped, so a share of the first few layers is not enforced.
 cdef double LEAST_PEAK = 5
+# The same, times the share: the looser that is, the likelier that later layers meet it with no heavy replay.
+cdef double BENEFIT_OF_DOUBT = 5
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
 
@@ -181,8 +183,9 @@ cdef class Budget:
         cdef Value value
         cdef double held = self.forecast().held, in_use = 0
         # The first layers are over any share, by their temporaries and by the tensor that they work on.
-        if self.allowance.size is None and not self.has_acted and held <= held_limit + self.largest:
-            return False
+        if self.allowance.size is None and not self.has_acted:
+            if held <= held_limit + BENEFIT_OF_DOUBT * self.allowance.share * self.largest:
+                return False
         for value in self.values:
             if value.slots and value.seems_in_use():
                 self.trace.values[value.index].in_use = True

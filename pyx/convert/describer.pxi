@@ -28,7 +28,7 @@ cdef class Describer:
         """One that can be replayed cheaply; or else one for the budget, if there is one; or None."""
         cdef Traits traits = call.traits
         cdef Freezer freezer = Freezer.__new__(Freezer)
-        freezer.ledger, freezer.result, freezer.view = self.ledger, call.result, made[0]
+        freezer.ledger, freezer.call, freezer.result, freezer.view = self.ledger, call, call.result, made[0]
         freezer.overwritten, freezer.model_inputs = call.overwritten, self.demand.inputs
         arguments = call.args[:1] if traits.copies else call.args if formula is None else formula.operands
         cdef dict keywords = NO_KEYWORDS if traits.copies or formula is not None else call.kwargs
@@ -38,7 +38,7 @@ cdef class Describer:
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
         if op is None and self.ledger.budget is not None:
             if is_worth_a_record(call) and fills_its_storage(call.result, made):
-                freezer.costly, freezer.refusal, freezer.loans = call, None, []
+                freezer.costly, freezer.refusal, freezer.loans = True, None, []
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
         self.refusal = freezer.refusal or NOT_KEPT
         return op
@@ -67,7 +67,7 @@ cdef class Describer:
                 op.steps += operand.value.op.steps
         for operand in freezer.small:
             op.copied += operand.nbytes
-        if freezer.costly is not None:
+        if freezer.costly:
             op.costly, op.loans = True, freezer.loans or None
         elif op.steps > MOST_STEPS:
             freezer.refusal = TOO_SLOW

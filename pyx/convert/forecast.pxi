@@ -40,6 +40,7 @@ cdef class Forecaster:
     cdef Trace trace
     cdef Position* positions
     cdef int count
+    cdef double aim  # of the last plan's cuts
 
     def __cinit__(self, Trace trace):
         cdef ValueRecord* value
@@ -60,26 +61,35 @@ cdef class Forecaster:
         PyMem_Free(self.positions)
 
     cdef Forecast plan(self, Policy policy) noexcept:
-        cdef Forecast forecast
-        cdef double aim = policy.peak
-        cdef int at
-        for at in range(self.count):
-            self.trace.calls[at].cut = False
+        """The cuts rest on an estimate, so they are tried with a few aims, and may be worse than none."""
+        cdef double aim = policy.peak, best_aim = INFINITY
+        cdef Forecast best, forecast
+        cdef bint fits = True
+        cdef int attempt
         self.appraise(policy)
-        self.choose(policy, False)
-        forecast = self.measure()
-        if forecast.peak <= policy.peak:
-            return forecast
-        for at in range(3):  # the cuts rest on an estimate
-            if at:
-                self.choose(policy, False)
-            fits = self.place_cuts(aim)
-            self.choose(policy, True)
-            forecast = self.measure()
-            if forecast.peak <= policy.peak or not fits:
+        best = self.plan_for(policy, INFINITY, &fits)
+        for attempt in range(3):
+            if best.peak <= policy.peak or not fits:
                 break
-            aim -= (at + 1) * (forecast.peak - policy.peak) + 0.01 * policy.peak
-        return forecast
+            forecast = self.plan_for(policy, aim, &fits)
+            if forecast.peak < best.peak:
+                best, best_aim = forecast, aim
+            aim -= (attempt + 1) * (forecast.peak - policy.peak) + 0.01 * policy.peak
+        self.aim = best_aim
+        return best
+
+    cdef void mark(self, Policy policy) noexcept:
+        """Leaves the plan in the Trace."""
+        cdef bint fits
+        self.plan(policy)
+        self.plan_for(policy, self.aim, &fits)
+
+    cdef Forecast plan_for(self, Policy policy, double aim, bint* fits) noexcept:
+        self.choose(policy, False)
+        if aim < INFINITY:
+            fits[0] = self.place_cuts(aim)
+            self.choose(policy, True)
+        return self.measure()
 
     cdef Forecast as_it_stands(self) noexcept:
         """Of what has been dropped so far."""

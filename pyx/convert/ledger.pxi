@@ -81,12 +81,12 @@ cdef class Ledger:
         self.before_write(tensor, True)  # it was written unseen, or is used in a way that a replay would not repeat
         return None
 
-    cdef before_write(self, tensor, bint unseen):
+    cdef before_write(self, tensor, bint unseen, bint by_storage=False):
         """Call before a write to `tensor`; with `unseen`, before giving it to code that may write at any time."""
         if not has_storage(tensor):
             return
         if self.budget is not None:
-            self.budget.loans.before_write(storage_address(tensor), unseen)
+            self.budget.loans.before_write(storage_address(tensor), unseen, by_storage)
         cdef Value value = self.find(tensor)
         if value is not None:
             if value.escaped:

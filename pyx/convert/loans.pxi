@@ -11,6 +11,7 @@ cdef class Loan:
     cdef object fingerprints
     cdef int64_t version
     cdef Place place
+    cdef bint is_saved  # by the node of each call that read it
 
     cdef bint is_intact(self) except -1:
         cdef View view
@@ -43,7 +44,7 @@ cdef class Loan:
 
 
 cdef str CHANGED = (
-    "a weight or an input was modified by an inplace operation, replaced or freed between forward and backward. With a "
+    "a weight or an input was modified by an inplace operation, replaced or freed since forward used it. With a "
     "budget, accel reads it again in backward: step the optimizer, or change the tensor, only after backward."
 )
 
@@ -59,22 +60,24 @@ cdef class Loans:
     def __init__(self, fingerprints):
         self.by_storage, self.by_tensor, self.fingerprints = {}, {}, fingerprints
 
-    cdef Loan of(self, tensor):
+    cdef Loan of(self, tensor, bint is_saved):
         cdef Loan loan = self.by_tensor.get(id(tensor))
         if loan is None or loan.tensor is not tensor or loan.version != version_of(tensor):
             loan = self.by_tensor[id(tensor)] = Loan.__new__(Loan)
             loan.tensor, loan.version, loan.place = tensor, version_of(tensor), place_of(tensor)
-            loan.fingerprints = self.fingerprints
+            loan.fingerprints, loan.is_saved = self.fingerprints, True
             self.by_storage.setdefault(storage_address(tensor), []).append(loan)
+        loan.is_saved &= is_saved
         return loan
 
-    cdef before_write(self, address, bint unseen):
-        """FSDP2 frees a unit's weights by such an unseen write, and gathers them again for the unit's own nodes."""
+    cdef before_write(self, address, bint unseen, bint by_storage):
+        """FSDP2 frees a unit's weights through their storage, and gathers them again for the unit's own nodes."""
         cdef Loan loan
         for loan in self.by_storage.pop(address, ()):
             self.by_tensor.pop(id(loan.tensor), None)
             self.fences += unseen
-            if not (unseen and (loan.fingerprint is not None or (self.may_plan_more and loan.seal()))):
+            may_stay = unseen and (by_storage or loan.is_saved)  # else torch's gradient would survive a write
+            if not (may_stay and (loan.fingerprint is not None or (self.may_plan_more and loan.seal()))):
                 loan.end()
 
     cdef end_unsealed(self):

@@ -40,7 +40,8 @@ cdef class Freezer:
     cdef object refusal  # why the call cannot be replayed
     cdef bint on_host  # all the small tensors are there, and so is their back end
     cdef bint uniform  # a kernel can read all the tensors, in the precision of the result
-    cdef Call costly  # the call, if only a budget will replay it
+    cdef Call call
+    cdef bint costly  # only a budget will replay it
     cdef list loans
 
     cdef bint is_hopeful(self, arguments) except -1:
@@ -81,7 +82,7 @@ cdef class Freezer:
         # Whether torch first rounds a 0-d tensor to the result's dtype depends on the op and the device.
         self.uniform &= view.ndim > 0 or ask(get_dtype, tensor) is self.place.dtype
         operand.nbytes = min(count_of(&view), span_of(&view)) * (view.bits // 8)
-        operand.differentiable = self.costly is not None and ask(requires_grad, tensor)
+        operand.differentiable = self.costly and ask(requires_grad, tensor)
         if tensor is self.result:
             value = self.overwritten
         elif self.is_worth_copying(tensor, &view) and not self.overlaps_result(&view):
@@ -92,19 +93,12 @@ cdef class Freezer:
             return operand
         elif not beside or self.overlaps_result(&view):
             pass
-        elif self.costly is not None:
-            if self.can_borrow(tensor):
-                operand.loan = self.ledger.budget.loans.of(tensor)
-                self.loans.append(operand.loan)
-                return operand
-            value = self.ledger.value_of(tensor, &view)
-            if value is not None and not value.is_ours:
-                value.is_lent = True
-        elif not is_weight(tensor):
-            value = self.ledger.value_of(tensor, &view)
-            # Else it may be a buffer, which changes as silently as a weight does (invariant 3).
-            if value is not None and not (value.is_activation or ask(requires_grad, tensor)):
-                value = value if storage_address(tensor) in self.model_inputs else None
+        elif self.costly and self.can_borrow(tensor):
+            operand.loan = self.ledger.budget.loans.of(tensor, self.is_saved(tensor))
+            self.loans.append(operand.loan)
+            return operand
+        elif self.costly or not is_weight(tensor):
+            value = self.source_of(tensor, &view)
         if value is None:
             self.refusal = NOT_KEPT
             return None
@@ -117,30 +111,47 @@ cdef class Freezer:
         self.inputs.append(operand)
         return operand
 
+    cdef Value source_of(self, tensor, View* view):
+        cdef Value value = self.ledger.value_of(tensor, view)
+        if value is None:
+            return None
+        if not (self.costly or value.is_activation or ask(requires_grad, tensor)):
+            # It may be a buffer, which changes as silently as a weight does, or an input that is refilled (invariant 3).
+            return value if storage_address(tensor) in self.model_inputs and self.is_saved(tensor) else None
+        if value.budgeted and not value.is_ours and (self.costly or not self.is_saved(tensor)):
+            if not ask(untyped_storage, tensor).resizable():
+                return None
+            value.is_lent = True
+        return value
+
+    cdef bint is_saved(self, tensor) except -1:
+        """By this call's own node."""
+        cdef Slot slot
+        address = storage_address(tensor)
+        for slot in self.call.slots:
+            if slot.tensor is not None and has_storage(slot.tensor) and storage_address(slot.tensor) == address:
+                return True
+        return False
+
     cdef bint is_worth_copying(self, tensor, View* view) except -1:
         """A budget records all calls, so it copies less: tiny tensors, and vectors such as running statistics."""
-        if self.costly is None:
+        if not self.costly:
             return is_small(view, &self.view)
         if view.ndim == 1 and self.view.ndim > 1:
             return True
-        return span_of(view) < fewest and (is_small(view, &self.view) or not self.can_borrow(tensor))
+        if span_of(view) < fewest:
+            return is_small(view, &self.view) or not self.can_borrow(tensor)
+        # Memory that numpy shares cannot be resized, and may be refilled unseen before forward ends (invariant 7).
+        return is_dense(view) and not ask(untyped_storage, tensor).resizable() and not self.can_borrow(tensor)
 
     cdef bint can_borrow(self, tensor) except -1:
         """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""
-        cdef Slot slot
-        cdef Value value
-        if ask(is_inference, tensor) or self.costly.traits.updates_others:
+        if ask(is_inference, tensor) or self.call.traits.updates_others:
             return False
-        if is_weight(tensor):
-            if any_autocast():  # else half of a model's memory could be the casts of its weights
-                return True
-            address = storage_address(tensor)
-            for slot in self.costly.slots:
-                if slot.tensor is not None and has_storage(slot.tensor) and storage_address(slot.tensor) == address:
-                    return True
-            return False
-        value = self.ledger.find(tensor)
-        return value is not None and value.slots > 0 and not value.is_ours
+        if is_weight(tensor):  # under autocast, half of a model's memory could else be the casts of its weights
+            return self.is_saved(tensor) or any_autocast()
+        cdef Value value = self.ledger.find(tensor)
+        return value is not None and not (value.is_ours or value.escaped) and self.is_saved(tensor)
 
     cdef bint overlaps_result(self, View* view) noexcept:
         return self.view.data <= view.data < self.view.data + self.place.nbytes

@@ -201,7 +201,7 @@ cdef class Recorder:
         else:
             with _torch.outside_torch_function():
                 for tensor in tensors_in((args, kwargs)):
-                    self.ledger.before_write(tensor, True)
+                    self.ledger.before_write(tensor, True, func is untyped_storage)
         self.blind = True
         try:
             return PyObject_Call(func, args, kwargs)

@@ -1,6 +1,7 @@
 # Rebuilds a dropped Value: by accel's rules where rounding may differ, and else by the call that made it.
 
 cdef object function_modes = _torch.count_function_modes, new_tuple = tuple.__new__
+cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
 cdef dict launches = {}  # by chain and geometry
 
 cdef enum:
@@ -35,6 +36,9 @@ cdef class Replayer:
 
         `alone` says that backward has not begun, so that nothing else should stay.
         """
+        if value.op.budgeted and is_inference_mode_enabled():  # a call could not save what was rebuilt in it
+            with torch.inference_mode(False):
+                return self.rebuild(value, wanted, alone)
         if not (function_modes() or transforms_active() or any_autocast()):
             return self.rebuild_in_order(value, wanted, alone)
         # Nothing that surrounds the backward pass may see the replay, or change it.

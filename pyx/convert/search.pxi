@@ -33,7 +33,7 @@ cdef class Search:
         policy.split, policy.late_price = self.forecast.top, policy.price
         if whole and self.forecast.held * NEAR_ENOUGH < self.held and policy.split < 0.9 * trace.call_count:
             self.lower(&policy, &policy.late_price, halvings)
-        self.forecaster.plan(self.best)
+        self.forecaster.mark(self.best)
 
     cdef bint attempt(self, Policy policy) noexcept:
         """Returns whether the plan meets the limits."""

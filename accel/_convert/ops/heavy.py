@@ -13,8 +13,8 @@ def _weight_is_frozen(input: Tensor, weight: Tensor, *_: object, **__: object) -
     return not weight.requires_grad
 
 
-def _row_length(input: Tensor, *_: object, **__: object) -> int:
-    return input.shape[-1]
+def _row_length(first: Tensor, /, *_: object, **__: object) -> int:
+    return first.shape[-1]
 
 
 def _row_length_of_the_second(input: Tensor, *factors: Tensor, **named: object) -> int:
@@ -55,6 +55,7 @@ DECLARATIONS = [
     _PRODUCT.but("linear", result_bytes=_bytes_of_linear),
     _PRODUCT.but("matmul __matmul__", flattens_batches=True),
     _PRODUCT.but("addmm baddbmm", products=_row_length_of_the_second),
+    _PRODUCT.but("F.grouped_mm torch._grouped_mm", saves_only_inputs=False, autocast=None),
     _CONVOLUTION,
     _CONVOLUTION.but("conv_transpose1d conv_transpose2d conv_transpose3d", deterministic=False),  # cuDNN's atomics
     Declaration("einsum tensordot bilinear", smooth=True, products=_shortest_sum, settings=settings.OF_PRODUCTS),
