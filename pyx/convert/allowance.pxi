@@ -25,7 +25,7 @@ cdef class Allowance:
     cdef plan_ahead(self):
         if not self.is_planned:
             self.last.rewind()
-            self.search(self.last, self.held, self.peak)
+            floor = self.search(self.last, self.held, self.peak).floor
             self.is_planned = True
-            if self.size is not None and self.forecast.peak > self.peak:
-                self.floor = <int64_t>(NEAR_ENOUGH * self.forecast.peak)
+            if self.size is not None and floor:
+                self.floor = <int64_t>(NEAR_ENOUGH * floor)

@@ -239,11 +239,17 @@ cdef class Budget:
                 value.burst = 0
             if value.unchanged_original() is None:
                 # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
-                record.gone, record.approximate = value.burst == INFINITY, not value.exact
+                record.gone, record.approximate = value.burst == INFINITY, not self.can_be_exact(value)
+
+    cdef bint can_be_exact(self, Value dropped) except -1:
+        cdef Operand operand
+        for operand in dropped.op.inputs:
+            if self.trace.values[operand.value.index].approximate:
+                return dropped.exact
+        return dropped.op.repeatable
 
     cdef Forecast adopt(self, Search search) except *:
-        carry_out(self.trace, self.values)
-        self.has_acted = True
+        self.has_acted |= carry_out(self.trace, self.values)
         self.take_stock()
         return search.forecast
 
@@ -270,7 +276,7 @@ cdef class Budget:
         else:
             held = peak = allowance.size
         if forecast.held > held or forecast.peak > peak:
-            forecast = self.adopt(allowance.search(self.trace, held, peak))
+            forecast, self.has_acted = self.adopt(allowance.search(self.trace, held, peak)), True
         allowance.last, allowance.held, allowance.peak = self.trace, held, peak
         allowance.is_planned = allowance.is_plain = not self.has_acted
         if allowance.size is not None and forecast.peak > peak and not allowance.floor:

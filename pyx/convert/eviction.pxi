@@ -84,8 +84,28 @@ cdef bint evict(Value target, Trace plan) except -1:
     return True
 
 
-cdef carry_out(Trace plan, list values):
-    """What is kept after all is rebuilt once there is room for it, and while its inputs are still there."""
+cdef restore_exactly(Value target):
+    """If it can: later replays may then read it for any node."""
+    cdef Eviction eviction = Eviction.__new__(Eviction)
+    cdef Value value
+    cdef bint was_exact = target.exact
+    eviction.dropped, target.exact = [target], True
+    if target.tensor is not None or not eviction.demand_exactness():
+        target.exact, eviction.exact = was_exact, []
+    for value in eviction.exact:
+        value.demand_exact()
+    target.restore()
+    for value in eviction.exact:
+        value.exact = False
+    target.exact = was_exact
+
+
+cdef bint carry_out(Trace plan, list values) except -1:
+    """Returns whether that changed anything.
+
+    What is kept after all is rebuilt once there is room for it, and while its inputs are still there.
+    """
+    cdef bint has_evicted = False
     cdef Value value
     cdef Operand operand
     cdef ValueRecord* planned
@@ -97,12 +117,14 @@ cdef carry_out(Trace plan, list values):
             if value.dropped or value in read_to_restore:
                 later.append(value)
             elif value.slots or value.readers:
-                evict(value, plan)
+                has_evicted |= evict(value, plan)
                 continue
         if value.dropped and (not planned.replayed or value in read_to_restore):
             read_to_restore.update([operand.value for operand in value.op.inputs])
     for value in later:
         if not plan.values[value.index].replayed:
-            value.restore()
+            if value.dropped:  # it may have lost its last user meanwhile
+                restore_exactly(value)
         elif not value.dropped and (value.slots or value.readers):
             evict(value, plan)
+    return has_evicted or len(later) > 0

@@ -273,8 +273,6 @@ cdef class Value:
 
     cdef restore(self):
         """Holds a dropped Value after all."""
-        if not self.dropped:  # it has lost its last user meanwhile
-            return
         tensor = self.unchanged_original()
         if tensor is None:
             tensor = self.op.replayer.rebuild(self, None, True) if self.tensor is None else self.tensor
