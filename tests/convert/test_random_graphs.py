@@ -1,8 +1,14 @@
+from unittest import mock
+
+import pytest
 import torch
 import torch.nn.functional as TF
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
+from accel._convert import fusion
+
+from .budget_support import assert_replays_and_follows, backward_from
 from .support import assert_follows, image_model, images
 
 
@@ -87,22 +93,97 @@ OPS = {
 }
 
 
-@settings(max_examples=150)
-@given(st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 8)), min_size=4, max_size=9))
-def test_random_graphs_follow_torch(program):
-    def forward(m, x):
-        values = [m.bn2(m.first(x))]
-        for name, other in program:
-            values.append(OPS[name](m, values[-1], values[other % len(values)]))
-        return m.last(TF.silu(m.conv(values[-1])))  # so that each graph has something to save
+programs = st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 8)), min_size=4, max_size=9)
 
+
+def run(m, x, program):
+    values = [m.bn2(m.first(x))]
+    for name, other in program:
+        values.append(OPS[name](m, values[-1], values[other % len(values)]))
+    return m.last(TF.silu(m.conv(values[-1])))  # so that each graph has something to save
+
+
+def model_of(forward):
     torch.manual_seed(0)
-    model, x = image_model(forward), images()
+    model = image_model(forward)
     model.matrix = torch.nn.Parameter(torch.randn(12, 12, dtype=torch.float64) / 3)
     model.register_buffer("constant", images())
+    return model
+
+
+def assume_a_gradient(model, *args):
     try:
-        model(x).sum().backward()
+        model(*args).sum().backward()
     except RuntimeError:  # it overwrites something that torch saved: there is no gradient to compare with
         assume(False)
     model.zero_grad()
+
+
+@settings(max_examples=150)
+@given(programs)
+def test_random_graphs_follow_torch(program):
+    model, x = model_of(lambda m, x: run(m, x, program)), images()
+    assume_a_gradient(model, x)
     assert_follows(model, x)
+
+
+def test_a_mask_of_a_view_with_gaps_follows_an_unseen_write():
+    """The view is large enough for a mask only from a batch of five on."""
+    model = model_of(lambda m, x: run(m, x, [("leaky_on_view", 0), ("edit_data", 0)]))
+    assert_follows(model, torch.randn(5, 8, 13, 12, dtype=torch.float64))
+
+
+def run_between_layers(m, x, program):
+    """With so many heavy ops around it, any program is over a budget without their replay."""
+    for _ in range(3):
+        x = m.first(x).tanh()
+    x = run(m, x, program)
+    for _ in range(5):
+        x = m.last(x).tanh()
+    return x
+
+
+def assert_steps_follow(steps, budget):
+    """Each step is a program and a batch size."""
+
+    def use(model, step):
+        program, batch = steps[step]
+        x = torch.randn(batch, 8, 13, 12, dtype=torch.float64, requires_grad=True)
+        model.constant = torch.randn_like(x)
+        return backward_from(model(x, program)), x.grad
+
+    model = model_of(run_between_layers)
+    for program, _ in steps:
+        assume_a_gradient(model, images(), program)
+    assert_replays_and_follows(model, use, budget, len(steps))
+
+
+def without_new_kernels():
+    """Chains that have no kernel yet run step by step. Compiling them would take most of the time."""
+    return mock.patch.object(fusion, "_MOST_FREE_CHAINS", 0)
+
+
+budgets = pytest.mark.parametrize("budget", [0, 0.4])
+
+
+@budgets
+@settings(max_examples=12)
+@given(programs)
+def test_random_graphs_follow_torch_under_a_budget(budget, program):
+    with without_new_kernels():
+        assert_steps_follow([(program, 4)] * 2, budget)
+
+
+@settings(max_examples=4)
+@given(programs)
+def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(program):
+    assert_steps_follow([(program, 4)] * 2, budget=0)
+
+
+@budgets
+@settings(max_examples=8, phases=[Phase.generate])  # shrinking two programs takes over a minute
+@given(programs, programs, st.integers(0, 8))
+def test_random_graphs_follow_torch_where_they_leave_a_stored_plan(budget, program, other, shared):
+    branched = program[:shared] + other
+    with without_new_kernels():
+        assert_steps_follow([(program, 4), (branched, 4), (branched, 5)], budget)

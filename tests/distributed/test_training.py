@@ -1,5 +1,6 @@
 """`convert` and FusedSGD under DDP and FSDP2, against plain torch in one process."""
 
+import contextlib
 import copy
 import os
 import runpy
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 import accel
 from accel.nn._batch_norm import InPlaceABN, SyncBatchNorm
 from accel.optim._step import Step
+from tests.convert.budget_support import WIDTH, count_of, heavy_calls
 from tests.support import ROOT, kernels_run
 
 from .ranks import LOOPBACK, TIMEOUT, collectives
@@ -30,14 +32,19 @@ def convolutional(*norm):
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), *norm, nn.Conv2d(8, 1, 3), nn.GELU()).double()
 
 
-def follows_one_process(rank, size, model, reference, shape):
+def follows_one_process(rank, size, model, reference, shape, replays=False):
+    """With `replays`, each step must also run more heavy ops than the reference does."""
     optimizer = accel.optim.FusedSGD(model.parameters(), **OPTIONS)
     plain = torch.optim.SGD(reference.parameters(), foreach=False, **OPTIONS)
     for step in range(3):
         x = torch.randn(size, *shape, dtype=torch.float64)
+        calls = []
         for each, module, batch in ((optimizer, model, x[rank]), (plain, reference, x.flatten(0, 1))):
             each.zero_grad(set_to_none=step % 2 == 0)
-            (module(batch) - 1).square().mean().backward()
+            with heavy_calls() if replays else contextlib.nullcontext() as counted:
+                (module(batch) - 1).square().mean().backward()
+            calls.append(counted)
+        assert not replays or count_of(calls[0]) > count_of(calls[1]), f"step {step} replayed nothing"
         plain.step()
         with (
             kernels_run(1, 1),
@@ -70,6 +77,26 @@ def under_ddp(rank, size, bucket_view):
 @pytest.mark.parametrize("bucket_view", [False, True])
 def test_under_ddp(ranks, bucket_view):
     ranks.run(under_ddp, bucket_view)
+
+
+def under_ddp_with_a_budget(rank, size, norms, bucket_view):
+    def block(index):
+        has_norm = norms == "everywhere" or index == 0
+        rest = (nn.BatchNorm2d(8), nn.ReLU(inplace=True)) if has_norm else (nn.GELU(),)
+        return nn.Sequential(nn.Conv2d(8 if index else 3, 8, 3, padding=1), *rest)
+
+    reference = nn.Sequential(*map(block, range(8)), nn.Conv2d(8, 1, 3)).double()
+    count = 3 * sum(isinstance(module, nn.BatchNorm2d) for module in reference.modules())
+    model = accel.convert(SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(reference)), budget=0)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=bucket_view)
+    with collectives(all_gather=count, all_reduce=count):  # for each step and norm, and none for a replay
+        follows_one_process(rank, size, wrapped, reference, (4, 3, 16, 16), replays=True)
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize(("norms", "bucket_view"), [("first", False), ("first", True), ("everywhere", False)])
+def test_under_ddp_with_a_budget(two, norms, bucket_view):
+    two.run(under_ddp_with_a_budget, norms, bucket_view)
 
 
 def in_place_abn_under_ddp(rank, size):
@@ -128,6 +155,84 @@ def under_fsdp(rank, size, kind, converted_first):
 @pytest.mark.parametrize(("kind", "converted_first"), [("convolutional", True), ("linear", True), ("linear", False)])
 def test_under_fsdp(ranks, kind, converted_first):
     ranks.run(under_fsdp, kind, converted_first)
+
+
+def blocks(dtype):
+    """Each ends in a product that only the next one saves, by when FSDP2 has freed the weight that made it."""
+
+    def block():
+        layers = [layer for _ in range(5) for layer in (nn.Tanh(), nn.Linear(WIDTH, WIDTH))][1:]
+        for layer in layers[::2]:
+            nn.init.orthogonal_(layer.weight, 1.2)
+        return nn.Sequential(*layers)
+
+    return nn.Sequential(*(block() for _ in range(4))).to(dtype)
+
+
+UNITS = {
+    "blocks": lambda model: [*model, model],
+    "layers": lambda model: [*(layer for block in model for layer in block[::2]), model],
+    "nested": lambda model: [*(block[4] for block in model), *model, model],
+    "some_blocks": lambda model: [model[0], model[2], model],
+    "root": lambda model: [model],
+}
+
+
+def sharded(model, size, units, **options):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (size,))
+    for unit in UNITS[units](model):
+        fully_shard(unit, mesh=mesh, **{"reshard_after_forward": True} | options)
+    return model
+
+
+def under_fsdp_with_a_budget(rank, size, units, budget, reshard):
+    reference = blocks(torch.float64)
+    model = accel.convert(sharded(copy.deepcopy(reference), size, units, reshard_after_forward=reshard), budget=budget)
+    # Where each product is a unit, the only node that could ask for it lies outside.
+    follows_one_process(rank, size, model, reference, (256, WIDTH), replays=units != "layers")
+    assert_close([parameter.full_tensor() for parameter in model.parameters()], list(reference.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("units", "budget", "reshard"),
+    [*((units, 0, True) for units in UNITS), ("blocks", 0.6, True), ("blocks", 0, False)],
+)
+def test_under_fsdp_with_a_budget(two, units, budget, reshard):
+    two.run(under_fsdp_with_a_budget, units, budget, reshard)
+
+
+def under_fsdp_in_half_precision(rank, size, units, how):
+    """One process would round in another way, so the reference is plain FSDP2."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if how == "policy" else MixedPrecisionPolicy()
+    unsharded = blocks(torch.float32)
+    reference, model = (sharded(copy.deepcopy(unsharded), size, units, mp_policy=policy) for _ in range(2))
+    accel.convert(model, budget=0)
+
+    def gradients_and_calls(module, x):
+        optimizer = torch.optim.SGD(module.parameters(), **OPTIONS)
+        optimizer.zero_grad()
+        with heavy_calls() as calls:
+            with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+                output = module(x)
+            (output.float() - 1).square().mean().backward()
+        optimizer.step()
+        return [parameter.grad.to_local() for parameter in module.parameters()], count_of(calls)
+
+    for step in range(3):
+        x = torch.randn(size, 256, WIDTH)[rank]
+        (expected, plain_calls), (found, calls) = (gradients_and_calls(each, x) for each in (reference, model))
+        assert_close(found, expected, rtol=0, atol=0)
+        assert calls > plain_calls, f"step {step} replayed nothing"
+
+
+@pytest.mark.parametrize(("units", "how"), [("nested", "policy"), ("blocks", "autocast")])
+def test_under_fsdp_with_a_budget_in_half_precision(two, units, how):
+    two.run(under_fsdp_in_half_precision, units, how)
 
 
 def test_the_example_follows_one_process():
