@@ -43,6 +43,8 @@ class Services:
     @staticmethod
     def read_mask(rule: Masked, scalars: tuple[float, ...], result: Place, plane: int, tensor: Tensor) -> Tensor:
         layout = Layout(result.shape, result.strides, result.dtype, result.device)
+        if (tensor.shape, tensor.stride()) == (result.shape, result.strides):  # in place, it may have gaps
+            layout = Layout.like(tensor)
         with _torch.outside_transforms():
             return masked.masks_of(tensor, rule, scalars, layout)[plane]
 

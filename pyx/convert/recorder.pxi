@@ -1,6 +1,7 @@
 # Sees each call of a converted forward pass, makes it, and records what it saved and how it could be made again.
 
 cdef tuple ONLY_TENSORS = (Tensor,)
+cdef frozenset PLAIN_TYPES = frozenset((Tensor, Parameter))
 cdef dict NO_KEYWORDS = {}
 cdef object contiguous = Tensor.contiguous
 cdef dict known_traits = {}  # by callable
@@ -111,7 +112,7 @@ cdef class Recorder:
         cdef int device
         if kwargs is None:
             kwargs = NO_KEYWORDS
-        cdef bint plain = not types or types == ONLY_TENSORS
+        cdef bint plain = not types or types == ONLY_TENSORS or PLAIN_TYPES.issuperset(types)
         if effect == QUERY or (effect == VIEW and plain and "out" not in kwargs) or not self.demand.is_wanted():
             return PyObject_Call(func, args, kwargs)
         if effect >= BACKWARD or not plain:
@@ -298,6 +299,8 @@ cdef class Recorder:
         if self.accountant is not None and not repeats:
             self.accountant.note_unrecorded(result, call.args, call.kwargs, False)
         call.smooth = (repeats or call.slots) and consult(call.traits.smooth, call.args, call.kwargs)
+        if not call.args and formula is not None and formula.masked is None:  # accel's own norms
+            call.smooth = formula.smooth
         self.planner.position += 1
         for slot in call.slots:
             tensor = slot.tensor

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -96,3 +97,73 @@ def assert_replays_and_follows(model, use=one_step, budget=0, steps=2, replayed=
         assert count_of(calls, replayed) > count_of(plain_calls, replayed), f"step {step} replayed nothing"
         replays.append(calls - plain_calls)
     return replays
+
+
+CHANGED = "modified by an inplace operation"
+NAMES_THE_BUDGET = "since forward used it. With a budget"
+BIT_FOR_BIT = {"rtol": 0, "atol": 0}
+either_step = pytest.mark.parametrize("earlier_steps", [0, 1], ids=["first_step", "planned_step"])
+
+
+def with_a_version(tensor):
+    tensor.detach().mul_(-0.5)
+
+
+def without_gradients(tensor):
+    with torch.no_grad():
+        tensor.mul_(-0.5)
+
+
+def through_data(tensor):
+    tensor.data.mul_(-0.5)
+
+
+def through_numpy(tensor):
+    tensor.detach().numpy()[...] *= -0.5
+
+
+def with_out(tensor):
+    torch.mul(tensor.detach(), -0.5, out=tensor.detach())
+
+
+def one_element(tensor):
+    tensor.data.view(-1)[tensor.numel() // 3] += 0.25
+
+
+def swap_data(tensor):
+    tensor.data = tensor.data * -0.5
+
+
+def transpose_data(tensor):
+    """Its memory keeps every bit."""
+    tensor.data = tensor.data.t()
+
+
+def fused_optimizer(tensor):
+    tensor.grad = torch.ones_like(tensor)
+    torch.optim.AdamW([tensor], lr=0.1, fused=True).step()
+    tensor.grad = None
+
+
+def after_steps(model, count, use=one_step):
+    """A copy under the tightest budget, which has taken so many steps."""
+    converted = accel.convert(copy.deepcopy(model), budget=0)
+    assert_replays_and_follows(model, use, steps=count, converted=converted)
+    return converted
+
+
+def attending(attend, dtype=torch.float64):
+    def forward(m, x):
+        for first, second in zip(m.before, m.after, strict=True):
+            heads = first(x).view(4, -1, 4, WIDTH // 4).transpose(1, 2)
+            x = second(attend(heads, heads.sin(), heads.cos()).transpose(1, 2).reshape(x.shape)).tanh()
+        return x
+
+    return layered(forward, dtype)
+
+
+def with_sines(layers, x):
+    """accel has no formula for a sine, so a replay rounds as forward did."""
+    for layer in layers:
+        x = layer(x).sin()
+    return x

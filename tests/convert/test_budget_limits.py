@@ -63,6 +63,38 @@ def resnet():
     return Stack(Residual, 24), torch.randn(4, 16, 24, 24)
 
 
+class Recurrent(nn.Module):
+    """Its gates need their very bits, and its cell state is cheap to rebuild through all of time."""
+
+    def __init__(self):
+        super().__init__()
+        self.of_input, self.of_state = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(WIDTH, 4 * WIDTH)
+
+    def forward(self, x):
+        state = cell = torch.zeros_like(x[0])
+        for each in x:
+            enter, forget, new, leave = (self.of_input(each) + self.of_state(state)).chunk(4, 1)
+            cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+            state = leave.sigmoid() * cell.tanh()
+        return state
+
+
+class Dense(nn.Module):
+    """Every layer reads all earlier ones, so no cut holds once forward has freed them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(8 * count, 16), nn.GELU(), nn.Linear(16, 8)) for count in range(1, 17)
+        )
+
+    def forward(self, x):
+        features = [x]
+        for layer in self.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return features[-1]
+
+
 def chain(depth=200):
     return Stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()), depth), torch.randn(1024, WIDTH)
 
@@ -131,6 +163,19 @@ def test_a_size_holds_in_every_step(build):
         warnings.filterwarnings("error", "accel")
         for _ in range(2):
             assert 0.8 * size < step_bytes(model, x)[1] <= SLACK * size
+
+
+def test_a_size_holds_where_the_first_plan_has_to_be_taken_back():
+    model, x = with_gradients(Recurrent()), torch.randn(60, 512, WIDTH)
+    size = 0.35 * step_bytes(model, x)[1]
+    assert step_bytes(limited(model, f"{size} B"), x)[1] <= 1.1 * size
+
+
+def test_small_tensors_are_kept_so_that_their_concatenations_can_go():
+    model, x = limited(Dense(), 0.5), torch.randn(2048, 8)
+    assert step_bytes(model, x)[0] <= 0.5 * step_bytes(with_gradients(Dense()), x)[0]
+    assert replayed_flops(model, x) == 0
+    assert_within_share(model, x, 0.5)
 
 
 def test_a_size_leaves_room_for_a_wide_head():
