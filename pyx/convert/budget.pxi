@@ -86,11 +86,13 @@ cdef class Budget:
 
     cdef note_op(self, Op op, double flops, double workspace):
         cdef Operand operand
+        cdef Value value
         cdef int64_t moved = op.result.nbytes
         for operand in op.inputs:
             moved += operand.nbytes
-            if operand.value.is_ours or operand.value.is_lent or not operand.value.slots:
-                self.trace.add_read(operand.value.index)
+            value = operand.value
+            if value.is_ours or value.is_lent or value.is_snapshot or not value.slots:  # else it costs us nothing
+                self.trace.add_read(value.index)
         if op.loans is not None:
             moved += 3 * sum([(<Loan>loan).place.nbytes for loan in op.loans])  # and twice for its fingerprint
         cdef double cost = LAUNCH_COST + flops + FLOPS_PER_BYTE * (moved * (1 + workspace) + op.work * op.result.nbytes)
@@ -176,7 +178,7 @@ cdef class Budget:
         if used + headroom > limit and self.torch_held + headroom > self.next_plan:
             growth = LEAST_GROWTH if self.plan_so_far(limit, held_limit, used, headroom) else LEAST_GROWTH / 4
             self.next_plan = (1 + growth) * (self.torch_held + headroom)
-            self.release_unused()
+            self.release_roots()
 
     cdef bint plan_so_far(self, double limit, double held_limit, double used, double headroom) except -1:
         """Returns whether a plan was needed."""
@@ -202,10 +204,11 @@ cdef class Budget:
         self.take_stock()
         return Forecaster(self.trace).as_it_stands()
 
-    cdef release_unused(self):
+    cdef release_roots(self):
         cdef Value value
         for value in self.values:
-            value.release_if_unused()
+            if not (value.is_snapshot and value.storage() is not None):  # that one could not be had again
+                value.release_if_unused()
 
     cdef take_stock(self):
         """Tells the trace what has become of each Value, and the Planner which it must not rebuild from."""
@@ -261,7 +264,8 @@ cdef class Budget:
                 self.plan_backward()
         finally:
             self.planner.idle = False
-            self.release_unused()
+            for value in self.values:
+                value.release_if_unused()
             for value in self.values:
                 value.index = NEVER
                 if not value.dropped:

@@ -132,6 +132,7 @@ cdef class Value:
     cdef int fences  # that came before it
     cdef bint is_ours  # this forward pass has allocated it
     cdef bint is_lent  # it is not, and a replay reads it though its own node does not
+    cdef bint is_snapshot  # its `tensor` is a copy from the start
     cdef bint torch_keeps, retired
     cdef int waiting_readers  # scratch for the Replayer
 
@@ -281,7 +282,7 @@ cdef class Value:
 
     cdef shield(self):
         """Copies what replays alone would read, if others can still reach it (invariant 7)."""
-        if self.readers and self.tensor is not None and (self.is_lent or not self.slots):
+        if self.readers and self.tensor is not None and (self.is_lent or not self.slots) and not self.is_snapshot:
             if self.storage() is not None and (not self.is_ours or _torch.is_shared(self.tensor)):
                 self.take_copy()
 

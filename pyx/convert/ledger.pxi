@@ -109,5 +109,3 @@ cdef class Ledger:
         for value in [*self.values.values(), *(() if self.budget is None else self.budget.values)]:
             if not value.dropped:
                 value.op = None
-        if self.budget is not None:
-            self.budget.loans.end_unsealed()

@@ -79,9 +79,3 @@ cdef class Loans:
             may_stay = unseen and (by_storage or loan.is_saved)  # else torch's gradient would survive a write
             if not (may_stay and (loan.fingerprint is not None or (self.may_plan_more and loan.seal()))):
                 loan.end()
-
-    cdef end_unsealed(self):
-        cdef Loan loan
-        for loan in self.by_tensor.values():
-            if loan.fingerprint is None:
-                loan.end()

@@ -104,7 +104,7 @@ cdef class Freezer:
             return None
         cdef bint is_like_result = self.place.fits(tensor, &view)
         operand.value = value
-        if value.budgeted and value.live is None and not value.retired:  # so that a plan can still keep it
+        if value.budgeted and value.live is None and not (value.retired or value.is_snapshot):  # a plan may keep it
             value.live = PyWeakref_NewRef(tensor, None)
         operand.whole = is_like_result and value.op is not None and value.op.result.fits(tensor, &view)
         operand.place = value.op.result if operand.whole else place_of(tensor)
@@ -118,10 +118,26 @@ cdef class Freezer:
         if not (self.costly or value.is_activation or ask(requires_grad, tensor)):
             # It may be a buffer, which changes as silently as a weight does, or an input that is refilled (invariant 3).
             return value if storage_address(tensor) in self.model_inputs and self.is_saved(tensor) else None
+        if value.is_snapshot:
+            return self.snapshot(value, tensor, view)
         if value.budgeted and not value.is_ours and (self.costly or not self.is_saved(tensor)):
             if not ask(untyped_storage, tensor).resizable():
-                return None
+                return self.snapshot(value, tensor, view)
             value.is_lent = True
+        return value
+
+    cdef Value snapshot(self, Value value, tensor, View* view):
+        """Memory that cannot be resized is shared with numpy, which may refill it unseen at any time (invariant 7)."""
+        if view.device_type != CPU or value.nbytes > SMALL * nbytes_of(view):
+            return None
+        if value.is_snapshot:
+            take = self.ledger.budget.loans.fingerprints.take
+            if value.tensor is not None and take(place_of(tensor).within(value.tensor)) == take(tensor):
+                return value
+            self.ledger.before_write(tensor, False)
+            value = self.ledger.value_of(tensor, view)
+        value.is_snapshot, value.live = True, None
+        value.hold(copy_of_storage(ask(detach, tensor)))
         return value
 
     cdef bint is_saved(self, tensor) except -1:
@@ -139,10 +155,7 @@ cdef class Freezer:
             return is_small(view, &self.view)
         if view.ndim == 1 and self.view.ndim > 1:
             return True
-        if span_of(view) < fewest:
-            return is_small(view, &self.view) or not self.can_borrow(tensor)
-        # Memory that numpy shares cannot be resized, and may be refilled unseen before forward ends (invariant 7).
-        return is_dense(view) and not ask(untyped_storage, tensor).resizable() and not self.can_borrow(tensor)
+        return span_of(view) < fewest and (is_small(view, &self.view) or not self.can_borrow(tensor))
 
     cdef bint can_borrow(self, tensor) except -1:
         """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""

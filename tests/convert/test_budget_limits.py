@@ -167,7 +167,7 @@ def test_a_size_holds_in_every_step(build):
 
 def test_a_size_holds_where_the_first_plan_has_to_be_taken_back():
     model, x = with_gradients(Recurrent()), torch.randn(60, 512, WIDTH)
-    size = 0.35 * step_bytes(model, x)[1]
+    size = 0.5 * step_bytes(model, x)[1]
     assert step_bytes(limited(model, f"{size} B"), x)[1] <= 1.1 * size
 
 

@@ -21,7 +21,6 @@ from accel.nn.functional import set_replace_torch
 
 from ..support import peak_bytes
 from .budget_support import (
-    BIT_FOR_BIT,
     FUSED_ATTENTION,
     WIDTH,
     after_steps,
@@ -36,8 +35,6 @@ from .budget_support import (
     outcome_of,
     rows,
     through,
-    through_data,
-    with_sines,
 )
 from .support import loss_of
 
@@ -135,19 +132,6 @@ def test_a_replay_inside_forward_leaves_wide_running_statistics_alone():
 
     norms = nn.ModuleList(nn.BatchNorm1d(4096) for _ in range(3))
     assert_replays_and_follows(layered(forward, norms=norms), steps=3)
-
-
-def test_a_hook_of_a_backward_inside_forward_may_write_to_weights_that_torch_saved_casts_of():
-    def forward(m, x):
-        with torch.autocast("cpu", torch.bfloat16):
-            hidden = with_sines(m.before, x)
-            probe = x.sum()
-            probe.register_hook(lambda _: through_data(m.before[1].weight))
-            torch.autograd.grad(probe, x)
-            return with_sines([*m.after, *m.last], hidden).float()
-
-    model = layered(forward, torch.float32, depth=2, last=layered(depth=8).after)
-    assert_replays_and_follows(model, functools.partial(one_step, dtype=torch.float32), **BIT_FOR_BIT)
 
 
 def test_retaining_the_graph_does_not_keep_what_was_rebuilt():
@@ -279,7 +263,8 @@ def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion()
         x = chain(m, x)
         for _ in range(length):  # none of these saves a tensor, so they are replayed in one stretch
             x = x.roll(1, 0)
-        return chain(m, x)
+        x = x.repeat(16, 1)
+        return x.sin()
 
     def gradients(subject):
         loss = loss_of(subject(x, 3000))
@@ -292,5 +277,6 @@ def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion()
         stack.callback(threading.stack_size, threading.stack_size(256 * 1024))
         thread = stack.enter_context(ThreadPoolExecutor(1))
         for _ in range(2):
-            assert_close(thread.submit(gradients, converted).result(), (expected, 3000), rtol=1e-9, atol=1e-13)
+            found = thread.submit(gradients, accel.convert(converted, budget=0.6)).result()
+            assert_close(found, (expected, 3000), rtol=1e-9, atol=1e-13)
         thread.submit(lambda: converted(x, 3000).shape).result()

@@ -375,7 +375,7 @@ def test_a_replay_under_autocast_runs_under_it_again():
 
 def test_a_replay_that_comes_out_differently_raises():
     model = accel.convert(image_model(lambda m, x, counts: x * counts + m.last(counts.sin()), torch.float32))
-    loss = model(images(torch.float32).requires_grad_(), torch.randint(9, images().shape)).sum()
+    loss = model(images(torch.float32).requires_grad_(), torch.randint(9, (12,)).expand_as(images())).sum()
     torch.set_default_dtype(torch.float64)
     try:
         with pytest.raises(RuntimeError, match="was a global setting of torch changed"):

@@ -106,6 +106,7 @@ def run(m, x, program):
 def model_of(forward):
     torch.manual_seed(0)
     model = image_model(forward)
+    model.first.bias = None  # before a batch norm, its gradient is nothing but rounding
     model.matrix = torch.nn.Parameter(torch.randn(12, 12, dtype=torch.float64) / 3)
     model.register_buffer("constant", images())
     return model
