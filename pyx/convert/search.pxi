@@ -1,7 +1,7 @@
 # Finds the lowest price of memory whose plan meets a budget. It tries a bounded number of plans, whatever the model.
 
 cdef double LOWEST_PRICE = FLOPS_PER_BYTE, HIGHEST_PRICE = 1e6
-cdef double NEAR_ENOUGH = 1.04  # to the floor, whose last percents can cost more than all the rest
+cdef double NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest
 
 
 @cython.final
@@ -49,11 +49,21 @@ cdef class Search:
 
     cdef void economise(self, Policy policy) noexcept:
         self.lower(&policy, &policy.price)
+        if not self.whole:
+            return
         # What comes after the peak adds nothing to it, and need not pay its price.
         cdef Forecast found = self.forecaster.plan(policy)
-        if self.whole and found.held * NEAR_ENOUGH < self.held and found.top < 0.9 * policy.split:
+        if found.held * NEAR_ENOUGH < self.held and found.top < 0.9 * policy.split:
             policy.split, policy.late_price = found.top, policy.price
             self.lower(&policy, &policy.late_price)
+        # Nor does a replay just before it help, whose result is back by then.
+        cdef int low = 0, high = policy.split
+        while high - low > 1 + self.forecaster.count // 256:
+            policy.split = (low + high) // 2
+            if self.attempt(policy):
+                high = policy.split
+            else:
+                low = policy.split
 
     cdef void lower(self, Policy* policy, double* price) noexcept:
         cdef double low = LOWEST_PRICE, high = price[0]

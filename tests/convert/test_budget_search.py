@@ -60,7 +60,7 @@ def test_the_floor_of_a_chain_grows_as_its_root(depth):
     """With stretches that shrink by one, `k` cuts serve `k * (k + 1) / 2` layers."""
     search = Search(chain([CHEAP] * depth), 0, 0)
     assert search.forecast["peak"] <= 1.07 * (math.sqrt(2 * depth) + 4) * SIZE
-    assert search.trials <= 85
+    assert search.trials <= 100
 
 
 def test_a_cut_keeps_a_narrow_value_that_no_node_saves():

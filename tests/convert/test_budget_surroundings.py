@@ -263,7 +263,7 @@ def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion()
         x = chain(m, x)
         for _ in range(length):  # none of these saves a tensor, so they are replayed in one stretch
             x = x.roll(1, 0)
-        x = x.repeat(16, 1)
+        x = x.repeat(6, 1)
         return x.sin()
 
     def gradients(subject):
@@ -277,6 +277,6 @@ def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion()
         stack.callback(threading.stack_size, threading.stack_size(256 * 1024))
         thread = stack.enter_context(ThreadPoolExecutor(1))
         for _ in range(2):
-            found = thread.submit(gradients, accel.convert(converted, budget=0.6)).result()
+            found = thread.submit(gradients, accel.convert(converted, budget=0.3)).result()
             assert_close(found, (expected, 3000), rtol=1e-9, atol=1e-13)
         thread.submit(lambda: converted(x, 3000).shape).result()

@@ -103,7 +103,8 @@ def _looked_into(*args: object, **kwargs: object) -> Callable[[], object] | None
 
 
 def _two_products(query: Tensor, key: Tensor, *_: object, **__: object) -> int:
-    return 2 * key.shape[-2]
+    """With the softmax between them, they run at half the speed of a linear layer's."""
+    return 4 * key.shape[-2]
 
 
 def _has_dropout(
