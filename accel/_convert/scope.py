@@ -57,15 +57,15 @@ class Scope:
         if not self.demand.on_own_thread():
             return
         try:
-            if (
-                self._budgeted is not None
-                and self.mode is not None
-                and not (self.demand.in_forward() or self.demand.forced)
-            ):
-                self._budgeted = None
-                self.mode.recorder.end_budget()
+            if self._budgeted is not None and not (self.demand.in_forward() or self.demand.forced):
+                self._end_budget()
         finally:  # the plan may rebuild a tensor, and so run out of memory
             self._set_mode(replayer)
+
+    def _end_budget(self) -> None:
+        self._budgeted = None
+        if self.mode is not None:
+            self.mode.recorder.end_budget()
 
     def _set_mode(self, replayer: Replayer) -> None:
         wanted = self.demand.is_wanted()

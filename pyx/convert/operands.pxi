@@ -104,8 +104,8 @@ cdef class Freezer:
             return None
         cdef bint is_like_result = self.place.fits(tensor, &view)
         operand.value = value
-        if value.budgeted and value.live is None and not (value.retired or value.is_snapshot):  # a plan may keep it
-            value.live = PyWeakref_NewRef(tensor, None)
+        if value.budgeted and value.op is None and not (value.retired or value.is_snapshot):
+            value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
         operand.whole = is_like_result and value.op is not None and value.op.result.fits(tensor, &view)
         operand.place = value.op.result if operand.whole else place_of(tensor)
         self.inputs.append(operand)
@@ -116,7 +116,7 @@ cdef class Freezer:
         if value is None:
             return None
         if not (self.costly or value.is_activation or ask(requires_grad, tensor)):
-            # It may be a buffer, which changes as silently as a weight does, or an input that is refilled (invariant 3).
+            # A buffer changes as silently as a weight does, and an input may be refilled (invariant 3).
             return value if storage_address(tensor) in self.model_inputs and self.is_saved(tensor) else None
         if value.is_snapshot:
             return self.snapshot(value, tensor, view)

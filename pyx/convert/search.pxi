@@ -25,7 +25,7 @@ cdef class Search:
             policy.heavy = True
             if not self.attempt(policy):
                 self.raise_limits(&policy)
-        lowest = self.best
+        lowest = self.best  # the plan that found the floor may be of another kind
         self.economise(policy)
         if lowest.split != policy.split or lowest.peak != policy.peak or lowest.price != policy.price:
             self.economise(lowest)

@@ -28,7 +28,6 @@ from .budget_support import (
     assert_replays_and_follows,
     attending,
     backward_from,
-    chain,
     either_step,
     layered,
     one_step,
@@ -36,7 +35,7 @@ from .budget_support import (
     rows,
     through,
 )
-from .support import loss_of
+from .support import Lambda, loss_of
 
 # Other ways to run backward.
 
@@ -259,8 +258,8 @@ class Rolls(TorchDispatchMode):
 
 
 def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion():
-    def forward(m, x, length=0):
-        x = chain(m, x)
+    def forward(m, x, length):
+        x = m.layer(x).tanh()
         for _ in range(length):  # none of these saves a tensor, so they are replayed in one stretch
             x = x.roll(1, 0)
         x = x.repeat(6, 1)
@@ -271,8 +270,8 @@ def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion()
         with Rolls() as rolls:
             return torch.autograd.grad(loss, list(subject.parameters())), rolls.count
 
-    model, x = layered(forward), rows(64)
-    converted, (expected, _) = after_steps(model, 1), gradients(model)  # which compiles, on a full stack
+    model, x = Lambda(forward, layer=nn.Linear(WIDTH, WIDTH).double()), rows(64)
+    converted, (expected, _) = copy.deepcopy(model), gradients(model)
     with contextlib.ExitStack() as stack:  # compiled code knows no recursion limit, so give it little room
         stack.callback(threading.stack_size, threading.stack_size(256 * 1024))
         thread = stack.enter_context(ThreadPoolExecutor(1))

@@ -18,15 +18,15 @@ def _row_length(first: Tensor, /, *_: object, **__: object) -> int:
 
 
 def _row_length_of_the_second(input: Tensor, *factors: Tensor, **named: object) -> int:
-    return tensors_in((factors, named))[0].shape[-1]
+    return tensors_in((factors, named))[-2].shape[-1]
 
 
 def _filter_size(input: Tensor, weight: Tensor, *_: object, **__: object) -> int:
     return weight.numel() // weight.shape[0]
 
 
-def _shortest_sum(*args: object, **kwargs: object) -> float:
-    """A guess for any contraction: the longest dim of its smallest operand, times those of the others but one."""
+def _guessed_length(*args: object, **kwargs: object) -> float:
+    """A guess for any contraction: the product of each operand's longest dim, but for the longest of all."""
     lengths = sorted(max(each.shape, default=1) for each in tensors_in((args, kwargs)))
     return math.prod(lengths[:-1]) or 1
 
@@ -58,7 +58,7 @@ DECLARATIONS = [
     _PRODUCT.but("F.grouped_mm torch._grouped_mm", saves_only_inputs=False, autocast=None),
     _CONVOLUTION,
     _CONVOLUTION.but("conv_transpose1d conv_transpose2d conv_transpose3d", deterministic=False),  # cuDNN's atomics
-    Declaration("einsum tensordot bilinear", smooth=True, products=_shortest_sum, settings=settings.OF_PRODUCTS),
+    Declaration("einsum tensordot bilinear", smooth=True, products=_guessed_length, settings=settings.OF_PRODUCTS),
     Declaration("F.unfold F.fold grid_sample local_response_norm", products=_a_few),
     Declaration("cumsum", smooth=True, products=_a_few, deterministic=False),
     Declaration("addbmm mv addmv convolution var mse_loss", smooth=True),
