@@ -11,6 +11,7 @@ cdef double LEAST_GROWTH = 1.0 / 32  # of torch's bytes between two plans: all o
 cdef double LEAST_PEAK = 5
 # The same, times the share: the looser that is, the likelier that later layers meet it with no heavy replay.
 cdef double BENEFIT_OF_DOUBT = 5
+cdef double FIRST_LAYERS = 6  # of the largest tensor: once torch would hold more, that benefit fades
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
 
@@ -186,7 +187,8 @@ cdef class Budget:
         cdef double held = self.forecast().held, in_use = 0
         # The first layers are over any share, by their temporaries and by the tensor that they work on.
         if self.allowance.size is None and not self.has_acted:
-            if held <= held_limit + BENEFIT_OF_DOUBT * self.allowance.share * self.largest:
+            doubt = min(1, FIRST_LAYERS * self.largest / max(1, self.torch_held))
+            if held <= held_limit + doubt * BENEFIT_OF_DOUBT * self.allowance.share * self.largest:
                 return False
         for value in self.values:
             if value.slots and value.seems_in_use():

@@ -103,28 +103,34 @@ cdef restore_exactly(Value target):
 cdef bint carry_out(Trace plan, list values) except -1:
     """Returns whether that changed anything.
 
-    What is kept after all is rebuilt once there is room for it, and while its inputs are still there.
+    Memory is short. So what is kept after all is rebuilt one Value at a time, and its inputs go right after it.
     """
     cdef bint has_evicted = False
     cdef Value value
     cdef Operand operand
     cdef ValueRecord* planned
     cdef list later = []
-    cdef set read_to_restore = set()
+    cdef dict read_until = {}  # by Value: the index of the last one that is restored from it
+    cdef int turn
     for value in reversed(values):
         planned = &plan.values[value.index]
+        is_restored = value.dropped and planned.due != NEVER and not planned.replayed
+        turn = value.index if is_restored else read_until.get(value, NEVER)
+        if value.dropped and turn != NEVER:
+            for operand in value.op.inputs:
+                read_until[operand.value] = max(turn, read_until.get(operand.value, NEVER))
         if planned.due != NEVER and value.dropped != planned.replayed:
-            if value.dropped or value in read_to_restore:
-                later.append(value)
+            if turn != NEVER:
+                later.append((turn, -value.index))
             elif value.slots or value.readers:
                 has_evicted |= evict(value, plan)
-                continue
-        if value.dropped and (not planned.replayed or value in read_to_restore):
-            read_to_restore.update([operand.value for operand in value.op.inputs])
-    for value in later:
-        if not plan.values[value.index].replayed:
-            if value.dropped:  # it may have lost its last user meanwhile
-                restore_exactly(value)
-        elif not value.dropped and (value.slots or value.readers):
-            evict(value, plan)
+    for _, negated_index in sorted(later):
+        value = values[-negated_index]
+        if plan.values[value.index].replayed:
+            if not value.dropped and (value.slots or value.readers):
+                evict(value, plan)
+        elif value.dropped and plan.has_exact_saves:
+            restore_exactly(value)
+        elif value.dropped:  # else it has lost its last user meanwhile
+            value.restore()
     return has_evicted or len(later) > 0

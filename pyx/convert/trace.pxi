@@ -60,6 +60,7 @@ cdef class Trace:
     cdef int* reads  # the inputs of replayable calls
     cdef readonly int value_count, call_count
     cdef int read_count
+    cdef bint has_exact_saves  # other than masks
 
     def __cinit__(self):
         self.calls = <CallRecord*>with_room(NULL, 0, sizeof(CallRecord))
@@ -98,6 +99,7 @@ cdef class Trace:
         value.last_saved = self.call_count
         value.saved_exactly |= exact
         value.exact |= exact
+        self.has_exact_saves |= exact and value.differentiable
 
     cpdef describe_replay(self, double cost, bint heavy, bint fusable, bint smooth, bint repeatable):
         cdef CallRecord* call = self.current()

@@ -79,13 +79,17 @@ class Recurrent(nn.Module):
         return state
 
 
+def norm_and_convolution(inputs, outputs):
+    return nn.BatchNorm2d(inputs), nn.ReLU(), nn.Conv2d(inputs, outputs, 1)
+
+
 class Dense(nn.Module):
     """Every layer reads all earlier ones, so no cut holds once forward has freed them."""
 
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(8 * count, 16), nn.GELU(), nn.Linear(16, 8)) for count in range(1, 17)
+            nn.Sequential(*norm_and_convolution(8 * count, 32), *norm_and_convolution(32, 8)) for count in range(1, 13)
         )
 
     def forward(self, x):
@@ -166,13 +170,23 @@ def test_a_size_holds_in_every_step(build):
 
 
 def test_a_size_holds_where_the_first_plan_has_to_be_taken_back():
-    model, x = with_gradients(Recurrent()), torch.randn(60, 512, WIDTH)
-    size = 0.5 * step_bytes(model, x)[1]
-    assert step_bytes(limited(model, f"{size} B"), x)[1] <= 1.1 * size
+    model, x = with_gradients(Recurrent()), torch.randn(40, 512, WIDTH)
+    size = 0.35 * step_bytes(model, x)[1]
+    assert step_bytes(limited(model, f"{size} B"), x)[1] <= 1.2 * size
+
+
+def test_taking_a_plan_back_repeats_nothing_heavy_in_forward():
+    def flops(subject):
+        with FlopCounterMode(display=False) as counter:
+            subject(x)
+        return counter.get_total_flops()
+
+    model, x = Recurrent(), torch.randn(40, 512, WIDTH)
+    assert flops(limited(model, 0.25)) == flops(model)
 
 
 def test_small_tensors_are_kept_so_that_their_concatenations_can_go():
-    model, x = limited(Dense(), 0.5), torch.randn(2048, 8)
+    model, x = limited(Dense(), 0.5), torch.randn(4, 8, 24, 24)
     assert step_bytes(model, x)[0] <= 0.5 * step_bytes(with_gradients(Dense()), x)[0]
     assert replayed_flops(model, x) == 0
     assert_within_share(model, x, 0.5)

@@ -10,6 +10,7 @@ import torch.nn.functional as TF
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._convert.ops import attention
@@ -250,6 +251,22 @@ def test_an_exact_product_is_replayed_by_the_kernel_that_gradients_chose():
     use = functools.partial(one_step, dtype=torch.float32)
     replays = assert_replays_and_follows(layered(forward, torch.float32), use, **BIT_FOR_BIT)
     assert not any(count_of(each, "aten::bmm") for each in replays)
+
+
+def test_an_exact_product_is_replayed_with_the_gradients_that_forward_wanted():
+    """A library may pick another kernel for inference, which rounds in its own way."""
+    wanted = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.addmm.default:
+                wanted.append(args[0].requires_grad)
+            return func(*args, **(kwargs or {}))
+
+    loss = accel.convert(layered(lambda m, x: with_sines([*m.before, *m.after], x)), budget=0)(rows()).sum()
+    with Products():
+        loss.backward()
+    assert wanted and all(wanted)
 
 
 def test_grouped_products_are_replayed():

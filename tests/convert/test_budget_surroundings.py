@@ -34,6 +34,7 @@ from .budget_support import (
     outcome_of,
     rows,
     through,
+    with_sines,
 )
 from .support import Lambda, loss_of
 
@@ -108,6 +109,10 @@ def test_other_ways_to_run_backward(use, budget):
 @pytest.mark.parametrize("use", [retained_twice, backward_in_inference_mode])
 def test_attention_is_replayed_for_any_backward(use):
     assert_replays_and_follows(attending(TF.scaled_dot_product_attention), use, replayed=FUSED_ATTENTION)
+
+
+def test_exact_products_are_replayed_in_inference_mode():
+    assert_replays_and_follows(layered(lambda m, x: with_sines([*m.before, *m.after], x)), backward_in_inference_mode)
 
 
 def test_attention_draws_its_dropout_again_for_batched_gradients(monkeypatch):
