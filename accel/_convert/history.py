@@ -10,6 +10,7 @@ from .._host.conversion import Allowance, Replayer
 from . import options
 from .fusion import Fuser
 from .repeat import call_again, call_with_autograd
+from .sizes import readable
 
 
 def new_replayer(free_backwards: int = 1) -> Replayer:
@@ -36,8 +37,8 @@ class History:
         if self.allowance.floor:
             self._warn_once(
                 "floor",
-                f"accel cannot meet a budget of {_size(self.allowance.size or 0)}: the floor for this model and "
-                f"batch is about {_size(self.allowance.floor)}, and accel gets as close to it as it can",
+                f"accel cannot meet a budget of {readable(self.allowance.size or 0)}: the floor for this model and "
+                f"batch is about {readable(self.allowance.floor)}, and accel gets as close to it as it can",
             )
         if self.allowance.overruled:
             self._warn_once(
@@ -50,10 +51,6 @@ class History:
         if topic not in self.warned:
             self.warned.add(topic)
             warnings.warn(message, stacklevel=2)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
 _histories: dict[int, History] = {}  # by the id of a model, which need not be hashable

@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
+from .._convert.sizes import readable
 from .measure import Held, held_after_forward
 
 _MOST_ROWS = 24
 _LARGEST = 5
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
 def _by_module(plain: list[Held], slim: list[Held]) -> dict[str, list[int]]:
@@ -44,14 +41,15 @@ class MemoryReport:
     def _rows(self) -> list[tuple[str, ...]]:
         sizes = [*self._modules.items(), ("total", [self.torch_bytes, self.accel_bytes])]
         rows = [
-            (name, _size(plain), _size(slim), f"{slim / plain:.2f}" if plain else "") for name, (plain, slim) in sizes
+            (name, readable(plain), readable(slim), f"{slim / plain:.2f}" if plain else "")
+            for name, (plain, slim) in sizes
         ]
         return [("module", "torch", "accel", "share"), *rows]
 
     def _notes(self) -> dict[str, list[str]]:
         notes = {
             "The largest tensors that stay": [
-                f"{_size(held.nbytes)} {list(held.shape)} in {held.module or '(model)'}: {held.reason}"
+                f"{readable(held.nbytes)} {list(held.shape)} in {held.module or '(model)'}: {held.reason}"
                 for held in self._largest
             ],
             "Where accel stepped aside": [f"{name or '(model)'}: {why}" for name, why in self._asides.items()],
@@ -91,7 +89,7 @@ class MemoryReport:
         axes.set_yticks(places, list(self._modules))
         axes.invert_yaxis()
         axes.set_xlabel("MiB kept for backward")
-        axes.set_title(f"{_size(self.torch_bytes)} with torch, {_size(self.accel_bytes)} with accel")
+        axes.set_title(f"{readable(self.torch_bytes)} with torch, {readable(self.accel_bytes)} with accel")
         axes.legend(frameon=False)
         return axes
 

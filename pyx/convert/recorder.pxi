@@ -349,7 +349,7 @@ cdef class Recorder:
         """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
         if not call.traits.saves_copy or saved.dtype is not call.written.dtype:
             return False
-        if shares_storage(saved, call.args) or shares_storage(saved, call.kwargs.values()):
+        if is_among_arguments(saved, call):
             return False
         return self.ledger.find(saved) is None and place_of(call.written).fits(saved, view)
 
