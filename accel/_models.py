@@ -31,7 +31,7 @@ def _set_hooks(model: Model, wanted: bool, chosen: options.Options) -> Model:
     return model
 
 
-def convert(model: Model, *, budget: float | str | None = None) -> Model:
+def convert(model: Model, *, budget: float | str | None = None, defer_logits: bool = False) -> Model:
     """Makes a model keep less for backward, in place, and returns it.
 
     From the same seed it gives the same outputs and gradients, to rounding. Its classes and its `state_dict` do not
@@ -47,11 +47,14 @@ def convert(model: Model, *, budget: float | str | None = None) -> Model:
     - a size, such as `"6GiB"` or `"500 MB"`: that many bytes for each outermost forward and its backward. KB, MB, GB
       and TB are powers of 1000, and KiB, MiB, GiB and TiB are powers of 1024, in upper or lower case.
 
+    With `defer_logits`, the result of a language model's head is computed a tile at a time if it goes to
+    `cross_entropy`, inside the model or outside. It is still a tensor, which any other use computes whole, once.
+
     >>> model = accel.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()))
     >>> model = accel.convert(model, budget=0.25)
-    >>> model = accel.convert(model, budget="6GiB")
+    >>> model = accel.convert(model, budget="6GiB", defer_logits=True)
     """
-    return _set_hooks(model, True, options.checked(budget=budget))
+    return _set_hooks(model, True, options.checked(budget=budget, defer_logits=defer_logits))
 
 
 def revert(model: Model) -> Model:

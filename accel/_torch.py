@@ -1,6 +1,7 @@
 """Every private call into torch."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -118,6 +119,17 @@ def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor lies in its storage."""
     storage = tensor.untyped_storage()
     return _C._storage_Use_Count(storage._cdata) > 2
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether nothing else reaches its memory: no tensor, and no array, file or process that lent it."""
+    storage = tensor.untyped_storage()
+    return not is_shared(tensor) and storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
+def release_saved(ctx: Any) -> None:
+    """Lets go of a node's saved tensors during its backward, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
@@ -266,6 +278,35 @@ def add_last_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) 
     """Has `hook` run after the module's forward, even if that raises."""
     module._forward_hooks[key] = hook
     module._forward_hooks_always_called[key] = True
+
+
+outside_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+SET_DATA = _C.TensorBase.data.__set__
+
+
+def without_memory(kind: type, like: Tensor, elements: int, device: torch.device) -> Any:
+    """A tensor of a subclass that serves all ops itself, laid out as `like` in a storage of so many elements."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device,  # type: ignore[arg-type]
+        storage_size=elements * like.itemsize,
+    )  # fmt: skip
+    _C._set_throw_on_mutable_data_ptr(tensor)  # an extension would else read from address 0
+    return tensor
+
+
+def restride(tensor: Tensor, like: Tensor) -> None:
+    """For a tensor `without_memory`."""
+    with _C._DisableTorchDispatch():
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+def is_lasting_parameter(tensor: Tensor) -> bool:
+    """Whether it lies in a parameter that FSDP will not free. What FSDP2 gathers shares its storage with a buffer."""
+    base = base_of(tensor)
+    if not isinstance(base, torch.nn.Parameter) or getattr(base, "_is_flat_param", False):
+        return False
+    sharded = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
+    return not (sharded and is_shared(base))
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:

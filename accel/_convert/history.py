@@ -9,6 +9,7 @@ from .. import _torch
 from .._host.conversion import Allowance, Replayer
 from . import options
 from .fusion import Fuser
+from .logits.heads import Verdicts
 from .repeat import call_again, call_with_autograd
 from .sizes import readable
 
@@ -22,6 +23,7 @@ class History:
         self.options, limit = options.of(model), options.limit_of(model)
         self.replayer = new_replayer(1 if limit is None else 2)
         self.allowance = None if limit is None else Allowance(limit.share, limit.size)
+        self.verdicts: Verdicts | None = {} if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
 
     def allowance_for_a_forward(self) -> Allowance | None:

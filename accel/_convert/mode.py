@@ -15,6 +15,7 @@ from .._rules.masked import Masked
 from .._runtime import fingerprints, gate
 from .._runtime.layout import Layout
 from . import ops, repeat
+from .logits.heads import WATCHED, Heads, deferred_linear
 from .ops import norms
 
 
@@ -49,12 +50,18 @@ class Services:
             return masked.masks_of(tensor, rule, scalars, layout)[plane]
 
 
+def _is_watched(func: object) -> bool:
+    return type(func).__hash__ is not None and func in WATCHED
+
+
 class Recording(TorchFunctionMode):
     """It stays Python because Dynamo traces it, where a converted model has a compiled part."""
 
     def __init__(self, demand: Demand, orphans: list[weakref.ref[Value]], replayer: Replayer) -> None:
         super().__init__()
         self.recorder = Recorder(demand, orphans, replayer, Services())
+        self.demand = demand
+        self.heads: Heads | None = None  # during a forward pass with `defer_logits`
 
     def __torch_function__(
         self, func: Callable[..., object], types: tuple[type, ...], args: tuple[object, ...] = (),
@@ -62,4 +69,8 @@ class Recording(TorchFunctionMode):
     ) -> object:  # fmt: skip
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if self.heads is not None and _is_watched(func) and self.demand.is_wanted():
+            arguments = self.heads.arguments_for(func, args, kwargs or {})
+            if arguments is not None:
+                return self.recorder.dispatch(self, deferred_linear, (), arguments, None)
         return self.recorder.dispatch(self, func, types, args, kwargs)

@@ -5,12 +5,13 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 # Pickles hold these names, so they must never change. A module has only the options that differ from their default,
 # as builtin values, and no attribute if none does.
 _ATTRIBUTE = "_accel_options"
-_SHARE, _SIZE = "budget_share", "budget_bytes"
+_SHARE, _SIZE, _DEFER = "budget_share", "budget_bytes", "defer_logits"
 Options = dict[str, float | int]
 
 _PREFIXES = "kmgt"
@@ -56,8 +57,14 @@ def _bytes_in(budget: str) -> int:
     return size
 
 
-def checked(*, budget: object) -> Options:
+def checked(*, budget: object, defer_logits: object) -> Options:
     """The arguments of `convert`, as a module keeps them."""
+    if not isinstance(defer_logits, (bool, np.bool_)):
+        raise TypeError(f"defer_logits must be True or False, not {defer_logits!r}")
+    return _checked_budget(budget) | ({_DEFER: True} if defer_logits else {})
+
+
+def _checked_budget(budget: object) -> Options:
     if budget is None:
         return {}
     if isinstance(budget, str):
@@ -83,6 +90,10 @@ def store(module: torch.nn.Module, options: Options) -> None:
 def of(module: torch.nn.Module) -> Options | None:
     """The parts of a model share one dict, in copies and pickles too."""
     return module.__dict__.get(_ATTRIBUTE)
+
+
+def defers_logits(module: torch.nn.Module) -> bool:
+    return _DEFER in (of(module) or {})
 
 
 def limit_of(module: torch.nn.Module) -> Limit | None:

@@ -10,6 +10,7 @@ from .. import _torch
 from .._host.conversion import Demand, Forward, Replayer, Value
 from .._runtime import watch
 from .history import History, history_of, new_replayer
+from .logits.heads import Heads
 from .mode import Recording
 
 _outside_models = new_replayer()
@@ -36,19 +37,23 @@ class Scope:
 
     def begin(self, history: History) -> None:
         self.update(history.replayer)
+        if history.verdicts is not None and self.mode is not None:
+            self.mode.heads = Heads(history.verdicts)
         if history.allowance is not None and self.mode is not None:
             self._budgeted = history
             if (allowance := history.allowance_for_a_forward()) is not None:
                 self.mode.recorder.begin_budget(allowance)
 
-    def leave_forward(self, frame: FrameType) -> None:
+    def leave_forward(self, frame: FrameType, output: object) -> None:
         """`frame` runs the hooks after some module's forward."""
         call = None if self.demand.forward is None else self.demand.forward()
         if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
             self.demand.forward = None
             self.demand.set_inputs(())
-            budgeted = self._budgeted
+            budgeted, heads = self._budgeted, None if self.mode is None else self.mode.heads
             self.update()
+            if heads is not None:
+                heads.learn(output)
             if budgeted is not None:
                 budgeted.warn()
 
@@ -56,8 +61,11 @@ class Scope:
         """Makes torch's stack of modes match what is wanted."""
         if not self.demand.on_own_thread():
             return
+        is_over = not (self.demand.in_forward() or self.demand.forced)
+        if is_over and self.mode is not None:
+            self.mode.heads = None
         try:
-            if self._budgeted is not None and not (self.demand.in_forward() or self.demand.forced):
+            if is_over and self._budgeted is not None:
                 self._end_budget()
         finally:  # the plan may rebuild a tensor, and so run out of memory
             self._set_mode(replayer)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._convert import scope
 from .._convert.history import History
+from .._convert.logits.tensor import DeferredLogits
 from .._host.conversion import FEWEST_ELEMENTS, Value, tensors_in, why_aside
 from .rehearsal import unchanged
 
@@ -31,6 +32,8 @@ class _Allocations(_torch.DispatchMode):
         self.made: weakref.WeakKeyDictionary[Any, Held] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DeferredLogits in types:
+            return NotImplemented  # so that what they allocate comes by here
         with _torch.outside_torch_function():
             result = func(*args, **(kwargs or {}))
             given = [storage for _, storage in _storages((args, kwargs))]

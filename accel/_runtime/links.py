@@ -32,3 +32,18 @@ class _Shaped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
+
+
+def filled(link: Tensor, values: Tensor) -> Tensor:
+    """These values, with the dtype and the history of a `shaped` link."""
+    return _Filled.apply(link, values)
+
+
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, values: Tensor) -> Tensor:
+        return values.to(link.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

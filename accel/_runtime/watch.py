@@ -21,6 +21,15 @@ class Watcher(Protocol):
     def announce(self, result: Tensor, formula: Formula | None) -> None:
         """Gives the formula of the result of torch's call that is being served."""
 
+    def narrowed(self, tensor: Tensor) -> Tensor | None:
+        """A detached half-type tensor with the same values, if it saw them cast from one."""
+
+    def note_loss(self, logits: int) -> None:
+        """Tells a budget of a loss that torch would compute from so many bytes of logits."""
+
+    def note_copy(self, nbytes: int) -> None:
+        """Tells a budget that the call that is being served holds a private copy."""
+
 
 class _Current(threading.local):
     watcher: Watcher | None = None
@@ -38,3 +47,17 @@ def announce(result: Tensor, formula: Formula | None) -> Tensor:
     if current.watcher is not None:
         current.watcher.announce(result, formula)
     return result
+
+
+def narrowed(tensor: Tensor) -> Tensor | None:
+    return None if current.watcher is None else current.watcher.narrowed(tensor)
+
+
+def note_loss(logits: int) -> None:
+    if current.watcher is not None:
+        current.watcher.note_loss(logits)
+
+
+def note_copy(nbytes: int) -> None:
+    if current.watcher is not None:
+        current.watcher.note_copy(nbytes)

@@ -3,6 +3,7 @@
 from . import functional
 from ._batch_norm import InPlaceABN, InPlaceABNSync, SyncBatchNorm
 from ._layers import (
+    CrossEntropyLoss,
     Dropout,
     Hardshrink,
     Hardsigmoid,
@@ -25,6 +26,7 @@ from ._layers import (
 )
 
 __all__ = [
+    "CrossEntropyLoss",
     "Dropout",
     "Hardshrink",
     "Hardsigmoid",

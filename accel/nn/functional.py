@@ -5,6 +5,8 @@ from typing import Any as _Any
 import torch.nn.functional as _torch_functional
 
 from .._convert.replace import set_replace_torch
+from .._ops.losses.cross_entropy import cross_entropy
+from .._ops.losses.linear_cross_entropy import linear_cross_entropy
 from .._ops.masked.activations import abs as abs
 from .._ops.masked.activations import (
     abs_,
@@ -48,11 +50,11 @@ from .._ops.smooth.softmax import log_softmax, softmax, softmin
 # Without abs, max and min, so that a star import leaves the builtins alone.
 __all__ = [
     "abs_", "associative_scan", "clamp", "clamp_", "clamp_max", "clamp_max_", "clamp_min", "clamp_min_", "clip",
-    "clip_", "dropout", "hardshrink", "hardsigmoid", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "linear",
-    "log_softmax", "masked_fill", "masked_fill_", "masked_scatter", "masked_scatter_", "masked_select", "max_pool1d",
-    "max_pool2d", "max_pool3d", "maximum", "minimum", "relu", "relu6", "relu_", "rrelu", "rrelu_", "scan",
-    "set_replace_torch", "soft_rank", "soft_sort", "softmax", "softmin", "softplus", "softshrink", "swiglu",
-    "threshold", "threshold_", "where",
+    "clip_", "cross_entropy", "dropout", "hardshrink", "hardsigmoid", "hardtanh", "hardtanh_", "leaky_relu",
+    "leaky_relu_", "linear", "linear_cross_entropy", "log_softmax", "masked_fill", "masked_fill_", "masked_scatter",
+    "masked_scatter_", "masked_select", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "minimum", "relu", "relu6",
+    "relu_", "rrelu", "rrelu_", "scan", "set_replace_torch", "soft_rank", "soft_sort", "softmax", "softmin", "softplus",
+    "softshrink", "swiglu", "threshold", "threshold_", "where",
 ]  # fmt: skip
 
 for _name in (*__all__, "abs", "max", "min"):

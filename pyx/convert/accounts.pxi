@@ -80,7 +80,7 @@ cdef class Accountant:
         if not value.is_ours and value.index >= self.first_new and not is_among_arguments(tensor, call):
             if call.args or not is_real(view):  # accel's own ops show no arguments
                 self.ledger.live.add(value)
-        self.budget.note_save(value, not call.smooth, not is_mask(call, view))
+        self.budget.note_save(value, not call.smooth, not (is_mask(call, view) or stands_in(call)))
 
     cdef note_unrecorded(self, result, tuple args, dict kwargs, bint was_wanted):
         """Claims the large results of a call that cannot be replayed."""
@@ -138,6 +138,10 @@ cdef class Accountant:
 
 cdef inline bint is_mask(Call call, View* saved) noexcept:
     return (call.routed or not call.args) and not is_real(saved)
+
+
+cdef inline bint stands_in(Call call) noexcept:
+    return call.routed and call.traits.keeps_input_instead
 
 
 cdef inline bint is_among_arguments(tensor, Call call) except -1:

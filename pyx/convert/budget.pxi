@@ -85,6 +85,11 @@ cdef class Budget:
         self.unfollowed += ours
         self.torch_held += torchs
 
+    cdef void note_loss(self, int64_t logits) noexcept:
+        """torch keeps a tensor of the logits' size, and makes two more in backward."""
+        self.torch_held += logits
+        self.torch_peak = max(self.torch_peak, self.torch_held + 2 * logits)
+
     cdef note_op(self, Op op, double flops, double workspace):
         cdef Operand operand
         cdef Value value

@@ -118,6 +118,7 @@ cdef class Value:
     cdef object dtype
     cdef int64_t version
     cdef uintptr_t stream
+    cdef Widening widening  # if it is float32, and its values came from a half type
     cdef list orphans  # where it reports that its last node was discarded
 
     cdef object tensor  # an alias, if it is kept and has readers; a rebuilt tensor, if it is dropped
@@ -351,6 +352,7 @@ cdef class Slot:
     cdef object tensor
     cdef int64_t version
     cdef bint is_argument, differentiable, used
+    cdef bint stands_in  # for something that torch keeps, and that a write to this tensor would not reach
     cdef Place place  # once it has let go, or is tied
     cdef object original  # weakly: the tensor at that place, if it was an argument of the call; or its storage
     cdef object tie  # reads the mask off that tensor
@@ -396,11 +398,21 @@ cdef class Slot:
 
     cdef pin(self, alias, bint unseen):
         """Holds the live tensor after all. A node that saved an argument would follow even `argument.data = other`."""
-        if self.tensor is None or self.tie is not None:
+        if self.stands_in and version_of(alias) == self.value.version:
+            place = self.place if self.tensor is None else place_of(self.tensor)
+            self.tensor = place.within(copy_of_storage(ask(detach, alias)))
+            self.version = version_of(self.tensor)
+        elif self.tensor is None or self.tie is not None:
             original = self.original() if unseen and self.original is not None else None
             self.tensor = self.place.within(alias.detach()) if original is None else original
             self.version, self.derive = self.value.version, self.tie
         self.unlink()
+
+
+LOGITS_CHANGED = (
+    "the logits or the labels were modified by an inplace operation after cross_entropy, and accel's loss needs them in "
+    "backward. Edit a copy, as in logits.detach().clone(), or edit them after backward."
+)
 
 
 def unpack(Slot slot):
@@ -408,6 +420,8 @@ def unpack(Slot slot):
     cdef Value value = slot.value
     slot.used = True
     if slot.tensor is not None:
+        if slot.stands_in and version_of(slot.tensor) != slot.version:
+            raise RuntimeError(LOGITS_CHANGED)
         check_unchanged(slot.tensor, slot.version)
         return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
     if value is None:

@@ -166,6 +166,17 @@ cdef class Recorder:
         if self.current is not None:
             self.current.announced, self.current.formula = result, formula
 
+    def note_loss(self, int64_t logits):
+        if self.accountant is not None:
+            self.ledger.budget.note_loss(logits)
+
+    def note_copy(self, int64_t nbytes):
+        if self.accountant is not None and self.current is not None:
+            self.ledger.budget.note_fixed(nbytes, 0)
+
+    def narrowed(self, tensor):
+        return narrowed(self.ledger, tensor)
+
     cdef bint may_save_large(self, Traits traits, tuple args) except -1:
         """A product keeps a factor only for the other one's gradient."""
         cdef View view
@@ -317,6 +328,8 @@ cdef class Recorder:
                 self.accountant.note_unfollowed(call, slot)
         if repeats:
             self.note_op(call, formula, &made)
+            if call.traits.moves:
+                note_widening(self.ledger, call.args[0], call.result, &made, call.traits.copies)
         for slot in of_result:
             api.view(<void*>slot.tensor, &view)
             self.attach(call, slot, &view)
@@ -339,6 +352,7 @@ cdef class Recorder:
             value = self.ledger.value_of(slot.tensor, view)
         if value is not None:
             value.is_activation |= slot.differentiable
+            slot.stands_in = stands_in(call)
             if not value.slots:
                 value.keeper = call.traits.name
             if self.accountant is not None:

@@ -59,7 +59,7 @@ cdef uintptr_t stream_of(View* view) except? 1:
     return <uintptr_t>stream
 
 
-cdef bint is_weight(tensor) except -1:
+cpdef bint is_weight(tensor) except -1:
     """An optimizer may change a weight, and FSDP may free it, with no new version (invariant 3)."""
     cdef PyTypeObject* kind = <PyTypeObject*>Parameter
     return PyObject_TypeCheck(tensor, kind) or PyObject_TypeCheck(ask(get_base, tensor), kind)

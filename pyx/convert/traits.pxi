@@ -44,7 +44,7 @@ cdef class Traits:
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, reads_statistics
     cdef object products, draws, settings, torch_keeps, result_bytes
-    cdef bint updates_others, deterministic, flattens_batches
+    cdef bint updates_others, deterministic, flattens_batches, keeps_input_instead, moves
     cdef double work, workspace
 
     def __init__(self, declaration):
@@ -59,4 +59,5 @@ cdef class Traits:
         self.products, self.deterministic = declaration.products, declaration.deterministic
         self.draws, self.settings, self.workspace = declaration.draws, declaration.settings, declaration.workspace
         self.torch_keeps, self.result_bytes = declaration.torch_keeps, declaration.result_bytes
-        self.flattens_batches = declaration.flattens_batches
+        self.flattens_batches, self.moves = declaration.flattens_batches, declaration.moves
+        self.keeps_input_instead = declaration.keeps_input_instead

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from ..._host.conversion import Effect
-from . import arithmetic, attention, dropout, heavy, masked, norms, plumbing
+from ..logits.heads import deferred_linear
+from . import arithmetic, attention, dropout, heavy, losses, masked, norms, plumbing
 from .declaration import Declaration
 from .inference import infer
 from .table import Table
@@ -11,10 +12,11 @@ from .table import Table
 UNKNOWN: Declaration = Declaration("an unknown function", Effect.UNKNOWN)
 OWN: Declaration = Declaration("one of accel's ops", Effect.READS)
 
-TABLE = Table(
-    each for family in (plumbing, arithmetic, masked, dropout, norms, attention, heavy) for each in family.DECLARATIONS
-)
+_FAMILIES = plumbing, arithmetic, masked, dropout, norms, attention, heavy, losses
+TABLE = Table(each for family in _FAMILIES for each in family.DECLARATIONS)
 
 
 def declaration_of(func: Callable[..., object]) -> Declaration:
+    if func is deferred_linear:
+        return losses.DEFERRED_LINEAR
     return TABLE.entries.get(func) or infer(func) or UNKNOWN

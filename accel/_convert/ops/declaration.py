@@ -35,6 +35,7 @@ class Declaration:
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
     saves_copy: bool = False  # in place, torch keeps a clone of its input
+    keeps_input_instead: bool = False  # its route does, where torch keeps something that no later write reaches
     autocast: Callable[[Tensor], torch.dtype | None] | None = None  # what autocast casts an argument to
 
     # Another way to make the call. Each returns None to leave it to torch.
@@ -45,6 +46,7 @@ class Declaration:
     repeats: bool = False  # it is pure and cheap, and gives the same bits each time
     work: float = 0  # its arithmetic, counted in passes over its result
     copies: bool = False  # the result is its first argument, in another dtype or layout
+    moves: bool = False  # the result has only values of its first argument, if that is a tensor, and zeros
     formula: Callable[..., Step | None] | None = None  # takes the Op first; a tensor may come as a Step
     reads_statistics: bool = False  # the formula relies on what torch's node saves, and is checked against torch once
 

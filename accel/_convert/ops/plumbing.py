@@ -38,7 +38,7 @@ DECLARATIONS = [
     ),
     Declaration(
         "to type type_as float double half bfloat16 contiguous clone",
-        saves=False, smooth=True, repeats=True, copies=True, formula=_copy,
+        saves=False, smooth=True, repeats=True, copies=True, moves=True, formula=_copy,
     ),
     # torch has no tag for ops that only move elements.
     Declaration(
@@ -46,7 +46,7 @@ DECLARATIONS = [
         reshape reshape_as flatten ravel cat concat concatenate stack hstack vstack dstack column_stack flip fliplr
         flipud rot90 roll repeat tile tril triu pixel_shuffle pixel_unshuffle channel_shuffle __reversed__ __pos__
         """,
-        saves=False, smooth=True, repeats=True,
+        saves=False, smooth=True, repeats=True, moves=True,
     ),
     Declaration("repeat_interleave index_select gather take_along_dim", smooth=True, repeats=True),
 ]  # fmt: skip

@@ -1,0 +1,145 @@
+"""Which products of a model are deferred.
+
+A head is told by its shape at first, and then by what becomes of its result. A wrong guess costs memory, never a wrong
+value: an op that needs the whole of deferred logits gets them.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as TF
+from torch import Tensor
+
+from ... import _torch
+from ..._host.conversion import tensors_in, why_aside
+from ..._ops.losses import walks
+from ..._ops.losses.linear_cross_entropy import dtype_of_product
+from ..._runtime import gate, watch
+from .product import HeadProduct, Use
+from .tensor import deferred, matrix_of
+
+# A head at first sight. The inner layers of transformers widen by up to 5.3 times, or twice that if fused with a gate.
+_SURE_CLASSES, _SURE_WIDENING = 8192, 6
+_FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
+_FEWEST_LOGITS = 1 << 17
+_LONGEST_WAIT = 256
+
+
+class _DeferredLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, use: Use, is_private: bool) -> Tensor:
+        needs, ctx.shape = ctx.needs_input_grad, input.shape
+        ctx.save_for_backward(input if needs[1] else None, weight if needs[0] else None)
+        product = HeadProduct(input.reshape(-1, input.shape[-1]), weight, bias, use, is_private)
+        watch.note_copy(input.nbytes)
+        return deferred(product, (*input.shape[:-1], len(weight)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        operands = None if input is None else input.reshape(-1, ctx.shape[-1]), weight, ctx.needs_input_grad[2]
+        if not torch.is_grad_enabled() and (source := matrix_of(grad)) is not None:
+            of_input, of_weight, of_bias = walks.through_product(source, *operands)
+        else:
+            of_input, of_weight, of_bias = walks.through_product_by_torch(grad.reshape(-1, grad.shape[-1]), *operands)
+        return None if of_input is None else of_input.reshape(ctx.shape), of_weight, of_bias, None, None
+
+
+def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None, use: Use, is_private: bool) -> Tensor:
+    """The call that the recorder sees in place of torch's. It saves what torch's would."""
+    bias = None if bias is None else bias.to(weight.dtype)
+    return _DeferredLinear.apply(input.to(weight.dtype), weight, bias, use, is_private)
+
+
+class _Layer(NamedTuple):
+    """A product, as it is known from one step to the next. Its weight may be a new tensor each time."""
+
+    classes: int
+    features: int
+    number: int  # among those of this shape, in one forward pass
+
+    def looks_like_a_head(self) -> bool:
+        return self.classes >= max(_SURE_CLASSES, _SURE_WIDENING * self.features)
+
+
+@dataclasses.dataclass
+class _Verdict:
+    wait: int  # it is deferred again after so many forward passes in which it seems to be a head
+    failures: int = 0  # passes in a row in which it was deferred, and the model needed it whole
+
+
+Verdicts = dict[_Layer, _Verdict]
+
+_PRODUCTS = {TF.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
+_LOSSES = {
+    TF.cross_entropy, TF.log_softmax, torch.log_softmax, Tensor.log_softmax, torch.logsumexp, Tensor.logsumexp,
+}  # fmt: skip
+WATCHED = frozenset(_PRODUCTS | _LOSSES)
+
+
+class Heads:
+    """Serves one forward pass."""
+
+    def __init__(self, verdicts: Verdicts) -> None:
+        self._verdicts = verdicts
+        self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._uses: dict[_Layer, Use] = {}
+        self._sizes_in_losses: set[int] = set()
+
+    def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Those of `deferred_linear`, if that is to be called instead of one of the `WATCHED` functions."""
+        if func in _LOSSES:
+            self._sizes_in_losses.update(size for tensor in tensors_in((args, kwargs))[:1] for size in tensor.shape[1:])
+            return None
+        if func is TF.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            input, weight, bias = named.get("input"), named.get("weight"), named.get("bias")
+            if _is_wide(weight, 0) and _fit(input, weight, bias):
+                return self._deferring(input, weight, bias)
+        elif len(args) == 2 and not kwargs and _is_wide(args[1], 1):
+            input, weight = args[0], args[1].t()
+            if _fit(input, weight, None) and (input.dim() == 2 or func not in (torch.mm, Tensor.mm)):
+                return self._deferring(input, weight, None)
+        return None
+
+    def _deferring(self, input: Any, weight: Any, bias: Any) -> Any:
+        shape = len(weight), weight.shape[1]
+        self._counts[shape] += 1
+        layer = _Layer(*shape, self._counts[shape])
+        verdict = self._verdicts.setdefault(layer, _Verdict(wait=0 if layer.looks_like_a_head() else 1))
+        dtype = dtype_of_product(input, weight, bias)
+        if verdict.wait or dtype is None or input.shape[:-1].numel() * layer.classes < _FEWEST_LOGITS:
+            return None
+        self._uses[layer] = use = Use()
+        return input, weight.to(dtype), bias, use, weight.dtype != dtype
+
+    def learn(self, output: object) -> None:
+        """Call at the end of the forward pass. What the user then does with its output is the user's choice."""
+        with _torch.outside_torch_function():
+            returned = {size for tensor in tensors_in(output) for size in tensor.shape[1:]}
+        for layer, verdict in self._verdicts.items():
+            if (use := self._uses.get(layer)) is not None:
+                verdict.failures = verdict.failures + 1 if use.was_computed_whole else 0
+                verdict.wait = min((1 << verdict.failures) // 2, _LONGEST_WAIT)
+            may_be_returned = use is None and layer.classes in returned and layer.looks_like_a_head()
+            is_last = layer.number == self._counts[layer.classes, layer.features]
+            if verdict.wait and is_last and (may_be_returned or layer.classes in self._sizes_in_losses):
+                verdict.wait -= 1
+
+
+def _is_wide(weight: object, dim: int) -> bool:
+    return isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[dim] >= _FEWEST_CLASSES
+
+
+def _fit(input: Any, weight: Any, bias: Any) -> bool:
+    return (
+        gate.serves_all(input, weight, *(() if bias is None else (bias,)))
+        and input.dim() > 1
+        and input.shape[-1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and why_aside() is None
+        and not gate.backend_of(input).is_capturing()
+    )

@@ -1,0 +1,28 @@
+"""Cross entropy, and the product that `defer_logits` puts in place of a head's."""
+
+from torch import Tensor
+
+from ..._host.conversion import Effect, is_weight
+from ..._ops.losses import cross_entropy
+from ..._ops.losses.labels import dtype_of_loss
+from ..._runtime import watch
+from .declaration import Declaration, to_half
+
+# On two cores torch's loss is as fast up to these sizes, and has little to spare.
+_FEWEST_CLASSES, _FEWEST_LOGITS = 32, 1 << 15
+
+
+def _cross_entropy(input: Tensor, *args: object, **kwargs: object) -> Tensor | None:
+    """A parameter may be stepped before backward, which torch's loss survives."""
+    if not cross_entropy.suits_kernels(input) or not input.requires_grad or is_weight(input):
+        return None
+    if input.numel() < _FEWEST_LOGITS or input.shape[min(1, input.dim() - 1)] < _FEWEST_CLASSES:
+        return None
+    if (labels := cross_entropy.labels_of_call(input, *args, **kwargs)) is None:  # type: ignore[arg-type]
+        return None
+    watch.note_loss(input.numel() * dtype_of_loss(input.dtype, input.device).itemsize)
+    return cross_entropy.by_kernels(input, labels, watch.narrowed(input), sealed=True)
+
+
+DECLARATIONS = [Declaration("F.cross_entropy", route=_cross_entropy, keeps_input_instead=True)]
+DEFERRED_LINEAR = Declaration("linear", Effect.READS, saves_only_inputs=True, smooth=True, autocast=to_half)

@@ -1,0 +1,112 @@
+"""Cross entropy of logits that exist. torch keeps their log-softmax, and makes two more such tensors in backward."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as TF
+from torch import Tensor
+
+from ... import _torch
+from ..._host import views
+from ..._host.conversion import LOGITS_CHANGED
+from ..._runtime import fingerprints, gate, links
+from . import rows
+from .labels import Labels, dtype_of_loss, labels_for
+
+
+class _Seal:
+    """torch's loss survives a write to the logits. Where ours stands in for it, a write must not go unnoticed."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._storage, self._fingerprint = weakref.ref(logits.untyped_storage()), fingerprints.take(logits)
+
+    def check(self, logits: Tensor) -> None:
+        if logits.untyped_storage() is self._storage():  # else they are a copy, or rebuilt
+            fingerprints.verify(logits, self._fingerprint, LOGITS_CHANGED)
+
+
+def _as_matrix(logits: Tensor) -> Tensor:
+    return logits if logits.dim() == 2 else logits.reshape(-1, logits.shape[-1])
+
+
+def _classes_last(logits: Tensor) -> Tensor:
+    return logits.movedim(1, -1) if logits.dim() > 2 else logits
+
+
+class CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, link: Tensor | None, kept: Tensor, labels: Labels, sealed: bool) -> Tensor:
+        """`kept` is `input`; or it has the same values in a half type, and then `link` has the input's history."""
+        logits = _classes_last(kept)
+        summary = rows.summarise([slice(0, logits.shape[-1])], [_as_matrix(logits)], labels)
+        loss, divisor = labels.reduced(summary.losses, summary.shares)
+        ctx.save_for_backward(kept, link, summary.norms, divisor, labels.target, labels.weight)
+        ctx.dtype, ctx.labels = input.dtype, labels._replace(target=None, weight=None)  # type: ignore[arg-type]
+        ctx.seal = _Seal(kept) if sealed and ctx.needs_input_grad[0] else None
+        return shaped_loss(loss, logits.shape[:-1], dtype_of_loss(input.dtype, input.device))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept, link, norms, divisor, target, weight = ctx.saved_tensors
+        labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
+        if ctx.seal is not None:
+            ctx.seal.check(kept)
+        shape = _classes_last(kept).shape
+        if gate.serves_backward(scales, kept):
+            # If nobody else has the logits once the node has let go of them, their gradient takes their place.
+            matrix = _as_matrix(_classes_last(kept)).detach()
+            del kept
+            _torch.release_saved(ctx)
+            is_spare = matrix.dtype == ctx.dtype and matrix.is_contiguous() and _torch.is_sole_owner(matrix)
+            result = matrix if is_spare else views.prefer_huge_pages(matrix.new_empty(matrix.shape, dtype=ctx.dtype))
+            rows.Gradient(norms, scales, shape[-1], labels).of(matrix, out=result)
+        else:
+            if link is not None and torch.is_grad_enabled():
+                kept = links.filled(link, kept)
+            result = rows.gradient_by_torch(_as_matrix(_classes_last(kept)), scales, labels).to(ctx.dtype)
+        result = result.reshape(shape)
+        return result.movedim(-1, 1) if result.dim() > 2 else result, None, None, None, None
+
+
+def shaped_loss(loss: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A Function's result. It is no view, which autograd would forbid writing to."""
+    return loss.view(shape).to(dtype, copy=True) if loss.dim() else loss.to(dtype)
+
+
+def suits_kernels(input: Tensor) -> bool:
+    """Where classes lie apart, as an image's channels do, rows would take two more copies and twice torch's time."""
+    return gate.serves(input) and (input.dim() < 3 or input.stride(1) == 1)
+
+
+def labels_of_call(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean", label_smoothing: float = 0.0,
+) -> Labels | None:  # fmt: skip
+    """From the arguments of `cross_entropy`, unless only torch can serve them."""
+    if size_average is not None or reduce is not None or not input.dim():
+        return None
+    shape = tuple(input.shape) if input.dim() < 3 else (input.shape[0], *input.shape[2:], input.shape[1])
+    return labels_for(shape, input.dtype, input.device, target, weight, ignore_index, label_smoothing, reduction)
+
+
+def by_kernels(input: Tensor, labels: Labels, narrow: Tensor | None = None, *, sealed: bool = False) -> Tensor:
+    """Keeps `narrow` in place of the input, if it is given: a half-type tensor with the same values."""
+    with _torch.outside_torch_function():
+        labels.check(input.shape[min(1, input.dim() - 1)])
+        link, kept = (None, input) if narrow is None else (links.shaped(input), narrow)
+        return CrossEntropy.apply(input, link, kept, labels, sealed)
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean", label_smoothing: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """torch's `cross_entropy`. Keeps the logits and each row's log-sum-exp; backward makes only their gradient.
+
+    torch serves targets that are probabilities, and inputs of three or more dims whose classes lie apart in memory.
+    """
+    arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
+    if suits_kernels(input) and (labels := labels_of_call(*arguments)) is not None:
+        return by_kernels(input, labels)
+    return TF.cross_entropy(*arguments)
