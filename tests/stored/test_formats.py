@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel._convert.options import Limit, limit_of
+from accel._convert.options import Limit, defers_logits, limit_of
 
 from ..support import kernels_run
 
@@ -34,7 +34,7 @@ def test_it_opens_whole(path):
     assert "Relu" in accel.revert(model)(stored["input"].repeat(512, 1)).grad_fn.name()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_model_stored_without_a_budget_has_none(version):
     model = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)["model"]
     assert {limit_of(module) for module in model.modules()} == {None}
@@ -49,3 +49,23 @@ def test_a_budget_comes_back(kind, limit):
     model(stored["input"].repeat(512, 1)).sum().backward()
     assert all(param.grad is not None for param in model.parameters())
     assert {limit_of(module) for module in accel.revert(model).modules()} == {None}
+
+
+def test_deferred_logits_come_back_only_where_they_were_asked_for():
+    stored = torch.load(FOLDER / "version_3.pt", weights_only=False)
+    model = stored["model_with_deferred_logits"]
+    assert defers_logits(model) and limit_of(model) == Limit(0.5, None)
+    assert_close(model(stored["input"]), stored["output_with_deferred_logits"])
+    head = torch.nn.Linear(stored["output_with_deferred_logits"].shape[-1], 8192, dtype=stored["input"].dtype)
+    assert type(model.append(head)(stored["input"].repeat(16, 1))) is not torch.Tensor
+    earlier = torch.load(FOLDER / "version_2.pt", weights_only=False)["model_with_share"]
+    assert type(earlier.append(head)(stored["input"].repeat(16, 1))) is torch.Tensor
+
+
+def test_the_loss_layer_comes_back():
+    loss = torch.load(FOLDER / "version_3.pt", weights_only=False)["loss"]
+    logits, target = torch.randn(4, 8), torch.arange(4)
+    with kernels_run():
+        assert_close(
+            loss(logits, target), torch.nn.CrossEntropyLoss(loss.weight, None, 2, None, "sum", 0.1)(logits, target)
+        )
