@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import budgets, host, models, ops, planning
+from . import budgets, host, losses, models, ops, planning
 
-GROUPS = "ops", "models", "budgets", "host", "planning", "collectives"
+GROUPS = "ops", "models", "budgets", "losses", "host", "planning", "collectives"
 
 
 def main() -> None:
@@ -35,6 +35,8 @@ def main() -> None:
         models.run(args.device, args.only, args.compile, args.rounds or 12)
     if args.group in (None, "budgets"):
         budgets.run(args.device, args.only, args.compile, args.rounds, args.chart)
+    if args.group in (None, "losses"):
+        losses.run(args.device, args.only, args.rounds)
     if args.group in (None, "host"):
         host.run(args.device, args.only, args.rounds or host.ROUNDS)
     if args.group in (None, "planning"):

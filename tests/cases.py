@@ -56,6 +56,25 @@ def torch_swiglu(x, dim):
     return TF.silu(gate) * up
 
 
+def classes_for(x, count):
+    """A fixed label for each row, of which some are ignored."""
+    rows = torch.arange(x.shape[:-1].numel(), device=x.device)
+    return torch.where(rows % 5 == 1, -100, rows * 37 % count)
+
+
+def loss_of_rows(function):
+    return lambda x: function(x.flatten(0, -2), classes_for(x, x.shape[-1]), reduction="none").view(x.shape[:-1])
+
+
+def loss_of_head(x, weight, bias, fused):
+    rows, target = x.flatten(0, -2), classes_for(x, len(weight))
+    if fused:
+        losses = F.linear_cross_entropy(rows, weight, target, linear_bias=bias, reduction="none", softcap=4.0)
+    else:
+        losses = TF.cross_entropy(4 * torch.tanh(TF.linear(rows, weight, bias) / 4), target, reduction="none")
+    return losses.view(x.shape[:-1])
+
+
 PAIR, TRIPLE, ROWS = (SHAPE,) * 2, (SHAPE,) * 3, ((2, 3, 11, 1001),)
 CASES = [
     twin("relu", bits=1),
@@ -94,6 +113,17 @@ CASES = [
     twin("softplus", 2.0, 5.0, bits=None, exact=False),
     Case("swiglu", F.swiglu, lambda x: torch_swiglu(x, -1), None, exact=False),
     Case("swiglu_channels", lambda x: F.swiglu(x, 1), lambda x: torch_swiglu(x, 1), None, exact=False),
+    Case(
+        "cross_entropy", loss_of_rows(F.cross_entropy), loss_of_rows(TF.cross_entropy), None, shapes=ROWS, exact=False
+    ),
+    Case(
+        "linear_cross_entropy",
+        lambda *xs: loss_of_head(*xs, fused=True),
+        lambda *xs: loss_of_head(*xs, fused=False),
+        None,
+        shapes=((2, 3, 4, 6), (70, 6), (70,)),
+        exact=False,
+    ),
     Case("add_n", lambda *xs: accel.add_n(xs), lambda x, y, z: x + y + z, 0, shapes=TRIPLE, exact=False),
     Case(
         "addcmul",

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.support", "tests.convert.support", "tests.convert.budget_support")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.convert.support", "tests.convert.budget_support", "tests.losses.support"
+)
 os.environ.setdefault("ACCEL_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
 with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests it can
     import hypothesis

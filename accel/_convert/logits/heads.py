@@ -92,7 +92,7 @@ class Heads:
     def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Those of `deferred_linear`, if that is to be called instead of one of the `WATCHED` functions."""
         if func in _LOSSES:
-            self._sizes_in_losses.update(size for tensor in tensors_in((args, kwargs))[:1] for size in tensor.shape[1:])
+            self._sizes_in_losses |= _class_counts(tensors_in((args, kwargs))[:1])
             return None
         if func is TF.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
@@ -118,8 +118,7 @@ class Heads:
 
     def learn(self, output: object) -> None:
         """Call at the end of the forward pass. What the user then does with its output is the user's choice."""
-        with _torch.outside_torch_function():
-            returned = {size for tensor in tensors_in(output) for size in tensor.shape[1:]}
+        returned = _class_counts(tensors_in(output))
         for layer, verdict in self._verdicts.items():
             if (use := self._uses.get(layer)) is not None:
                 verdict.failures = verdict.failures + 1 if use.was_computed_whole else 0
@@ -130,8 +129,14 @@ class Heads:
                 verdict.wait -= 1
 
 
-def _is_wide(weight: object, dim: int) -> bool:
-    return isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[dim] >= _FEWEST_CLASSES
+def _class_counts(tensors: list[Tensor]) -> set[int]:
+    """How many classes they might have."""
+    with _torch.outside_torch_function():
+        return {size for tensor in tensors if not tensor.is_nested for size in tensor.shape[1:]}
+
+
+def _is_wide(weight: Any, dim: int) -> bool:
+    return gate.serves(weight) and weight.dim() == 2 and weight.shape[dim] >= _FEWEST_CLASSES
 
 
 def _fit(input: Any, weight: Any, bias: Any) -> bool:

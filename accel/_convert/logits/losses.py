@@ -58,9 +58,10 @@ def _private(input: Tensor, dim: int) -> Tensor:
 
 def _source(logits: Tensor) -> Source:
     """They are whole after all if saved-tensor hooks have copied them, or a double backward has read them."""
-    return matrix_of(logits) or Stored(
-        logits.detach().reshape(-1, logits.shape[-1]).contiguous(), logits.shape[:-1].numel(), logits.shape[-1]
-    )
+    if (source := matrix_of(logits)) is not None:
+        return source
+    matrix = (whole(logits) if isinstance(logits, DeferredLogits) else logits).detach().reshape(-1, logits.shape[-1])
+    return Stored(matrix, *matrix.shape)
 
 
 def _nonzero_rows(grad: Tensor, count: int) -> RowMask:

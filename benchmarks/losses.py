@@ -1,0 +1,129 @@
+"""A language model's loss: alone, beside torch's fused and unfused ones, and in whole training steps."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as TF
+from torch import Tensor, nn
+
+import accel
+
+from .models import checkpointed
+from .timing import Run, interleaved, ratio
+
+F = accel.nn.functional
+TOKENS, FEATURES, CLASSES = 1024, 576, 32000
+CHUNKS = 64, 128, 256, 512  # rows, for torch's own `linear_cross_entropy`; 1,024 would be all of them
+Ways = dict[str, Run]  # the first is the one that the others are compared with
+
+
+def peak_of(run: Run, device: torch.device) -> int:
+    """The most that torch's allocator hands out during `run`, gradients included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def differentiated(loss: Callable[..., Tensor], *leaves: Tensor) -> Run:
+    return lambda: torch.autograd.grad(loss(*leaves), leaves)
+
+
+def cross_entropy(device: torch.device) -> Ways:
+    logits = torch.randn(TOKENS, CLASSES, device=device, requires_grad=True)
+    target = torch.randint(CLASSES, (TOKENS,), device=device)
+    functions = {"torch": TF.cross_entropy, "accel": F.cross_entropy}
+    return {way: differentiated(functools.partial(f, target=target), logits) for way, f in functions.items()}
+
+
+def linear_cross_entropy(device: torch.device, ignored: float = 0) -> Ways:
+    hidden = torch.randn(TOKENS, FEATURES, device=device, requires_grad=True)
+    weight = (0.05 * torch.randn(CLASSES, FEATURES, device=device)).requires_grad_()
+    target = torch.randint(CLASSES, (TOKENS,), device=device)
+    target[torch.rand(TOKENS, device=device) < ignored] = -100
+    losses: dict[str, Callable[..., Tensor]] = {
+        "torch, unfused": lambda h, w: TF.cross_entropy(TF.linear(h, w), target)
+    }
+    if hasattr(nn, "LinearCrossEntropyOptions"):
+        for rows in CHUNKS:
+            options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
+            losses[f"torch, chunks of {rows}"] = functools.partial(
+                TF.linear_cross_entropy, target=target, options=options
+            )
+    losses["accel"] = functools.partial(F.linear_cross_entropy, target=target)
+    ways = {way: differentiated(loss, hidden, weight) for way, loss in losses.items()}
+    if chunked := {way: run for way, run in ways.items() if "chunks" in way}:
+        times = interleaved(chunked, rounds=3, warm_ups=1)
+        fastest = min(times, key=lambda way: statistics.median(times[way]))
+        ways = {way: run for way, run in ways.items() if way == fastest or way not in chunked}
+    return ways
+
+
+def training(build: Callable[[], nn.Module], device: torch.device, **ways: Callable[[nn.Module], Any]) -> Ways:
+    def stepper(prepare: Callable[[nn.Module], Any]) -> Run:
+        torch.manual_seed(0)
+        model = prepare(build().to(device).train())
+        optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], fused=True)
+        tokens = torch.randint(model.config.vocab_size, (2, TOKENS // 2), device=device)
+
+        def step() -> None:
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    usual = {"torch": lambda model: model, "checkpointing": lambda model: checkpointed(model, "LlamaDecoderLayer")}
+    return {way: stepper(prepare) for way, prepare in (usual | {"convert": accel.convert} | ways).items()}
+
+
+def llama(**settings: Any) -> nn.Module:
+    import transformers as hf
+
+    return hf.LlamaForCausalLM(hf.LlamaConfig(use_cache=False, **settings))
+
+
+def small_llama() -> nn.Module:
+    return llama(hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4, vocab_size=CLASSES)
+
+
+def smol_lm_with_lora() -> nn.Module:
+    import peft
+
+    model = llama(
+        hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3,
+        vocab_size=49152, tie_word_embeddings=True,
+    )  # fmt: skip
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+def jobs(device: torch.device) -> Iterator[tuple[str, Callable[[], Ways], int]]:
+    deferring = {"convert, defer_logits": functools.partial(accel.convert, defer_logits=True)}
+    tight = {"convert, defer_logits, budget 0.1": functools.partial(accel.convert, defer_logits=True, budget=0.1)}
+    yield "cross_entropy", lambda: cross_entropy(device), 12
+    yield "linear_cross_entropy", lambda: linear_cross_entropy(device), 12
+    yield "the same, half of the labels ignored", lambda: linear_cross_entropy(device, 0.5), 12
+    yield "small Llama", lambda: training(small_llama, device, **deferring), 12
+    yield "SmolLM2-135M with LoRA", lambda: training(smol_lm_with_lora, device, **deferring, **tight), 4
+
+
+def run(device: torch.device, only: str, rounds: int | None) -> None:
+    print(f"| losses, on {device} | way | peak | time |\n|---|---|---:|---:|")
+    for name, make_ways, usual_rounds in (job for job in jobs(device) if only in job[0]):
+        ways = make_ways()
+        times = interleaved(ways, rounds or usual_rounds)
+        peaks = {way: peak_of(each, device) for way, each in ways.items()}
+        first = next(iter(ways))
+        base = f"{first} ({peaks[first] / 2**20:.0f} MiB, {1e3 * min(times[first]):.0f} ms)"
+        for way in ways:
+            cells = f"{peaks[way] / peaks[first]:.2f} | {ratio(times[way], times[first]):.2f}"
+            print(f"| {name} | {base if way == first else way} | {cells} |", flush=True)

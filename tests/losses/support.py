@@ -1,0 +1,89 @@
+"""What the tests of losses share."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import accel
+from accel._convert.logits.tensor import DeferredLogits
+from accel._ops.losses import walks
+
+from ..convert.support import Lambda
+
+CLASSES, FEATURES, BATCH = 8200, 8, (3, 7)  # just enough for a head, and no multiple of a tile
+LOGITS = torch.Size((*BATCH, CLASSES))
+
+
+@contextlib.contextmanager
+def computed_whole(times):
+    """Fails unless just so many deferred tensors are computed whole in the block."""
+    calls, whole = [], walks.whole
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(walks, "whole", lambda source: calls.append(None) or whole(source))
+        yield
+    assert len(calls) == times
+
+
+def language_model(after_head=lambda m, logits: logits, dtype=torch.float64, classes=CLASSES, **layers):
+    def forward(m, x):
+        return after_head(m, m.head(m.body(x).tanh()))
+
+    body, head = nn.Linear(FEATURES, FEATURES), nn.Linear(FEATURES, classes)
+    nn.init.normal_(head.weight)
+    return Lambda(forward, body=body, head=head, **layers).to(dtype)
+
+
+def deferring(model, **options):
+    return accel.convert(copy.deepcopy(model), defer_logits=True, **options)
+
+
+def hidden(dtype=torch.float64, batch=BATCH):
+    return torch.randn(*batch, FEATURES, dtype=dtype)
+
+
+def labels(batch=BATCH, classes=CLASSES):
+    """Every fifth is ignored."""
+    count = torch.Size(batch).numel()
+    return torch.where(torch.arange(count) % 5 == 1, -100, torch.arange(count) * 2741 % classes).view(batch)
+
+
+def flat_loss(logits, **settings):
+    target = labels(logits.shape[:-1], logits.shape[-1]).flatten()
+    return nn.functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), target, **settings)
+
+
+def gradients_of(model):
+    return {name: param.grad for name, param in model.named_parameters()}
+
+
+def both_logits(dtype=torch.float64):
+    """A converted model and its deferred logits; and what torch gives."""
+    model, x = language_model(dtype=dtype), hidden(dtype)
+    converted = deferring(model)
+    logits = converted(x)
+    assert type(logits) is DeferredLogits
+    return converted, logits, model(x)
+
+
+def assert_use_follows(use, model=None, whole=0, dtype=torch.float64, converted=None, **tolerance):
+    """`use(output, model)` gives torch's result and gradients, and computes so many deferred tensors whole."""
+    model, x = model or language_model(dtype=dtype), hidden(dtype)
+
+    def outcome(subject):
+        torch.manual_seed(1)
+        subject.zero_grad()
+        result = use(subject(x), subject)
+        if result.requires_grad:
+            result.backward(torch.rand(result.shape, dtype=result.dtype) + 0.5)
+        return result, gradients_of(subject)
+
+    with computed_whole(whole), pytest.MonkeyPatch.context() as patch:
+        made, make = [], walks.Source.__init__
+        patch.setattr(walks.Source, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
+        found = outcome(converted or deferring(model))
+    assert made, "nothing was deferred"
+    assert_close(found, outcome(model), **(tolerance or {"rtol": 1e-9, "atol": 1e-11}))
