@@ -7,6 +7,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from . import _torch
+from ._convert.options import defers_logits
 from ._convert.scope import current
 
 HOOK_KEY = -0xACCE1  # pickles hold it too
@@ -14,7 +15,7 @@ HOOK_KEY = -0xACCE1  # pickles hold it too
 
 def forward_hook(module: Module, args: object, *output: object) -> None:
     """Runs before each converted module's forward; and, with its output, after that of an outermost one."""
-    if not (output or is_grad_enabled()) or is_dynamo_compiling():
+    if not (output or is_grad_enabled() or defers_logits(module)) or is_dynamo_compiling():
         return
     scope = current.scope
     if output:

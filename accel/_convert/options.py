@@ -93,7 +93,7 @@ def of(module: torch.nn.Module) -> Options | None:
 
 
 def defers_logits(module: torch.nn.Module) -> bool:
-    return _DEFER in (of(module) or {})
+    return _DEFER in module.__dict__.get(_ATTRIBUTE, ())
 
 
 def limit_of(module: torch.nn.Module) -> Limit | None:

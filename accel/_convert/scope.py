@@ -39,7 +39,7 @@ class Scope:
         self.update(history.replayer)
         if history.verdicts is not None and self.mode is not None:
             self.mode.heads = Heads(history.verdicts)
-        if history.allowance is not None and self.mode is not None:
+        if history.allowance is not None and self.mode is not None and torch.is_grad_enabled():
             self._budgeted = history
             if (allowance := history.allowance_for_a_forward()) is not None:
                 self.mode.recorder.begin_budget(allowance)

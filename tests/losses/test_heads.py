@@ -16,7 +16,16 @@ from .. import emulator
 from ..convert.budget_support import count_of, heavy_calls
 from ..convert.support import Lambda
 from ..support import peak_bytes
-from .support import CLASSES, assert_use_follows, deferring, flat_loss, gradients_of, hidden, language_model
+from .support import (
+    CLASSES,
+    assert_use_follows,
+    computed_whole,
+    deferring,
+    flat_loss,
+    gradients_of,
+    hidden,
+    language_model,
+)
 
 
 def defers(model, x=None):
@@ -50,7 +59,8 @@ def test_where_nothing_is_deferred():
     model = deferring(language_model())
     assert not defers(model, hidden(batch=(2, 3)))
     with torch.no_grad():
-        assert not defers(model)
+        wide = deferring(nn.Linear(300, CLASSES))
+        assert [defers(wide, torch.ones(rows, 300)) for rows in (255, 256)] == [False, True]
     with torch.autograd.graph.save_on_cpu():
         assert not defers(model)
     with accel.nn.functional.set_replace_torch():
@@ -58,6 +68,23 @@ def test_where_nothing_is_deferred():
     with emulator.emulating() as backend, pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "capturing", True)
         assert not defers(model)
+
+
+@pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("budget", [None, "1 kB"])
+def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
+    model, x = language_model(lambda _, z: (flat_loss(z.float()[:, 1:]), z.argmax(-1), z)), hidden()
+    with without_gradients(), computed_whole(0):
+        found = deferring(model, budget=budget)(x)
+    assert_close(found, model(x))
+    assert not found[2].requires_grad and not recwarn
+
+
+def test_what_an_evaluation_reads_teaches_nothing():
+    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z.softmax(-1).amax(-1)))
+    with torch.no_grad(), computed_whole(1):
+        model(hidden())
+    assert defers(model)
 
 
 def test_torchs_errors_stay():

@@ -14,7 +14,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._host.conversion import tensors_in, why_aside
+from ..._host.conversion import tensors_in
 from ..._ops.losses import walks
 from ..._ops.losses.linear_cross_entropy import dtype_of_product
 from ..._runtime import gate, watch
@@ -25,6 +25,8 @@ from .tensor import deferred, matrix_of
 _SURE_CLASSES, _SURE_WIDENING = 8192, 6
 _FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
 _FEWEST_LOGITS = 1 << 17
+# Without gradients, unless the logits outweigh the weight. Generating a token would take longer to hash that than use it.
+_FEWEST_ROWS_TO_EVALUATE = 256
 _LONGEST_WAIT = 256
 
 
@@ -64,6 +66,10 @@ class _Layer(NamedTuple):
     def looks_like_a_head(self) -> bool:
         return self.classes >= max(_SURE_CLASSES, _SURE_WIDENING * self.features)
 
+    def is_worth_deferring(self, rows: int) -> bool:
+        is_generating = not torch.is_grad_enabled() and rows < min(self.features, _FEWEST_ROWS_TO_EVALUATE)
+        return rows * self.classes >= _FEWEST_LOGITS and not is_generating
+
 
 @dataclasses.dataclass
 class _Verdict:
@@ -84,7 +90,7 @@ class Heads:
     """Serves one forward pass."""
 
     def __init__(self, verdicts: Verdicts) -> None:
-        self._verdicts = verdicts
+        self._verdicts, self._learns = verdicts, torch.is_grad_enabled()  # an evaluation reads what training does not
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
         self._uses: dict[_Layer, Use] = {}
         self._sizes_in_losses: set[int] = set()
@@ -111,13 +117,15 @@ class Heads:
         layer = _Layer(*shape, self._counts[shape])
         verdict = self._verdicts.setdefault(layer, _Verdict(wait=0 if layer.looks_like_a_head() else 1))
         dtype = dtype_of_product(input, weight, bias)
-        if verdict.wait or dtype is None or input.shape[:-1].numel() * layer.classes < _FEWEST_LOGITS:
+        if verdict.wait or dtype is None or not layer.is_worth_deferring(input.shape[:-1].numel()):
             return None
         self._uses[layer] = use = Use()
         return input, weight.to(dtype), bias, use, weight.dtype != dtype
 
     def learn(self, output: object) -> None:
         """Call at the end of the forward pass. What the user then does with its output is the user's choice."""
+        if not self._learns:
+            return
         returned = _class_counts(tensors_in(output))
         for layer, verdict in self._verdicts.items():
             if (use := self._uses.get(layer)) is not None:
@@ -145,6 +153,6 @@ def _fit(input: Any, weight: Any, bias: Any) -> bool:
         and input.dim() > 1
         and input.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
-        and why_aside() is None
+        and not _torch.saving_is_customised()
         and not gate.backend_of(input).is_capturing()
     )

@@ -31,7 +31,7 @@ _RAW_READERS = {
     """.split()  # noqa: SIM905
     if hasattr(Tensor, name)
 } | {vars(Tensor)["__cuda_array_interface__"].__get__}
-_SNAPSHOTS = Tensor.clone, torch.clone  # where they have no history, they are meant to outlast the weights
+_SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
 
 
 class Store:
@@ -157,7 +157,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             plain = [whole(each) if isinstance(each, DeferredLogits) else each for each in args]
             result = func(*plain, **kwargs)
             return args[0] if result is plain[0] else result
-        if func in _SNAPSHOTS and args and not (args[0].requires_grad and torch.is_grad_enabled()):
+        if func in _SNAPSHOTS and args and not args[0].requires_grad:
             return func(whole(args[0]), **kwargs)
         if func == _torch.SET_DATA:
             raise RuntimeError("deferred logits cannot be given other `.data`: use `logits.data.copy_(values)`")
