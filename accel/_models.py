@@ -6,6 +6,7 @@ import torch
 
 from . import _torch
 from ._convert import options
+from ._convert.logits.product import watch_optimizers
 from ._entry import HOOK_KEY, forward_hook
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -54,7 +55,10 @@ def convert(model: Model, *, budget: float | str | None = None, defer_logits: bo
     >>> model = accel.convert(model, budget=0.25)
     >>> model = accel.convert(model, budget="6GiB", defer_logits=True)
     """
-    return _set_hooks(model, True, options.checked(budget=budget, defer_logits=defer_logits))
+    _set_hooks(model, True, options.checked(budget=budget, defer_logits=defer_logits))
+    if defer_logits:
+        watch_optimizers()  # the first forward may run inside a step
+    return model
 
 
 def revert(model: Model) -> Model:

@@ -121,10 +121,13 @@ def is_shared(tensor: Tensor) -> bool:
     return _C._storage_Use_Count(storage._cdata) > 2
 
 
-def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether nothing else reaches its memory: no tensor, and no array, file or process that lent it."""
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether that is torch's, rather than shared with an array, a file or another process."""
     storage = tensor.untyped_storage()
-    return not is_shared(tensor) and storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone  # the first of the two to be written to gets new memory
 
 
 def release_saved(ctx: Any) -> None:
@@ -290,7 +293,7 @@ def without_memory(kind: type, like: Tensor, elements: int, device: torch.device
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device,  # type: ignore[arg-type]
         storage_size=elements * like.itemsize,
     )  # fmt: skip
-    _C._set_throw_on_mutable_data_ptr(tensor)  # an extension would else read from address 0
+    _C._set_throw_on_mutable_data_ptr(tensor)  # an extension would else write to address 0
     return tensor
 
 

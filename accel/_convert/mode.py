@@ -12,7 +12,7 @@ from .. import _torch
 from .._host.conversion import Demand, Place, Recorder, Replayer, Value
 from .._ops.masked import function as masked
 from .._rules.masked import Masked
-from .._runtime import fingerprints, gate
+from .._runtime import fingerprints, gate, lazy_copies
 from .._runtime.layout import Layout
 from . import ops, repeat
 from .logits.heads import WATCHED, Heads, deferred_linear
@@ -29,6 +29,7 @@ class Services:
     formula_holds = staticmethod(norms.formula_holds)
     random_state = staticmethod(repeat.random_state)
     fingerprints = fingerprints
+    lazy_copy = staticmethod(lazy_copies.of)
 
     @staticmethod
     def blank(place: Place, storage: torch.UntypedStorage | None) -> Tensor:

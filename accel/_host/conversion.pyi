@@ -15,7 +15,6 @@ from .._rules.masked import Masked
 from .._runtime import broadcast
 
 FEWEST_ELEMENTS: int
-LOGITS_CHANGED: str
 
 def is_weight(tensor: Tensor) -> bool: ...
 def tensors_in(value: object) -> list[Tensor]: ...

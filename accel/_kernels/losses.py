@@ -13,7 +13,7 @@ import operator
 
 from .._lanes.kernel import SPAN, kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, Value, fma, larger, where
+from .._lanes.values import Lanes, Value, fma, larger, smaller, where
 from .._rules.exponentials import exp, log
 
 # What `summarise` leaves for a piece. The last two are for label smoothing alone: the sums of the class weights, and
@@ -138,7 +138,8 @@ def gradient(
             mass = fma(on_each, count if weight_sum is None else weight_sum[0], on_label)
         column = None if target is None else target[team.row] - first_class
         for tile in team.tiles():
-            value = exp(tile.load(logits) - top - log_total) * mass
+            # A logit that is computed again, in a product of another shape, may round to above the largest.
+            value = exp(smaller(0, tile.load(logits) - top) - log_total) * mass
             if smoothed:
                 value = fma(_class_weights(team, tile, weight, first_class), -on_each, value)
             if column is not None:

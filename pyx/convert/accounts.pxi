@@ -80,7 +80,7 @@ cdef class Accountant:
         if not value.is_ours and value.index >= self.first_new and not is_among_arguments(tensor, call):
             if call.args or not is_real(view):  # accel's own ops show no arguments
                 self.ledger.live.add(value)
-        self.budget.note_save(value, not call.smooth, not (is_mask(call, view) or stands_in(call)))
+        self.budget.note_save(value, not call.smooth, not (is_mask(call, view) or keeps_input_instead(call)))
 
     cdef note_unrecorded(self, result, tuple args, dict kwargs, bint was_wanted):
         """Claims the large results of a call that cannot be replayed."""
@@ -140,7 +140,7 @@ cdef inline bint is_mask(Call call, View* saved) noexcept:
     return (call.routed or not call.args) and not is_real(saved)
 
 
-cdef inline bint stands_in(Call call) noexcept:
+cdef inline bint keeps_input_instead(Call call) noexcept:
     return call.routed and call.traits.keeps_input_instead
 
 

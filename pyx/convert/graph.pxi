@@ -281,6 +281,14 @@ cdef class Value:
             self.approximate = not self.exact
         self.keep(tensor)
 
+    cdef copy_for_stand_ins(self, lazy_copy):
+        """Call when writes to it stop being seen."""
+        cdef Slot slot
+        for slot in self.linked_slots():
+            if slot.stands_in and slot.tensor is not None and version_of(slot.tensor) == slot.version:
+                slot.tensor = lazy_copy(ask(detach, slot.tensor))
+                slot.version = version_of(slot.tensor)
+
     cdef shield(self):
         """Copies what replays alone would read, if others can still reach it (invariant 7)."""
         if self.readers and self.tensor is not None and (self.is_lent or not self.slots) and not self.is_snapshot:
@@ -396,12 +404,15 @@ cdef class Slot:
         self.place, self.original = place_of(self.tensor), PyWeakref_NewRef(ask(untyped_storage, self.tensor), None)
         self.tensor, self.derive = None, blank
 
+    cdef take_copy(self, alias):
+        place = self.place if self.tensor is None else place_of(self.tensor)
+        self.tensor = place.within(copy_of_storage(ask(detach, alias)))
+        self.version = version_of(self.tensor)
+
     cdef pin(self, alias, bint unseen):
         """Holds the live tensor after all. A node that saved an argument would follow even `argument.data = other`."""
         if self.stands_in and version_of(alias) == self.value.version:
-            place = self.place if self.tensor is None else place_of(self.tensor)
-            self.tensor = place.within(copy_of_storage(ask(detach, alias)))
-            self.version = version_of(self.tensor)
+            self.take_copy(alias)
         elif self.tensor is None or self.tie is not None:
             original = self.original() if unseen and self.original is not None else None
             self.tensor = self.place.within(alias.detach()) if original is None else original
@@ -409,26 +420,18 @@ cdef class Slot:
         self.unlink()
 
 
-LOGITS_CHANGED = (
-    "the logits or the labels were modified by an inplace operation after cross_entropy, and accel's loss needs them in "
-    "backward. Edit a copy, as in logits.detach().clone(), or edit them after backward."
-)
-
-
 def unpack(Slot slot):
     """The hook that gives a node its saved tensor."""
     cdef Value value = slot.value
     slot.used = True
     if slot.tensor is not None:
-        if slot.stands_in and version_of(slot.tensor) != slot.version:
-            raise RuntimeError(LOGITS_CHANGED)
         check_unchanged(slot.tensor, slot.version)
         return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
     if value is None:
         return slot.derive(slot.place, slot.original())
     if value.orphans:
         adopt_orphans(value.orphans)
-    original = value.unchanged_original()
+    original = None if slot.stands_in else value.unchanged_original()
     if original is not None and value.budgeted and _torch.is_retaining_graph():
         original = None  # only a rebuild counts as a use of its inputs
     return slot.place.within(value.serve(slot.place) if original is None else original)

@@ -67,11 +67,13 @@ cdef class Recorder:
     cdef Accountant accountant  # under a budget
     cdef object services
     cdef Call current
+    cdef list stood_in  # weakly: the Values with a Slot that stands in
     cdef bint blind  # inside a call whose inner calls go unseen
 
     def __init__(self, Demand demand, list orphans, Replayer replayer, services):
         self.demand, self.ledger, self.planner, self.services = demand, Ledger(orphans), Planner(), services
         self.describer = Describer(self.ledger, demand, replayer, services)
+        self.stood_in = []
 
     def begin_budget(self, Allowance allowance):
         self.end_budget()
@@ -94,6 +96,16 @@ cdef class Recorder:
         adopt_orphans(self.ledger.orphans)
         self.planner.finish()
         self.ledger.values.clear()
+        if self.demand.forced is None:  # the report follows storages, and has no backward
+            self.copy_for_stand_ins()
+
+    cdef copy_for_stand_ins(self):
+        cdef Value value
+        with _torch.outside_torch_function():
+            while self.stood_in:
+                value = self.stood_in.pop()()
+                if value is not None:
+                    value.copy_for_stand_ins(self.services.lazy_copy)
 
     cdef Traits traits_of(self, func):
         if Py_TYPE(func).tp_hash == PyObject_HashNotImplemented:
@@ -350,9 +362,13 @@ cdef class Recorder:
         cdef Value value = call.overwritten
         if value is None or not self.is_copy_of_overwritten(call, slot.tensor, view):
             value = self.ledger.value_of(slot.tensor, view)
+        slot.stands_in = keeps_input_instead(call) and slot is call.slots[0]
+        if slot.stands_in and value is None:
+            slot.take_copy(slot.tensor)
+        elif slot.stands_in:
+            self.stood_in.append(PyWeakref_NewRef(value, None))
         if value is not None:
             value.is_activation |= slot.differentiable
-            slot.stands_in = stands_in(call)
             if not value.slots:
                 value.keeper = call.traits.name
             if self.accountant is not None:

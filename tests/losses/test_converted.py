@@ -12,7 +12,7 @@ import accel
 
 from ..convert.budget_support import count_of, heavy_calls, through_data, through_numpy, with_a_version, with_out
 from ..convert.support import Lambda
-from ..support import kernels_run
+from ..support import kernels_run, peak_bytes
 from .support import LOGITS, flat_loss, gradients_of, hidden, language_model
 
 EDITS = [with_a_version, through_data, through_numpy, with_out]
@@ -115,12 +115,67 @@ def test_the_model_may_edit_its_logits_after_the_loss(edit, budget):
     assert_follows(language_model(loss), hidden(), budget=budget)
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_between_forward_and_backward_says_what_to_do(edit):
-    loss, logits = accel.convert(language_model(lambda _, z: (flat_loss(z), z)))(hidden())
-    edit(logits)
-    with pytest.raises(RuntimeError, match=r"logits.detach\(\).clone\(\)"):
+@pytest.mark.parametrize("budget", [None, 0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("edit", [with_a_version, through_data, with_out])
+def test_so_may_its_user_between_forward_and_backward(edit, dtype, budget):
+    def edited(model):
+        loss, logits = model(x)
+        edit(logits)
         loss.backward()
+        return loss.grad_fn.name(), (logits, gradients_of(model))
+
+    model, x = language_model(lambda _, z: (flat_loss(z.float()), z), dtype), hidden(dtype)
+    name, found = edited(accel.convert(copy.deepcopy(model), budget=budget))
+    assert "CrossEntropy" in name
+    assert_close(found, edited(model)[1], **({"rtol": 0.02, "atol": 2e-3} if dtype.itemsize == 2 else {}))
+
+
+@pytest.mark.parametrize("lent", [False, True], ids=["later_array", "earlier_array"])
+def test_or_through_numpy(lent):
+    logits = torch.randn(64, 1000, requires_grad=True)
+    expected, array = torch.autograd.grad(flat_loss(logits), logits), logits.detach().numpy() if lent else None
+    with kernels_run():
+        loss = accel.convert(Lambda(lambda _, z: flat_loss(z)))(logits)
+    (array if lent else logits.detach().numpy()).fill(0)
+    assert not logits.any()
+    assert_close(torch.autograd.grad(loss, logits), expected)
+
+
+def test_logits_that_were_written_unseen_before_the_loss_are_copied():
+    def loss(_, logits):
+        logits = logits.flatten(0, 1).clone()  # a recorded call, so its result is followed
+        with torch._C.DisableTorchFunction():
+            logits.mul_(2)
+        result = TF.cross_entropy(logits, torch.arange(21))
+        with_a_version(logits)
+        return result
+
+    assert_follows(language_model(loss), hidden())
+
+
+def test_the_peak_is_one_tensor_of_the_logits_size_or_two_while_the_user_holds_them():
+    model, x = accel.convert(language_model(lambda _, z: (flat_loss(z), z)).requires_grad_(False)), hidden()
+    x.requires_grad_()
+    assert peak_bytes(lambda: model(x)[0].backward()) < 1.1 * 8 * LOGITS.numel()
+    assert peak_bytes(lambda: (output := model(x), output[0].backward())) < 2.1 * 8 * LOGITS.numel()
+
+
+@pytest.mark.parametrize("part", [lambda z: z[0], lambda z: z.bfloat16()[0].float()], ids=["view", "cast_of_a_view"])
+def test_a_small_part_of_the_logits_does_not_keep_them_all(part):
+    model = language_model(lambda _, z: flat_loss(view := part(z)) + 0 * view[0, 0])
+    report = accel.memory_report(model, (hidden(),))
+    assert report.accel_bytes <= 1.001 * report.torch_bytes
+
+
+def test_compiled_autograd():
+    model, x = language_model(lambda _, z: flat_loss(z)), hidden()
+    converted = accel.convert(copy.deepcopy(model))
+    loss = converted(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert "CrossEntropy" in loss.grad_fn.name()
+    assert_close(gradients_of(converted), outcome(model, x)[1])
 
 
 def test_logits_that_are_returned_survive_backward():

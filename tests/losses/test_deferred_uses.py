@@ -62,6 +62,8 @@ ON_THE_WAY = {
     "in_place": lambda z: z.mul_(0.5).add_(ramp(CLASSES)).div_(2).tanh_(),
     "used_twice": lambda z: z * 0.5 + z.tanh(),
     "log_softmax": lambda z: z.log_softmax(-1),
+    "selected_rows": lambda z: z[labels() >= 0],
+    "joined": lambda z: torch.stack([torch.cat([z[:, 3:], z[:, :2] * 2], 1), z[:, 1:]]).flatten(0, 1),
 }
 
 
@@ -101,6 +103,14 @@ LOSSES = {
         TF.log_softmax(z, -1).flatten(0, 1), labels().flatten(), ramp(CLASSES).to(z.dtype)
     ),
     "nll_of_sequences": lambda z: TF.nll_loss(z.mT.log_softmax(1), labels(), reduction="none"),
+    "gather_of_fewer_rows": lambda z: z.log_softmax(-1).gather(-1, index()[:2, 1:]),
+    "mean_of_all": lambda z: -z.log_softmax(-1).mean() + z.sum((0, 2), keepdim=True) / CLASSES,
+    "picked_by_indexing": lambda z: z.flatten(0, 1).log_softmax(-1)[torch.arange(21), index().flatten()],
+    "selected": lambda z: flat_loss(z[labels() >= 0]),
+    "chunks": lambda z: sum(map(flat_loss, z.chunk(3, 1))),
+    "one_of_two_pieces": lambda z: flat_loss(z.split([2, 1])[0]),
+    "loop": lambda z: sum(map(flat_loss, z)),
+    "loop_that_skips": lambda z: flat_loss(z.unbind(1)[2]),
     "argmax": lambda z: flat_loss(z) + z.argmax(-1) + z.detach().mT.argmax(1, keepdim=True).squeeze(1),
 }
 
@@ -160,7 +170,13 @@ WHOLE = {
     "written_after_a_cast": lambda z: (z.float(), z.data.zero_(), z.sum(0))[2][0],
     "edited_after_the_loss": lambda z: (flat_loss(z), z.detach().fill_(1))[0],
     "edited_after_a_read_and_the_loss": lambda z: (z.max(), flat_loss(z), z.detach().fill_(1))[1],
-    "selected_rows": lambda z: flat_loss(z[labels() >= 0]),
+    "indexed_rows": lambda z: flat_loss(z[[0, 2, 0]]),
+    "no_row_selected": lambda z: z[labels() > CLASSES].sum(),
+    "picked_from_other_rows": lambda z: z[0][torch.arange(7).flip(0), index()[0, :, 0]],
+    "broadcast_index": lambda z: z.take_along_dim(index()[:1], -1),
+    "many_gathered": lambda z: z.gather(-1, index().expand(-1, -1, 300)),
+    "joined_with_others": lambda z: flat_loss(torch.cat([z, ramp(1, 7, CLASSES)])),
+    "joined_by_classes": lambda z: flat_loss(torch.cat([z, z], -1)),
     "strided_classes": lambda z: flat_loss(z[..., ::2]),
     "across_rows": lambda z: flat_loss(z.flatten()[5:-5].view(10, -1)),
     "a_full_operand": lambda z: flat_loss(z + ramp(*BATCH, CLASSES)),
@@ -168,7 +184,6 @@ WHOLE = {
     "probabilities": lambda z: TF.cross_entropy(z[0], ramp(7, CLASSES)),
     "as_the_target": lambda z: TF.cross_entropy(ramp(7, CLASSES), z[0]),
     "over_positions": lambda z: z.logsumexp(1) + z.argmax(1) + z.argmax(),
-    "gather_of_fewer_rows": lambda z: z.gather(-1, index()[:2]),
     "to_integers": lambda z: z.long(),
     "as_bits": lambda z: z.detach().view(torch.int64) >> 52,
     "as_out": lambda z: torch.add(ramp(*BATCH, CLASSES), 1, out=z.detach())[0] + z[0],
@@ -203,6 +218,38 @@ def test_any_chain_of_steps(steps):
     assert_close(outcome(deferring(model), x), expected, rtol=1e-6, atol=1e-6)
 
 
+def test_an_op_on_expanded_logits_has_torchs_strides():
+    _, logits, expected = both_logits()
+    found, wanted = (each.expand(2, *each.shape) * 2 for each in (logits, expected))
+    assert type(found) is DeferredLogits and found.stride() == wanted.stride()
+    assert_close(found, wanted)
+
+
+def test_a_loss_for_each_of_many_rows_stays_in_pieces():
+    model = language_model(lambda _, z: torch.cat([z] * 3).flatten(0, 1))
+    assert_use_follows(lambda z, _: sum(TF.cross_entropy(z[row], torch.tensor(row)) for row in range(63)), model)
+
+
+@pytest.mark.parametrize("name", [name for name in ON_THE_WAY if name != "in_place"])
+def test_in_inference_mode_where_torch_does_not_break_up_its_ops(name):
+    _, logits, expected = both_logits()
+    with torch.inference_mode():
+        found, wanted = (ON_THE_WAY[name](each).half().cpu().flatten(0, -2) for each in (logits, expected))
+    assert type(found) is DeferredLogits
+    assert_close(found, wanted)
+
+
+def test_an_infinite_logit_spoils_the_gradient_as_in_torch():
+    """A `GradScaler` relies on that."""
+    model, x = language_model(), hidden()
+    model.head.bias.data[5] = torch.inf
+    converted = deferring(model)
+    found, expected = (each(x).logsumexp(-1) for each in (converted, model))
+    assert torch.equal(found, expected)
+    found.sum().backward()
+    assert converted.head.weight.grad[5].isnan().all()
+
+
 def test_a_long_loop_over_them_ends():
     def doubling(z, _):
         for _ in range(60):
@@ -231,7 +278,8 @@ READS = {
     "save": saved_and_loaded,
     "deepcopy": lambda z: copy.deepcopy(z.detach()),
     "snapshot": lambda z: z.detach().clone(),
-    "new_tensor": lambda z: torch.stack([z, z]),
+    "new_tensor": lambda z: torch.stack([z, z], -1),
+    "in_a_list": lambda z: torch.tensor([z[0, 0, 0].detach(), z[1, 1, 1].detach()]),
     "iteration": lambda z: [row.max() for row in z],
     "storage": lambda z: z.untyped_storage().nbytes() + (z[1].data_ptr() - z.data_ptr()),
 }
@@ -265,6 +313,8 @@ def test_what_cannot_work_says_what_to_do():
         logits.data = expected.detach()
     with pytest.raises(RuntimeError, match="assign a new tensor"):
         logits.detach().resize_(3)
+    with pytest.raises(RuntimeError, match="assign a new tensor"), pytest.warns(UserWarning, match="resized"):
+        torch.neg(ramp(3), out=logits.detach()[0, 0])
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.utils.dlpack.to_dlpack(logits.detach())
     with pytest.raises(RuntimeError, match="out of bounds"):
@@ -294,13 +344,13 @@ def test_hooks_and_retain_grad_see_torchs_gradient():
     assert_use_follows(use, whole=1)
 
 
-@pytest.mark.parametrize("name", ["sequences", "label_smoothing", "z_loss"])
+@pytest.mark.parametrize("name", ["sequences", "label_smoothing", "z_loss", "selected"])
 def test_double_backward_and_batched_gradients(name):
     def derivatives(model):
         params, loss = list(model.parameters()), LOSSES[name](model(x)).sum()
         batched = torch.autograd.grad(loss, params, ramp(3), is_grads_batched=True, retain_graph=True)
         grads = torch.autograd.grad(loss, params, create_graph=True)
-        return batched, torch.autograd.grad(sum(grad.square().sum() for grad in grads), params)
+        return batched, torch.autograd.grad(loss + sum(grad.square().sum() for grad in grads), params)
 
     model, x = language_model(), hidden()
     with kernels_run():
@@ -322,6 +372,14 @@ def test_a_loss_whose_saved_tensors_are_offloaded():
             lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x), lambda x: x
         ):
             return flat_loss(z)
+
+    assert_use_follows(use)
+
+
+def test_a_hook_that_reads_what_is_saved():
+    def use(z, _):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().numpy(), torch.from_numpy):
+            return flat_loss(z.tanh())
 
     assert_use_follows(use, whole=1)
 

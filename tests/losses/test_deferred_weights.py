@@ -15,7 +15,7 @@ from accel._convert.logits import product
 
 from ..convert.budget_support import one_element, through_data, through_numpy, with_a_version
 from ..convert.support import Lambda
-from ..support import peak_bytes
+from ..support import peak_bytes, run_python
 from .support import CLASSES, both_logits, computed_whole, deferring, flat_loss, hidden, language_model
 
 OPTIMIZERS = {
@@ -92,6 +92,37 @@ def test_after_an_optimizers_step_they_are_those_of_forward(name, closure):
             assert loss.requires_grad
     assert not torch.equal(model.head.weight, plain.head.weight)
     assert_close(seen[0], plain(x).float())
+
+
+def test_the_first_forward_of_a_process_may_run_in_a_closure():
+    run_python(
+        """
+        import torch, accel
+        model, x, seen = accel.convert(torch.nn.Linear(8, 8192), defer_logits=True), torch.randn(16, 8), []
+        expected = torch.addmm(model.bias, x, model.weight.t())
+        torch.optim.SGD(model.parameters()).step(lambda: seen.append(model(x)) or seen[0].logsumexp(1).sum().backward())
+        assert type(seen[0]) is not torch.Tensor
+        torch.testing.assert_close(seen[0], expected)
+        """
+    )
+
+
+def test_after_a_compiled_step_too():
+    model, logits, expected = both_logits()
+    flat_loss(logits).backward()
+    before = model.head.weight.detach().clone()
+    torch.compile(torch.optim.SGD(model.parameters(), lr=1).step, backend="eager")()
+    assert not torch.equal(model.head.weight, before)
+    assert_close(logits, expected)
+
+
+def test_an_optimizer_whose_step_takes_something_else_gets_that():
+    class Echo(torch.optim.Optimizer):
+        def step(self, model):
+            return model
+
+    model, *_ = both_logits()
+    assert Echo(model.parameters(), {}).step(model) is model
 
 
 def test_a_step_copies_the_weight_once_and_only_if_logits_are_alive():

@@ -132,6 +132,16 @@ def test_logits_that_someone_holds_are_not_overwritten(hold):
     assert_close(held, hold(leaf * 2))
 
 
+def test_the_gradient_of_a_slice_does_not_keep_the_rest_alive():
+    sizes, leaf = [], torch.randn(8, 50, requires_grad=True)
+    part = (leaf * 2)[:2]
+    part.register_hook(lambda grad: sizes.append(grad.untyped_storage().nbytes() / grad.nbytes))
+    loss = F.cross_entropy(part, torch.arange(2))
+    del part
+    loss.backward()
+    assert sizes == [1]
+
+
 def test_memory_that_was_lent_is_not_overwritten():
     array = np.random.default_rng(0).normal(size=(8, 50))
     before, leaf = array.copy(), torch.zeros(8, 50, dtype=torch.float64, requires_grad=True)
@@ -159,6 +169,31 @@ def test_the_logits_are_never_whole(count, classes, softcap):
     hidden, weight, target = head(count, classes=classes)
     peak = peak_bytes(lambda: F.linear_cross_entropy(hidden, weight, target, softcap=softcap).backward())
     assert peak < (0.25 if softcap is None else 0.5) * 4 * count * classes
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_an_argument_that_changes_with_no_new_version_is_an_error(changed):
+    hidden, weight, target = head(8, 4, 100)
+    bias = torch.randn(100)
+    loss = F.linear_cross_entropy(hidden, weight, target, linear_bias=bias)
+    (hidden, weight, bias)[changed].data.view(-1)[3] += 0.5
+    with pytest.raises(RuntimeError, match="only after backward"):
+        loss.backward()
+
+
+def test_arguments_that_hooks_have_compressed_are_not_taken_for_changed():
+    hidden, weight, target = head(8, 4, 100)
+    rounding = lambda x: x.half().float() if x.is_floating_point() else x  # noqa: E731
+    with torch.autograd.graph.saved_tensors_hooks(rounding, lambda x: x):
+        loss = F.linear_cross_entropy(hidden, weight, target)
+    expected = TF.cross_entropy(hidden @ weight.t(), target)
+    assert_close(*(torch.autograd.grad(each, hidden) for each in (loss, expected)), rtol=0, atol=0.01)
+
+
+def test_a_logit_that_comes_out_larger_in_backward_does_not_blow_up(device):
+    logits = torch.tensor([[1e9, 0.0]], device=device)
+    norms = rows.summarise([slice(0, 2)], [logits], None).norms
+    assert rows.Gradient(norms, logits.new_ones(()), 2, None).of(logits + 128).tolist() == [[1, 0]]
 
 
 def test_ignored_rows_are_not_computed():

@@ -25,7 +25,7 @@ from .tensor import deferred, matrix_of
 _SURE_CLASSES, _SURE_WIDENING = 8192, 6
 _FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
 _FEWEST_LOGITS = 1 << 17
-# Without gradients, unless the logits outweigh the weight. Generating a token would take longer to hash that than use it.
+# Without gradients, unless the logits outweigh the weight. To generate a token, hashing that would outlast using it.
 _FEWEST_ROWS_TO_EVALUATE = 256
 _LONGEST_WAIT = 256
 

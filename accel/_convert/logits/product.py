@@ -1,8 +1,9 @@
 """The product behind deferred logits. It reads the head's weight long after forward, so it guards that."""
 
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class HeadProduct(Product):
             return
         if is_lasting:
             self._fingerprint = fingerprints.take(weight)
-            _watch_optimizers()
+            watch_optimizers()  # for a model that was unpickled
             _borrowing.add(self)
         else:
             self._keep(self.weight.clone)
@@ -76,11 +77,13 @@ class HeadProduct(Product):
         self._fingerprint = None
 
 
-def uses_behind(source: Source) -> Iterator[Use]:
-    if isinstance(source, HeadProduct):
-        yield source.use
-    for each in source.inputs:
-        yield from uses_behind(each)
+def uses_behind(source: Source) -> list[Use]:
+    seen, waiting = {source}, [source]
+    while waiting:
+        new = set(waiting.pop().inputs) - seen
+        seen |= new
+        waiting += new
+    return [each.use for each in seen if isinstance(each, HeadProduct)]
 
 
 _borrowing: weakref.WeakSet[HeadProduct] = weakref.WeakSet()
@@ -98,13 +101,12 @@ def _pin_for(optimizer: torch.optim.Optimizer) -> None:
                 product.pin(copies)
 
 
+@_torch.outside_compiler
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`args` starts with the optimizer. A closure makes its logits later than this, as under Lightning."""
-    if torch.compiler.is_dynamo_compiling():
-        return None
     _pin_for(optimizer)
     closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
+    if not callable(closure) or list(inspect.signature(optimizer.step).parameters)[:1] != ["closure"]:
         return None
 
     def then_pin(*given: object, **named: object) -> object:
@@ -116,5 +118,6 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def watch_optimizers() -> None:
+    """From now on, every optimizer's step first pins the products whose weight it may change."""
     register_optimizer_step_pre_hook(_before_step)

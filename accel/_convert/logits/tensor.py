@@ -5,6 +5,8 @@ values, which are then computed once and stay.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,21 +18,21 @@ from ... import _torch
 from ..._ops.losses import walks
 from ..._ops.losses.sources import Source, window
 from ..._runtime import fingerprints
+from ..._runtime.scalars import plain
 from .product import uses_behind
 
 aten = torch.ops.aten
 Order = tuple[int, ...]  # of all dims, with that of the classes last
 Rule = Callable[..., Any]  # takes the arguments of a call, and returns None to decline it
 
-# These reach the memory without an ATen op.
-_RAW_READERS = {
-    getattr(Tensor, name)
-    for name in """
-    numpy tolist data_ptr const_data_ptr untyped_storage storage _typed_storage share_memory_ is_shared apply_ map_
-    map2_ __array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__
-    """.split()  # noqa: SIM905
-    if hasattr(Tensor, name)
-} | {vars(Tensor)["__cuda_array_interface__"].__get__}
+FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+
+# These reach the memory without an ATen op, or are called where torch keeps subclasses from seeing one.
+_RAW_READERS = [
+    "numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "share_memory_",
+    "is_shared", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__",
+    "__format__", "__float__", "__int__", "__bool__",
+]  # fmt: skip
 _SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
 
 
@@ -109,8 +111,22 @@ def order_of(tensor: Tensor) -> Order | None:
     classes = [dim for dim in range(tensor.dim()) if tensor.stride(dim) == 1 and tensor.shape[dim] > 1]
     if len(classes) != 1:
         return None
-    others = (dim for dim in range(tensor.dim()) if dim != classes[0])
-    return (*sorted(others, key=lambda dim: -tensor.stride()[dim]), classes[0])
+    strides, others = tensor.stride(), with_last(tensor, classes[0])[:-1]
+    widest_first = iter(sorted((dim for dim in others if strides[dim]), key=lambda dim: -strides[dim]))
+    return (*(next(widest_first) if strides[dim] else dim for dim in others), classes[0])  # expanded dims stay
+
+
+def with_last(tensor: Tensor, dim: int) -> Order:
+    return (*(each for each in range(tensor.dim()) if each != dim), dim)
+
+
+def dims_in(tensor: Tensor, given: object) -> list[int] | None:
+    """The dims that a `dim` argument names, counted from 0. None if torch may refuse it."""
+    dims: list[Any] = [plain(dim) for dim in (given if isinstance(given, (tuple, list, range)) else [given])]
+    if not all(type(dim) is int and -tensor.dim() <= dim < tensor.dim() for dim in dims):
+        return None
+    dims = [dim % tensor.dim() for dim in dims]
+    return dims if len(set(dims)) == len(dims) else None
 
 
 def matrix_of(tensor: object, order: Order | None = None) -> Source | None:
@@ -150,13 +166,30 @@ def whole(tensor: DeferredLogits) -> Tensor:
         return _Whole.apply(tensor)
 
 
+def _read_whole(func: Callable[..., Any]) -> Callable[..., Any]:
+    @_torch.outside_compiler
+    def read(*args: Any, **kwargs: Any) -> Any:
+        with _torch.outside_subclasses():
+            given = [whole(each) if isinstance(each, DeferredLogits) else each for each in args]
+            result = func(*given, **kwargs)
+        return args[0] if result is given[0] else result
+
+    return read
+
+
+# As methods too: hooks run inside our `__torch_function__`, where that is off.
+_reading_whole: dict[object, Callable[..., Any]] = {}
+for _name in filter(functools.partial(hasattr, Tensor), _RAW_READERS):
+    _reading_whole[getattr(Tensor, _name)] = _read_whole(getattr(Tensor, _name))
+    setattr(DeferredLogits, _name, _reading_whole[getattr(Tensor, _name)])
+DeferredLogits.__cuda_array_interface__ = property(_read_whole(operator.attrgetter("__cuda_array_interface__")))  # type: ignore[assignment,method-assign]
+
+
 @_torch.outside_compiler
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_subclasses():
-        if func in _RAW_READERS:
-            plain = [whole(each) if isinstance(each, DeferredLogits) else each for each in args]
-            result = func(*plain, **kwargs)
-            return args[0] if result is plain[0] else result
+        if func in _reading_whole:
+            return _reading_whole[func](*args, **kwargs)
         if func in _SNAPSHOTS and args and not args[0].requires_grad:
             return func(whole(args[0]), **kwargs)
         if func == _torch.SET_DATA:
@@ -170,21 +203,37 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @_torch.outside_compiler
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_torch_function():
+        # Autograd breaks up ops such as `reshape`, which may or may not give a view. In inference mode, nothing has.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         if isinstance(args[0] if args else None, DeferredLogits) and (views := _as_views(op, args, kwargs)) is not None:
             return views
         rule = DeferredLogits._below_autograd.get(op)
         if rule is not None and (result := rule(op, *args, **kwargs)) is not None:
             return result
-        given: dict[int, Tensor] = {}
+        return _on_values(op, args, kwargs)
 
-        def values_of(tensor: DeferredLogits) -> Tensor:
-            values = _values(tensor)
-            given[id(values)] = tensor
-            return values
 
-        plain_args, plain_kwargs = _torch.pytree.tree_map_only(DeferredLogits, values_of, (args, kwargs))
-        result = op(*plain_args, **plain_kwargs)
-        return _torch.pytree.tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    given: dict[int, Tensor] = {}  # by the id of its values
+
+    def values_of(tensor: DeferredLogits) -> Tensor:
+        values = _values(tensor)
+        given[id(values)] = tensor
+        return values
+
+    def as_given(result: Tensor) -> Tensor:
+        tensor = given.get(id(result), result)
+        if tensor is not result and tensor.shape != result.shape:
+            raise RuntimeError(_no_resizing(op))
+        return tensor
+
+    plain_args, plain_kwargs = _torch.pytree.tree_map_only(DeferredLogits, values_of, (args, kwargs))
+    return _torch.pytree.tree_map_only(Tensor, as_given, op(*plain_args, **plain_kwargs))
+
+
+def _no_resizing(op: object) -> str:
+    return f"deferred logits cannot be given other memory by {op}: assign a new tensor instead"
 
 
 def _as_views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -192,7 +241,7 @@ def _as_views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first, op = args[0], aten.view.default if op is aten._unsafe_view.default else op
     if torch.Tag.inplace_view in op.tags:
         if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
-            raise RuntimeError(f"deferred logits cannot be given other memory by {op}: assign a new tensor instead")
+            raise RuntimeError(_no_resizing(op))
         _torch.restride(first, op(_on_meta(first), *args[1:], **kwargs))
         return first
     if not op.is_view or op.overloadpacket in (aten.view_as_complex, aten._neg_view) or op is aten.view.dtype:

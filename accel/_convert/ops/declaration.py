@@ -35,7 +35,7 @@ class Declaration:
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
     saves_copy: bool = False  # in place, torch keeps a clone of its input
-    keeps_input_instead: bool = False  # its route does, where torch keeps something that no later write reaches
+    keeps_input_instead: bool = False  # its route saves that first, where torch keeps what no later write reaches
     autocast: Callable[[Tensor], torch.dtype | None] | None = None  # what autocast casts an argument to
 
     # Another way to make the call. Each returns None to leave it to torch.

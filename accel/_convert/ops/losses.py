@@ -12,16 +12,26 @@ from .declaration import Declaration, to_half
 _FEWEST_CLASSES, _FEWEST_LOGITS = 32, 1 << 15
 
 
+def _is_a_small_part(logits: Tensor) -> bool:
+    """Keeping a slice keeps all of its storage."""
+    return logits.nbytes < 0.8 * logits.untyped_storage().nbytes()
+
+
 def _cross_entropy(input: Tensor, *args: object, **kwargs: object) -> Tensor | None:
     """A parameter may be stepped before backward, which torch's loss survives."""
     if not cross_entropy.suits_kernels(input) or not input.requires_grad or is_weight(input):
         return None
-    if input.numel() < _FEWEST_LOGITS or input.shape[min(1, input.dim() - 1)] < _FEWEST_CLASSES:
+    if input.numel() < _FEWEST_LOGITS or input.shape[cross_entropy.class_dim(input)] < _FEWEST_CLASSES:
         return None
     if (labels := cross_entropy.labels_of_call(input, *args, **kwargs)) is None:  # type: ignore[arg-type]
         return None
+    narrow = watch.narrowed(input)
+    if narrow is None and _is_a_small_part(input):
+        return None
     watch.note_loss(input.numel() * dtype_of_loss(input.dtype, input.device).itemsize)
-    return cross_entropy.by_kernels(input, labels, watch.narrowed(input), sealed=True)
+    return cross_entropy.by_kernels(
+        input, labels, narrow.clone() if narrow is not None and _is_a_small_part(narrow) else narrow
+    )
 
 
 DECLARATIONS = [Declaration("F.cross_entropy", route=_cross_entropy, keeps_input_instead=True)]

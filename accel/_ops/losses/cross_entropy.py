@@ -1,6 +1,5 @@
 """Cross entropy of logits that exist. torch keeps their log-softmax, and makes two more such tensors in backward."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -9,21 +8,13 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import views
-from ..._host.conversion import LOGITS_CHANGED
-from ..._runtime import fingerprints, gate, links
+from ..._runtime import gate, links
 from . import rows
 from .labels import Labels, dtype_of_loss, labels_for
 
 
-class _Seal:
-    """torch's loss survives a write to the logits. Where ours stands in for it, a write must not go unnoticed."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self._storage, self._fingerprint = weakref.ref(logits.untyped_storage()), fingerprints.take(logits)
-
-    def check(self, logits: Tensor) -> None:
-        if logits.untyped_storage() is self._storage():  # else they are a copy, or rebuilt
-            fingerprints.verify(logits, self._fingerprint, LOGITS_CHANGED)
+def class_dim(logits: Tensor) -> int:
+    return min(1, logits.dim() - 1)
 
 
 def _as_matrix(logits: Tensor) -> Tensor:
@@ -34,39 +25,43 @@ def _classes_last(logits: Tensor) -> Tensor:
     return logits.movedim(1, -1) if logits.dim() > 2 else logits
 
 
+def _room_for_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """The logits themselves, if nothing else reaches their memory."""
+    fills_it = logits.is_contiguous() and logits.nbytes == logits.untyped_storage().nbytes()
+    if logits.dtype == dtype and fills_it and _torch.owns_its_memory(logits) and not _torch.is_shared(logits):
+        return logits
+    return views.prefer_huge_pages(logits.new_empty(logits.shape, dtype=dtype))
+
+
 class CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, link: Tensor | None, kept: Tensor, labels: Labels, sealed: bool) -> Tensor:
-        """`kept` is `input`; or it has the same values in a half type, and then `link` has the input's history."""
+    def forward(ctx: Any, input: Tensor, link: Tensor | None, narrow: Tensor | None, labels: Labels) -> Tensor:
+        """`narrow` has the input's values in a half type, and `link` its history. They come together."""
+        kept = input if narrow is None else narrow
         logits = _classes_last(kept)
         summary = rows.summarise([slice(0, logits.shape[-1])], [_as_matrix(logits)], labels)
         loss, divisor = labels.reduced(summary.losses, summary.shares)
         ctx.save_for_backward(kept, link, summary.norms, divisor, labels.target, labels.weight)
         ctx.dtype, ctx.labels = input.dtype, labels._replace(target=None, weight=None)  # type: ignore[arg-type]
-        ctx.seal = _Seal(kept) if sealed and ctx.needs_input_grad[0] else None
         return shaped_loss(loss, logits.shape[:-1], dtype_of_loss(input.dtype, input.device))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept, link, norms, divisor, target, weight = ctx.saved_tensors
         labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
-        if ctx.seal is not None:
-            ctx.seal.check(kept)
         shape = _classes_last(kept).shape
         if gate.serves_backward(scales, kept):
-            # If nobody else has the logits once the node has let go of them, their gradient takes their place.
             matrix = _as_matrix(_classes_last(kept)).detach()
-            del kept
+            del kept  # so that the matrix may be all that is left of them
             _torch.release_saved(ctx)
-            is_spare = matrix.dtype == ctx.dtype and matrix.is_contiguous() and _torch.is_sole_owner(matrix)
-            result = matrix if is_spare else views.prefer_huge_pages(matrix.new_empty(matrix.shape, dtype=ctx.dtype))
+            result = _room_for_gradient(matrix, ctx.dtype)
             rows.Gradient(norms, scales, shape[-1], labels).of(matrix, out=result)
         else:
             if link is not None and torch.is_grad_enabled():
                 kept = links.filled(link, kept)
             result = rows.gradient_by_torch(_as_matrix(_classes_last(kept)), scales, labels).to(ctx.dtype)
         result = result.reshape(shape)
-        return result.movedim(-1, 1) if result.dim() > 2 else result, None, None, None, None
+        return result.movedim(-1, 1) if result.dim() > 2 else result, None, None, None
 
 
 def shaped_loss(loss: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -90,12 +85,11 @@ def labels_of_call(
     return labels_for(shape, input.dtype, input.device, target, weight, ignore_index, label_smoothing, reduction)
 
 
-def by_kernels(input: Tensor, labels: Labels, narrow: Tensor | None = None, *, sealed: bool = False) -> Tensor:
+def by_kernels(input: Tensor, labels: Labels, narrow: Tensor | None = None) -> Tensor:
     """Keeps `narrow` in place of the input, if it is given: a half-type tensor with the same values."""
     with _torch.outside_torch_function():
-        labels.check(input.shape[min(1, input.dim() - 1)])
-        link, kept = (None, input) if narrow is None else (links.shaped(input), narrow)
-        return CrossEntropy.apply(input, link, kept, labels, sealed)
+        labels.check(input.shape[class_dim(input)])
+        return CrossEntropy.apply(input, None if narrow is None else links.shaped(input), narrow, labels)
 
 
 def cross_entropy(

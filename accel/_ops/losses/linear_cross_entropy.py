@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import weakref
 from typing import Any
 
 import torch
@@ -10,13 +11,28 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._runtime import gate
+from ..._runtime import fingerprints, gate
 from . import rows, walks
 from .cross_entropy import shaped_loss
 from .labels import Labels, dtype_of_loss, labels_for, wide
 from .sources import LossGradient, Mapped, Product, Source
 
 _TORCHS_OWN = getattr(TF, "linear_cross_entropy", None)
+_CHANGED = (
+    "an argument of linear_cross_entropy was modified by an inplace operation since forward. Backward computes the "
+    "logits from it again: step the optimizer, or change the tensor, only after backward."
+)
+
+
+class _Seal:
+    """Versions miss fused optimizers and `.data`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._storage, self._fingerprint = weakref.ref(tensor.untyped_storage()), fingerprints.take(tensor)
+
+    def check(self, tensor: Tensor) -> None:
+        if tensor.untyped_storage() is self._storage():  # else hooks have copied it, or made it again
+            fingerprints.verify(tensor, self._fingerprint, _CHANGED)
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -40,6 +56,8 @@ class LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, linear_weight: Tensor, bias: Tensor | None, labels: Labels, cap: float | None,
         shape: tuple[int, ...],
     ) -> Tensor:  # fmt: skip
+        is_trained = any(ctx.needs_input_grad)
+        ctx.seals = [_Seal(each) for each in (input, linear_weight, bias) if each is not None and is_trained]
         ctx.counted = labels.counted_on_host()
         summary = walks.summarise(_logits(input, linear_weight, bias, cap), labels, ctx.counted)
         loss, divisor = labels.reduced(summary.losses, summary.shares)
@@ -51,6 +69,8 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, linear_weight, bias, norms, divisor, target, weight = ctx.saved_tensors
         labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
+        for seal, each in zip(ctx.seals, (input, linear_weight, bias), strict=False):
+            seal.check(each)
         needs, cap = ctx.needs_input_grad, ctx.cap
         operands = input if needs[1] else None, linear_weight if needs[0] else None, needs[2]
         through_cap = functools.partial(_through_cap, cap=cap, dtype=input.dtype)

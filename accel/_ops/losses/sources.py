@@ -35,14 +35,17 @@ class Source(abc.ABC):
     ) -> None:  # fmt: skip
         self.count, self.width, self.dtype, self.device, self.inputs = count, width, dtype, device, inputs
         self.live = live  # the other rows are known to be zero
-        self.size: int = 1 + sum(each.size for each in inputs)  # how many sources one tile reads
+        self.size: int = 1 + sum(each.size for each in inputs)  # how many sources one row reads
 
     @abc.abstractmethod
     def reader(self, rows: Rows, shared: Shared) -> Reader:
         """Does once what all tiles of these rows need."""
 
+    def live_mask(self) -> RowMask:
+        return np.ones(self.count, bool) if self.live is None else self.live
+
     def live_rows(self) -> Rows:
-        return np.arange(self.count) if self.live is None else np.flatnonzero(self.live)
+        return np.flatnonzero(self.live_mask())
 
 
 class Product(Source):
@@ -80,8 +83,8 @@ def _remembering_the_last(read: Reader) -> Reader:
 class Stored(Source):
     """A matrix that exists. One with a single row or column stands for its repeats."""
 
-    def __init__(self, matrix: Tensor, count: int, width: int, live: RowMask | None = None) -> None:
-        super().__init__(count, width, matrix.dtype, matrix.device, live=live)
+    def __init__(self, matrix: Tensor, count: int, width: int) -> None:
+        super().__init__(count, width, matrix.dtype, matrix.device)
         self.matrix = matrix
 
     def reader(self, rows: Rows, shared: Shared) -> Reader:
@@ -140,6 +143,28 @@ def window(other: Source, rows: Rows, first: int, width: int) -> Source:
     return other if is_all else Window(other, rows, first, width)
 
 
+class Joined(Source):
+    """The sum of others, no two of which have a live row in common."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        parts = [each for part in parts for each in (part.inputs if isinstance(part, Joined) else [part])]
+        first, live = parts[0], np.logical_or.reduce([part.live_mask() for part in parts])
+        super().__init__(first.count, first.width, first.dtype, first.device, parts, live)
+        self.size = 1 + max(part.size for part in parts)
+
+    def reader(self, rows: Rows, shared: Shared) -> Reader:
+        owned = ((part, np.flatnonzero(part.live_mask()[rows])) for part in self.inputs)
+        readers = [(selector(own, self.device), part.reader(rows[own], shared)) for part, own in owned if len(own)]
+
+        def read(columns: slice) -> Tensor:
+            tile = torch.zeros(len(rows), columns.stop - columns.start, dtype=self.dtype, device=self.device)
+            for places, read_part in readers:
+                tile[places] = read_part(columns)
+            return tile
+
+        return read
+
+
 def places_in(columns: slice, index: Tensor) -> tuple[Tensor, Tensor]:
     """For column numbers: a place in a tile for each, and whether it really lies there."""
     places = index - columns.start
@@ -150,8 +175,8 @@ def places_in(columns: slice, index: Tensor) -> tuple[Tensor, Tensor]:
 class Scattered(Source):
     """Zeros, with `values` added at the columns `index` of each row."""
 
-    def __init__(self, index: Tensor, values: Tensor, width: int, live: RowMask | None) -> None:
-        super().__init__(len(index), width, values.dtype, values.device, live=live)
+    def __init__(self, index: Tensor, values: Tensor, width: int) -> None:
+        super().__init__(len(index), width, values.dtype, values.device)
         self.index, self.values = index, values
 
     def reader(self, rows: Rows, shared: Shared) -> Reader:

@@ -1,5 +1,6 @@
 """The ATen ops that deferred logits stay deferred through: those between a head and its loss, and their backwards."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from ..._host import views
 from ..._ops.losses import walks
-from ..._ops.losses.sources import Mapped, RowMask, Source, Stored, window
-from .tensor import DeferredLogits, Order, Rule, aten, deferred, matrix_of, order_of
+from ..._ops.losses.sources import Joined, Mapped, RowMask, Source, Stored, window
+from .tensor import FLOATS, DeferredLogits, Order, Rule, aten, deferred, dims_in, matrix_of, order_of, with_last
 
 # A loop could else build an expression that is deeper than Python's stack, or that doubles at each turn.
 _MOST_SOURCES = 100
@@ -69,7 +70,12 @@ def _operand(tensor: Tensor, like: Tensor, order: Order) -> Source | None:
     return None if spread.stride(-1) else Stored(spread[..., 0].reshape(count, 1).clone(), count, width)
 
 
-def _mapped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], like: Tensor, order: Order) -> Mapped | None:
+def _are_apart(first: Source, second: Source) -> bool:
+    """As the gradients of two sequences' losses are. A loop may add up any number of those."""
+    return first.dtype == second.dtype and not (first.live_mask() & second.live_mask()).any()
+
+
+def _mapped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], like: Tensor, order: Order) -> Source | None:
     sources: dict[int, Source] = {}  # by their place among the arguments
     constants: list[object] = []
     for place, argument in enumerate(args):
@@ -80,6 +86,9 @@ def _mapped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], like: Tensor, 
             constants.append(None)
         else:
             constants.append(argument.detach().clone() if isinstance(argument, Tensor) else argument)
+
+    if op is aten.add.Tensor and not kwargs and len(sources) == 2 and _are_apart(*sources.values()):
+        return Joined(list(sources.values()))
 
     def compute(*tiles: Tensor) -> Tensor:
         by_place = dict(zip(sources, tiles, strict=True))
@@ -127,7 +136,7 @@ def _copy(
     dtype = dtype or tensor.dtype
     if layout not in (None, torch.strided) or device not in (None, tensor.device) or pin_memory:
         return None
-    if dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+    if dtype not in FLOATS:
         return None
     if memory_format == torch.contiguous_format:
         order: Order | None = tuple(range(tensor.dim()))
@@ -137,19 +146,23 @@ def _copy(
     return deferred(_cast(source, dtype), tensor.shape, order) if source and source.size < _MOST_SOURCES else None
 
 
-def _embedded(grad: Tensor, sizes: Sequence[int], dim: int, chosen: slice) -> Tensor | None:
-    """Zeros of these sizes, with `grad` in a slice of one dim."""
-    order = order_of(grad)
-    if order is None or (source := matrix_of(grad, order)) is None:
-        return None
-    rows, width = np.arange(source.count), sizes[order[-1]]
+def _placed(part: Source, sizes: Sequence[int], order: Order, dim: int, chosen: slice) -> Source | None:
+    """Zeros of these sizes, with the part in a slice of one dim."""
+    rows, width = np.arange(part.count), sizes[order[-1]]
     if dim == order[-1]:
         start, _, step = chosen.indices(width)
-        return deferred(window(source, rows, -start, width), sizes, order) if step == 1 else None
+        return window(part, rows, -start, width) if step == 1 else None
     all_rows = np.full([sizes[each] for each in order[:-1]], -1)
-    part = all_rows[(*[slice(None)] * order.index(dim), chosen)]
-    part[...] = rows.reshape(part.shape)
-    return deferred(window(source, all_rows.reshape(-1), 0, width), sizes, order)
+    places = all_rows[(*[slice(None)] * order.index(dim), chosen)]
+    places[...] = rows.reshape(places.shape)
+    return window(part, all_rows.reshape(-1), 0, width)
+
+
+def _embedded(grad: Tensor, sizes: Sequence[int], dim: int, chosen: slice) -> Tensor | None:
+    if (order := order_of(grad)) is None or (part := matrix_of(grad, order)) is None:
+        return None
+    source = _placed(part, sizes, order, dim, chosen)
+    return None if source is None else deferred(source, sizes, order)
 
 
 @_rule_for(aten.slice_backward.default)
@@ -163,13 +176,38 @@ def _select_backward(op: Any, grad: Tensor, sizes: list[int], dim: int, index: i
     return _embedded(grad.unsqueeze(dim), sizes, dim, slice(index % sizes[dim], index % sizes[dim] + 1))
 
 
-def _with_last(tensor: Tensor, dim: int) -> Order:
-    return (*(each for each in range(tensor.dim()) if each != dim), dim)
+@_rule_for(aten.cat.default)
+def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """The backward of `chunk` and `split`. It has ordinary zeros for a piece that was not used."""
+    first, dims = tensors[0], dims_in(tensors[0], dim)
+    if dims is None or dims[0] == first.dim() - 1:
+        return None
+    (dim,), order = dims, tuple(range(first.dim()))
+    kinds = {(each.dtype, each.device, each.shape[:dim], each.shape[dim + 1 :], each.dim()) for each in tensors}
+    if len(kinds) > 1 or not all(each.numel() for each in tensors):
+        return None
+    edges = [0, *itertools.accumulate(each.shape[dim] for each in tensors)]
+    sizes, parts = [edges[-1] if each == dim else size for each, size in enumerate(first.shape)], []
+    for tensor, (start, stop) in zip(tensors, itertools.pairwise(edges), strict=True):
+        if type(tensor) is Tensor and not tensor.any():
+            continue
+        part = matrix_of(tensor)
+        if (
+            part is None
+            or part.size >= _MOST_SOURCES
+            or not (part := _placed(part, sizes, order, dim, slice(start, stop)))
+        ):
+            return None
+        parts.append(part)
+    return deferred(Joined(parts), sizes)
 
 
-def _are_dims(tensor: Tensor, dims: Sequence[int]) -> bool:
-    inside = all(-tensor.dim() <= dim < tensor.dim() for dim in dims)
-    return inside and len({dim % tensor.dim() for dim in dims}) == len(dims)
+@_rule_for(aten.stack.default)
+def _stack(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """The backward of `unbind`, and so of a loop over the logits."""
+    if not -tensors[0].dim() - 1 <= dim <= tensors[0].dim() or len({each.shape for each in tensors}) > 1:
+        return None
+    return _cat(op, [each.unsqueeze(dim) for each in tensors], dim)
 
 
 @_rule_for(aten.sum.default, aten.sum.dim_IntList)
@@ -178,11 +216,11 @@ def _sum(
     dtype: torch.dtype | None = None,
 ) -> Tensor | None:  # fmt: skip
     """The gradient of a bias, of a temperature, or of a number for each row."""
-    order, dims = order_of(tensor), dims or range(tensor.dim())
-    if order is None or dtype is not None or not _are_dims(tensor, dims):
+    order, dims = order_of(tensor), dims_in(tensor, dims or range(tensor.dim()))
+    if order is None or dims is None or dtype is not None:
         return None
-    dims, classes = [dim % tensor.dim() for dim in dims], order[-1]
-    if (source := matrix_of(tensor, _with_last(tensor, classes))) is None:
+    classes = order[-1]
+    if (source := matrix_of(tensor, with_last(tensor, classes))) is None:
         return None
     if classes in dims:
         sums = walks.row_sums(source).view([1 if dim == classes else size for dim, size in enumerate(tensor.shape)])
@@ -195,10 +233,7 @@ def _sum(
 
 @_rule_for(aten.argmax.default)
 def _argmax(op: Any, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
-    if dim is None or not _are_dims(tensor, [dim]):
+    if not (dims := dims_in(tensor, dim)) or (source := matrix_of(tensor, with_last(tensor, dims[0]))) is None:
         return None
-    dim %= tensor.dim()
-    if (source := matrix_of(tensor, _with_last(tensor, dim))) is None:
-        return None
-    sizes = [1 if each == dim else size for each, size in enumerate(tensor.shape) if keepdim or each != dim]
+    sizes = [1 if each in dims else size for each, size in enumerate(tensor.shape) if keepdim or each not in dims]
     return walks.argmax(source).view(sizes)
