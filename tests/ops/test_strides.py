@@ -14,11 +14,8 @@ import accel
 
 from ..cases import CASES, Case, F
 
-ELEMENTWISE = [
-    case
-    for case in CASES
-    if "pool" not in case.name and not case.name.startswith(("masked", "where", "swiglu", "add_n"))
-]
+OTHERS = "masked", "where", "swiglu", "add_n", "cross_entropy", "linear_cross_entropy"
+ELEMENTWISE = [case for case in CASES if "pool" not in case.name and not case.name.startswith(OTHERS)]
 ELEMENTWISE += [
     Case("dropout", F.dropout, TF.dropout, 0),
     Case(
