@@ -19,8 +19,8 @@ from . import rows as row_losses
 from .labels import Labels, wide
 from .sources import RowMask, Rows, Source, places_in, selector
 
-# Elements in a tile. On two cores, products with 1,024 rows run at full speed from 256 columns on. The figure for a
-# GPU is a guess, large enough to hide the launches.
+# Elements in a tile. On two cores, four times as many gain under 5%. The figure for a GPU is a guess, large enough to
+# hide the launches.
 _TILE_ON_HOST, _TILE_ON_GPU = 1 << 19, 1 << 26
 _FEWEST_COLUMNS = 256
 _FEWEST_TILES = 16  # so that the few tiles that are alive at once are a small part of a small matrix too
