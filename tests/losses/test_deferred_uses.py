@@ -111,6 +111,7 @@ LOSSES = {
     "one_of_two_pieces": lambda z: flat_loss(z.split([2, 1])[0]),
     "loop": lambda z: sum(map(flat_loss, z)),
     "loop_that_skips": lambda z: flat_loss(z.unbind(1)[2]),
+    "squares": lambda z: (z * z).mean(-1),
     "argmax": lambda z: flat_loss(z) + z.argmax(-1) + z.detach().mT.argmax(1, keepdim=True).squeeze(1),
 }
 
@@ -179,6 +180,8 @@ WHOLE = {
     "joined_by_classes": lambda z: flat_loss(torch.cat([z, z], -1)),
     "strided_classes": lambda z: flat_loss(z[..., ::2]),
     "across_rows": lambda z: flat_loss(z.flatten()[5:-5].view(10, -1)),
+    "shorter_rows": lambda z: flat_loss(z.flatten()[: 2 * 5000].view(2, 5000)),
+    "a_row_astride_two": lambda z: z.flatten()[5 : 5 + CLASSES].logsumexp(0),
     "a_full_operand": lambda z: flat_loss(z + ramp(*BATCH, CLASSES)),
     "a_larger_operand": lambda z: flat_loss(z + ramp(2, 1, 1, 1)),
     "probabilities": lambda z: TF.cross_entropy(z[0], ramp(7, CLASSES)),
@@ -225,6 +228,16 @@ def test_an_op_on_expanded_logits_has_torchs_strides():
     assert_close(found, wanted)
 
 
+def test_they_serve_as_the_gradient_of_strided_classes():
+    def gradients(model):
+        logits = model(x)
+        return torch.autograd.grad(logits[..., ::2], list(model.parameters()), logits.detach()[..., : CLASSES // 2])
+
+    model, x = language_model(), hidden()
+    with computed_whole(1):
+        assert_close(gradients(deferring(model)), gradients(model))
+
+
 def test_a_loss_for_each_of_many_rows_stays_in_pieces():
     model = language_model(lambda _, z: torch.cat([z] * 3).flatten(0, 1))
     assert_use_follows(lambda z, _: sum(TF.cross_entropy(z[row], torch.tensor(row)) for row in range(63)), model)
@@ -248,6 +261,26 @@ def test_an_infinite_logit_spoils_the_gradient_as_in_torch():
     assert torch.equal(found, expected)
     found.sum().backward()
     assert converted.head.weight.grad[5].isnan().all()
+
+
+def test_an_ignored_row_may_hold_an_impossible_class():
+    model, x = language_model(), hidden()
+    model.head.bias.data[0] = -torch.inf
+    target = labels().flatten()[1:]
+    with computed_whole(0):
+        found, expected = (
+            TF.nll_loss(f(x).flatten(0, 1)[1:].log_softmax(1), target) for f in (deferring(model), model)
+        )
+    assert expected.isfinite()
+    assert_close(found, expected)
+
+
+def test_an_index_out_of_range_is_torchs_error():
+    _, logits, _ = both_logits()
+    with pytest.raises(IndexError, match="out of bounds"):
+        TF.nll_loss(logits.flatten(0, 1), index().flatten() + CLASSES)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        logits.gather(-1, index() + CLASSES)
 
 
 def test_a_long_loop_over_them_ends():
@@ -317,19 +350,46 @@ def test_what_cannot_work_says_what_to_do():
         torch.neg(ramp(3), out=logits.detach()[0, 0])
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.utils.dlpack.to_dlpack(logits.detach())
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        logits.gather(-1, index() + CLASSES)
 
 
 def test_later_writes_to_what_they_were_made_from_do_not_reach_them():
     model, x = language_model().requires_grad_(False), hidden()
-    bias, temperature, per_row = ramp(CLASSES), torch.tensor(2.0), ramp(7, 1)
+    bias, temperature, per_row = ramp(CLASSES), torch.tensor(2.0), ramp(*BATCH, 1)
     expected = (model.head(x) + bias) / temperature * per_row
     logits = (accel.convert(model.head, defer_logits=True)(x) + bias) / temperature * per_row
     for each in (x, bias, temperature, per_row, model.head.bias):
         each.data.zero_()
     assert type(logits) is DeferredLogits
     assert_close(logits, expected)
+
+
+def test_nor_do_later_writes_to_an_index_or_to_the_gradient_of_a_loss():
+    def gradient(logits, overwrite):
+        chosen, scales = index(), ramp(*BATCH)
+        losses = logits.logsumexp(-1), logits.gather(-1, chosen).squeeze(-1)
+        overwrite(chosen)
+        (grad,) = torch.autograd.grad(losses, logits, (scales, scales))
+        overwrite(scales)
+        return grad
+
+    _, logits, expected = both_logits()
+    found = gradient(logits, torch.zero_)
+    assert type(found) is DeferredLogits
+    assert_close(found, gradient(expected, lambda _: None))
+
+
+def test_autocast_around_a_later_read_does_not_narrow_them():
+    _, logits, expected = both_logits(torch.float32)
+    with torch.autocast("cpu"), computed_whole(1):
+        assert_close(logits.amax(-1), expected.amax(-1))
+
+
+def test_a_transform_may_close_over_them():
+    def slope(logits):
+        return torch.func.grad(lambda scale: scale * logits.logsumexp(-1).sum())(ramp())
+
+    _, logits, expected = both_logits()
+    assert_close(slope(logits), slope(expected))
 
 
 def test_hooks_and_retain_grad_see_torchs_gradient():
@@ -344,7 +404,7 @@ def test_hooks_and_retain_grad_see_torchs_gradient():
     assert_use_follows(use, whole=1)
 
 
-@pytest.mark.parametrize("name", ["sequences", "label_smoothing", "z_loss", "selected"])
+@pytest.mark.parametrize("name", ["sequences", "label_smoothing", "z_loss", "selected", "squares"])
 def test_double_backward_and_batched_gradients(name):
     def derivatives(model):
         params, loss = list(model.parameters()), LOSSES[name](model(x)).sum()
@@ -364,6 +424,13 @@ def test_a_checkpointed_loss(read):
         return loss + z.detach().max() if read else loss
 
     assert_use_follows(use, whole=int(read))
+
+
+def test_a_checkpointed_loss_sees_a_write_that_followed_an_earlier_one():
+    _, logits, _ = both_logits()
+    checkpoint(flat_loss, logits, use_reentrant=False)
+    logits.detach().fill_(0)
+    assert_close(checkpoint(flat_loss, logits, use_reentrant=False).item(), np.log(CLASSES).item())
 
 
 def test_a_loss_whose_saved_tensors_are_offloaded():

@@ -92,6 +92,16 @@ def test_torchs_errors_stay():
     for x in (hidden(), torch.ones(32, 9)):
         with pytest.raises(RuntimeError, match=r"dtype|cannot be multiplied"):
             model(x)
+    with pytest.raises(RuntimeError, match="must be a matrix"):
+        deferring(Lambda(lambda _, x: torch.mm(x, model.weight.t())))(hidden(torch.float32))
+
+
+def test_a_bias_that_broadcasts_is_left_to_torch():
+    model, x = nn.Linear(8, CLASSES).double(), hidden()
+    model.bias = nn.Parameter(torch.ones(1).double())
+    logits = deferring(model)(x)
+    assert type(logits) is torch.Tensor
+    assert_close(logits, model(x))
 
 
 def deferred_steps(model, count):
