@@ -180,7 +180,7 @@ WHOLE = {
     "joined_by_classes": lambda z: flat_loss(torch.cat([z, z], -1)),
     "strided_classes": lambda z: flat_loss(z[..., ::2]),
     "across_rows": lambda z: flat_loss(z.flatten()[5:-5].view(10, -1)),
-    "shorter_rows": lambda z: flat_loss(z.flatten()[: 2 * 5000].view(2, 5000)),
+    "shorter_rows": lambda z: flat_loss(z.flatten()[: 3 * 5000].view(3, 5000)),
     "a_row_astride_two": lambda z: z.flatten()[5 : 5 + CLASSES].logsumexp(0),
     "a_full_operand": lambda z: flat_loss(z + ramp(*BATCH, CLASSES)),
     "a_larger_operand": lambda z: flat_loss(z + ramp(2, 1, 1, 1)),
@@ -366,7 +366,7 @@ def test_later_writes_to_what_they_were_made_from_do_not_reach_them():
 def test_nor_do_later_writes_to_an_index_or_to_the_gradient_of_a_loss():
     def gradient(logits, overwrite):
         chosen, scales = index(), ramp(*BATCH)
-        losses = logits.logsumexp(-1), logits.gather(-1, chosen).squeeze(-1)
+        losses = LOSSES["sequences"](logits), logits.gather(-1, chosen).squeeze(-1)
         overwrite(chosen)
         (grad,) = torch.autograd.grad(losses, logits, (scales, scales))
         overwrite(scales)
@@ -380,8 +380,8 @@ def test_nor_do_later_writes_to_an_index_or_to_the_gradient_of_a_loss():
 
 def test_autocast_around_a_later_read_does_not_narrow_them():
     _, logits, expected = both_logits(torch.float32)
-    with torch.autocast("cpu"), computed_whole(1):
-        assert_close(logits.amax(-1), expected.amax(-1))
+    with torch.autocast("cpu"), computed_whole(0):
+        assert_close(logits.logsumexp(-1), expected.logsumexp(-1))
 
 
 def test_a_transform_may_close_over_them():
@@ -408,7 +408,7 @@ def test_hooks_and_retain_grad_see_torchs_gradient():
 def test_double_backward_and_batched_gradients(name):
     def derivatives(model):
         params, loss = list(model.parameters()), LOSSES[name](model(x)).sum()
-        batched = torch.autograd.grad(loss, params, ramp(3), is_grads_batched=True, retain_graph=True)
+        batched = torch.autograd.grad(LOSSES[name](model(x)).sum(), params, ramp(3), is_grads_batched=True)
         grads = torch.autograd.grad(loss, params, create_graph=True)
         return batched, torch.autograd.grad(loss + sum(grad.square().sum() for grad in grads), params)
 

@@ -209,6 +209,7 @@ def test_ignored_rows_are_not_computed():
     assert flops() == everything / 4 > 0
 
 
+@pytest.mark.emulator
 def test_while_a_graph_is_captured_nothing_is_read_on_the_host(monkeypatch):
     hidden, weight, target = head(12, 4, 100)
     target[::2] = -100

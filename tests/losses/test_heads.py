@@ -65,7 +65,13 @@ def test_where_nothing_is_deferred():
         assert not defers(model)
     with accel.nn.functional.set_replace_torch():
         assert defers(model) and not defers(model.head)
+
+
+@pytest.mark.emulator
+def test_nothing_is_deferred_while_a_graph_is_captured():
+    model = deferring(language_model())
     with emulator.emulating() as backend, pytest.MonkeyPatch.context() as patch:
+        assert defers(model)
         patch.setattr(backend, "capturing", True)
         assert not defers(model)
 
