@@ -113,16 +113,39 @@ def test_training_with_deferred_logits_follows_torch(tmp_path, name, settings):
     assert_same_training(found, trained(model, tmp_path, settings))
 
 
+def step_recorder(leader=None):
+    """A callback that notes each step's gradients, and starts the next step from the weights that `leader` had."""
+    import transformers as hf
+
+    class StepRecorder(hf.TrainerCallback):
+        gradients, weights = [], []
+
+        def on_pre_optimizer_step(self, *_, model, **__):
+            self.gradients.append({name: weight.grad.clone() for name, weight in model.named_parameters()})
+
+        def on_step_end(self, *_, model, **__):
+            if leader is not None:
+                model.load_state_dict(leader.weights[len(self.weights)])
+            self.weights.append(copy.deepcopy(model.state_dict()))
+
+        def gradients_of(self, name):
+            return torch.stack([step[name] for step in self.gradients])
+
+    return StepRecorder()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [ACCUMULATION, SMOOTHING], ids=["accumulation", "smoothing"])
 def test_training_with_deferred_logits_under_autocast_rounds_like_torch(tmp_path, settings):
-    model = language_model("llama")
-    found = trained_with_deferred_logits(model, tmp_path, settings | {"bf16": True})
-    plain = trained(copy.deepcopy(model), tmp_path, settings | {"bf16": True})
-    exact = trained(model, tmp_path, settings)
-    assert (found.losses - exact.losses).norm() <= 2 * (plain.losses - exact.losses).norm()
-    for name, update in exact.updates.items():
-        assert 0 < (found.updates[name] - update).norm() <= 2 * (plain.updates[name] - update).norm(), name
+    """All runs take their steps at the same weights. Left alone they drift apart, and errors then differ by chance."""
+    model, in_bfloat16, exact = language_model("llama"), settings | {"bf16": True}, step_recorder()
+    found, plain = step_recorder(exact), step_recorder(exact)
+    trained(copy.deepcopy(model), tmp_path, settings, callbacks=[exact])
+    run = trained_with_deferred_logits(model, tmp_path, in_bfloat16, callbacks=[found])
+    assert_close(run.losses, trained(model, tmp_path, in_bfloat16, callbacks=[plain]).losses, rtol=1e-4, atol=0)
+    for name, _ in model.named_parameters():
+        error, torchs_error = ((each.gradients_of(name) - exact.gradients_of(name)).norm() for each in (found, plain))
+        assert 0 < error <= 1.5 * torchs_error, name
 
 
 @pytest.mark.parametrize("metrics_read", quick_and_slow(["logits"], ["argmax", "nothing"]))
