@@ -1,5 +1,6 @@
 """Every private call into torch."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -323,3 +324,73 @@ _LONGEST_ASSERTION = 254  # bytes; on CUDA, torch refuses a longer message even 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails without a synchronisation: on a GPU, at some later call, and the process cannot use that GPU again."""
     torch._assert_async(condition, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))
+
+
+# What stepping in backward needs.
+
+SavedTensor: type = _C._autograd.SavedTensor
+AccumulateGrad: Any = _C._functions.AccumulateGrad
+SHOWS_SAVED_TENSORS = hasattr(SavedTensor, "unpack_hook")  # from torch 2.11 on
+
+
+def swap_engine_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Replaces what `backward` and `grad` call, and returns the old one.
+
+    It gets the roots, their gradients and `retain_graph` first, and `accumulate_grad` by name.
+    """
+    autograd: Any = torch.autograd
+    earlier, autograd._engine_run_backward = autograd._engine_run_backward, function
+    return earlier
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def all_saved(node: Any) -> list[Any]:
+    """A node's SavedTensors. Unlike `saved`, it runs no unpack hook."""
+    found: list[Any] = []
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # they were freed, which the node will say if it needs them
+            raw = getattr(node, name)
+            found += raw if isinstance(raw, tuple) else [raw]
+    return found
+
+
+def packed_and_hook(saved: Any) -> tuple[object, object]:
+    """What a SavedTensor holds, and the hook that unpacks that, if any."""
+    return saved.data, saved.unpack_hook
+
+
+def backward_of(node: Any) -> object:
+    """The code of a Function's node; None for torch's own nodes."""
+    return getattr(getattr(node, "_forward_cls", None), "backward", None)
+
+
+def segment_run_by(function: Any) -> list[object] | None:
+    """The layers that a function of `checkpoint_sequential` runs. Its closure has those of all segments."""
+    if function.__module__ != "torch.utils.checkpoint" or function.__code__.co_freevars != (
+        "end",
+        "functions",
+        "start",
+    ):
+        return None
+    end, functions, start = (cell.cell_contents for cell in function.__closure__)
+    return [functions[index] for index in range(start, end + 1)]
+
+
+def is_sharded_by_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def gathered_by_fsdp2() -> dict[int, Tensor | None]:
+    """By the id of each sharded parameter, the parameter that stands for it in forward, once there is one."""
+    found = {}
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for state in (reference() for reference in states.values()):
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:  # one, in older torch
+            for each in getattr(group, "fsdp_params", ()):
+                found[id(each.sharded_param)] = getattr(each, "_unsharded_param", None)
+    return found

@@ -51,3 +51,5 @@ include "convert/eviction.pxi"
 include "convert/accounts.pxi"
 include "convert/allowance.pxi"
 include "convert/budget.pxi"
+# For optimizers.
+include "convert/readings.pxi"

@@ -10,8 +10,8 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport qsort
 
 from dlpack cimport (
-    Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain, read_view,
-    same_layout,
+    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
+    read_plain, read_view, same_layout,
 )
 from prefetch cimport fetch_ahead, impl_word_of
 
@@ -22,7 +22,7 @@ cdef tuple plain_types = plain_types_of(torch)
 cdef int impl_word = impl_word_of(torch)
 
 cdef enum:
-    MAX_COLUMNS = 4
+    MOST_COLUMNS = 23  # whose dtypes fit in one word, beside the device
     GRADS = 1  # the column whose tensors are new at each step
 
 
@@ -64,24 +64,36 @@ cdef bint overlap(int64_t* extents, Py_ssize_t count) except -1:
     return False
 
 
-def partition(list columns, int64_t chunk, bytearray memory=None):
+cdef inline int dtype_code(View* view) noexcept:
+    """Two bits that tell the float types apart."""
+    return view.bits // 32 + (view.code != BFLOAT)
+
+
+cdef inline bint is_counter(View* view, View* param) noexcept:
+    return view.code == FLOAT and view.bits == 32 and view.ndim == 0 and device_of(view) == device_of(param)
+
+
+def partition(list columns, int64_t chunk, *, list counters=None, bytearray memory=None):
     """Sorts rows of float tensors into tables. Also returns the positions of the rows that no table can take.
 
     A table takes a row whose tensors are dense in one layout. If the tensors of the first column overlap, threads
-    would race on them, so no row is taken.
+    would race on them, so no row is taken. `counters` adds a last column, of float32 scalars on the row's device.
 
     An optimizer passes the same `memory` at each step. Its parameters and state are then asked for the negative bit
     only when their address has changed: that question costs more than their update, if they are small.
     """
     cdef Py_ssize_t position, length = len(columns[0]), taken = 0
     cdef int column, width = len(columns)
-    cdef View views[MAX_COLUMNS]
+    cdef bint is_counted = counters is not None
+    cdef View first, other
+    cdef View* view
+    cdef int64_t found[MOST_COLUMNS + 1]
     cdef int64_t key, last_key = 0, count
     cdef Table table = None
     cdef dict tables = {}
     cdef list rest = []
-    if width > MAX_COLUMNS or any(len(tensors) != length for tensors in columns):
-        raise ValueError(f"expected at most {MAX_COLUMNS} lists of one length")
+    if width > MOST_COLUMNS or any(len(tensors) != length for tensors in columns + [counters] * is_counted):
+        raise ValueError(f"expected at most {MOST_COLUMNS} lists of one length")
     cdef bint remembers = memory is not None
     if remembers and len(memory) != 8 * length * width:
         memory[:] = bytes(8 * length * width)
@@ -91,43 +103,51 @@ def partition(list columns, int64_t chunk, bytearray memory=None):
         raise MemoryError
     try:
         for position in range(length):
-            key = 0
+            key = 1
             for column in range(width):
                 fetch_ahead(impl_word, plain_types, <list>columns[column], position)
                 tensor = (<list>columns[column])[position]
+                view = &other if column else &first
                 if not (
-                    read_view(api, plain_types, tensor, &views[column])
-                    and is_real(&views[column])
-                    and same_layout(&views[0], &views[column])
+                    read_view(api, plain_types, tensor, view)
+                    and is_real(view)
+                    and same_layout(&first, view)
                     and (
-                        (remembers and column != GRADS and known[position * width + column] == views[column].data)
+                        (remembers and column != GRADS and known[position * width + column] == view.data)
                         or not ask(plain_types[2], tensor)
                     )
                 ):
                     key = 0
                     break
                 if remembers:
-                    known[position * width + column] = views[column].data
-                key = key << 8 | (views[column].bits + views[column].code)
-            count = count_of(&views[0]) if key else 0
-            if not count or not is_dense(&views[0]):
+                    known[position * width + column] = view.data
+                found[column] = <int64_t>view.data
+                key = key << 2 | dtype_code(view)
+            if key and is_counted:
+                fetch_ahead(impl_word, plain_types, counters, position)
+                if read_view(api, plain_types, counters[position], &other) and is_counter(&other, &first):
+                    found[width] = <int64_t>other.data
+                else:
+                    key = 0
+            count = count_of(&first) if key else 0
+            if not count or not is_dense(&first):
                 rest.append(position)
                 continue
-            key = key << 16 | (device_of(&views[0]) + 1)
+            key = key << 16 | (device_of(&first) + 1)
             if key != last_key:
                 table, last_key = tables.get(key), key
                 if table is None:
-                    table = tables[key] = Table(length - position, width)
+                    table = tables[key] = Table(length - position, width + is_counted)
             table.cursor[0], table.cursor[1] = table.chunks, count
-            for column in range(width):
-                table.cursor[2 + column] = <int64_t>views[column].data
-            table.cursor += 2 + width
+            for column in range(width + is_counted):
+                table.cursor[2 + column] = found[column]
+            table.cursor += 2 + width + is_counted
             table.count += 1
             table.elements += count
             table.chunks += (count + chunk - 1) // chunk
             table.members.append(position)
-            extents[2 * taken] = <int64_t>views[0].data
-            extents[2 * taken + 1] = extents[2 * taken] + count * (views[0].bits // 8)
+            extents[2 * taken] = <int64_t>first.data
+            extents[2 * taken + 1] = extents[2 * taken] + count * (first.bits // 8)
             taken += 1
         return ([], list(range(length))) if overlap(extents, taken) else (list(tables.values()), rest)
     finally:
@@ -152,10 +172,13 @@ def addresses(tensors):
     return result
 
 
-def with_gradients(list params, state, str key):
-    """The parameters that have a gradient, those gradients, and each one's `state[param].get(key)`."""
-    cdef list found = [], grads = [], entries = []
-    cdef Py_ssize_t position, cursor = 0
+def with_gradients(list params, state, tuple keys):
+    """Lists of the parameters that have a gradient, of those gradients, and of `state[param][key]` for each key.
+
+    None, if any of that state is missing.
+    """
+    cdef list found = [], grads = [], entries = [[] for _ in keys]
+    cdef Py_ssize_t position, column, cursor = 0
     cdef PyObject* next_param = NULL
     cdef PyObject* next_entry = NULL
     # A tensor's hash is a Python function, and costs more than all the rest. The state is nearly always in the
@@ -172,13 +195,9 @@ def with_gradients(list params, state, str key):
         if grad is not None:
             found.append(param)
             grads.append(grad)
-            entries.append(None if entry is None else entry.get(key))
-    return found, grads, entries
-
-
-def has_none(list values):
-    """`None in values` would compare each tensor with None, by torch's `==`."""
-    for value in values:
-        if value is None:
-            return True
-    return False
+            for column in range(len(keys)):
+                value = None if entry is None else entry.get(keys[column])
+                if value is None:
+                    return None
+                (<list>entries[column]).append(value)
+    return [found, grads, *entries]

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.convert.support", "tests.convert.budget_support", "tests.losses.support"
-)
+    "tests.support", "tests.convert.support", "tests.convert.budget_support", "tests.losses.support",
+    "tests.optim.support",
+)  # fmt: skip
 os.environ.setdefault("ACCEL_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
 with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests it can
     import hypothesis

@@ -104,6 +104,9 @@ class CpuTeam(Team):
         kind = factor.llvm.type
         return self.call(f"llvm.fmuladd.{_suffix(kind)}", kind, factor.llvm, other.llvm, term.llvm)
 
+    def square_root(self, value: Lanes) -> Lanes:
+        return self.call(f"llvm.sqrt.{_suffix(value.llvm.type)}", value.llvm.type, value.llvm)
+
     # Without instructions for `half`, LLVM calls runtime helpers that no one has loaded; so these use integers.
 
     def from_half(self, raw: Lanes) -> Lanes:

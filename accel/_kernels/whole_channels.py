@@ -11,7 +11,7 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import F64, Lanes, fma
+from .._lanes.values import F64, Lanes, fma, sqrt
 from .._rules import arithmetic, norms
 
 _per_channel = kernel(whole_rows=True, cpu_lanes=16, dtype=torch.float64)
@@ -45,7 +45,7 @@ def batch_norm(
     mean = (_total(team, batch, channels, lambda tile, start: tile.load(input + start)) / count).to(stored)
     squares = _total(team, batch, channels, lambda tile, start: norms.deviations(tile.load(input + start), mean)[1])
     variance = (squares.to(stored) / count.to(stored)).to(F64)
-    rstd = (1 / team.call("llvm.sqrt.f64", F64, (variance + eps).llvm)).to(stored)
+    rstd = (1 / sqrt(variance + eps)).to(stored)
     if running_mean is not None:
         for running, value in ((running_mean, mean), (running_var, squares.to(stored) / (count - 1).to(stored))):
             running[channel] = momentum * value + (1 - momentum) * running[channel]

@@ -261,3 +261,6 @@ class Team(abc.ABC):
 
     @abc.abstractmethod
     def multiply_add(self, factor: Lanes, other: Lanes, term: Lanes) -> Lanes: ...
+
+    @abc.abstractmethod
+    def square_root(self, value: Lanes) -> Lanes: ...

@@ -191,6 +191,10 @@ def fma(factor: Value, other: Value, term: Value) -> Value:
     return first.builder.team.multiply_add(first, second, third)
 
 
+def sqrt(value: Value) -> Value:
+    return value.builder.team.square_root(value) if isinstance(value, Lanes) else value.sqrt()
+
+
 def rounded(value: Value, dtype: torch.dtype) -> Value:
     """The value as it would read after being stored in `dtype`."""
     if isinstance(value, torch.Tensor):

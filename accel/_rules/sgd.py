@@ -2,34 +2,30 @@
 
 from typing import NamedTuple
 
-import torch
-
-from .._lanes.values import Value, fma, rounded, where
+from .._lanes.values import Value, fma, where
+from .optimizers import Update
 
 
 class Options(NamedTuple):
-    """The settings that choose the formula. The others are numbers in it."""
-
     decays: bool
     nesterov: bool
-    maximize: bool
 
 
-def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
-    """The master weight of a parameter that is stored in `dtype`; or the parameter, if the user has changed it."""
-    return where(rounded(master, dtype) == param, master, param)
+class Settings(NamedTuple):
+    lr: Value
+    weight_decay: Value
+    momentum: Value
+    undamped: Value  # 1 - dampening
 
 
-def direction(
-    options: Options, param: Value, grad: Value, buffer: Value, first: Value,
-    weight_decay: Value, momentum: Value, undamped: Value,
-) -> tuple[Value, Value]:  # fmt: skip
-    """What to descend along, and the new momentum buffer. A `first` step ignores `buffer`, which may be None."""
-    if options.maximize:
-        grad = -grad
+def sgd(
+    options: Options, settings: Settings, step: Value, param: Value, grad: Value, momentum_buffer: Value = None
+) -> Update:
+    """The first step ignores what is in `momentum_buffer`."""
     if options.decays:
-        grad = fma(param, weight_decay, grad)
-    if buffer is not None:
-        buffer = where(first, grad, fma(grad, undamped, buffer * momentum))
-        grad = fma(buffer, momentum, grad) if options.nesterov else buffer
-    return grad, buffer
+        grad = fma(param, settings.weight_decay, grad)
+    if momentum_buffer is None:
+        return Update(param, settings.lr, grad, {})
+    buffer = where(step == 1, grad, fma(grad, settings.undamped, momentum_buffer * settings.momentum))
+    direction = fma(buffer, settings.momentum, grad) if options.nesterov else buffer
+    return Update(param, settings.lr, direction, {"momentum_buffer": buffer})

@@ -102,6 +102,11 @@ class CudaTeam(Team):
     def multiply_add(self, factor: Lanes, other: Lanes, term: Lanes) -> Lanes:
         return factor * other + term  # NVVM contracts it
 
+    def square_root(self, value: Lanes) -> Lanes:
+        if value.width:
+            return vector([self.square_root(value[lane]) for lane in range(value.width)])
+        return self.call(f"llvm.sqrt.{value.type.intrinsic_name}", value.type, value.llvm)
+
     def _convert(self, instruction: str, registers: str, result: ir.Type, value: Lanes) -> Lanes:
         if value.width:
             return vector([self._convert(instruction, registers, result, value[lane]) for lane in range(value.width)])

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import accel
 from accel.nn._batch_norm import InPlaceABN, SyncBatchNorm
-from accel.optim._step import Step
+from accel.optim._engine import Step
 from tests.convert.budget_support import WIDTH, count_of, heavy_calls
 from tests.support import ROOT, kernels_run
 
@@ -51,7 +51,7 @@ def follows_one_process(rank, size, model, reference, shape, replays=False):
             mock.patch.object(Step, "_with_torch", autospec=True, side_effect=Step._with_torch) as slow,
         ):
             optimizer.step()
-        assert not any(call.args[1][0].numel() for call in slow.call_args_list)
+        assert not any(call.args[1]["param"].numel() for call in slow.call_args_list)
 
 
 def storage_of_output(layer):

@@ -12,7 +12,7 @@ from ..support import ROOT
         pytest.param("ops", 5000, marks=pytest.mark.slow),
         pytest.param("replays", 3000, marks=pytest.mark.slow),
         ("modules", 100),
-        ("optimizer", 20),
+        ("optimizer", 80),
     ],
 )
 def test_torchs_own_samples(group, fewest):

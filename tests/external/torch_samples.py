@@ -122,30 +122,42 @@ def check_modules():
 
 
 def check_optimizer():
-    from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
+    from torch.testing._internal.common_optimizers import optim_db
 
-    (info,) = (info for info in optim_db if info.optim_cls is torch.optim.SGD)
+    for name in ("SGD", "Adam", "AdamW"):
+        (info,) = (info for info in optim_db if info.optim_cls is getattr(torch.optim, name))
+        check_steps(name, getattr(accel.optim, "Fused" + name), info)
+        check_refusals(name, getattr(accel.optim, "Fused" + name), info)
+
+
+def check_steps(name, ours, info):
     for dtype in (torch.float32, torch.float64, torch.complex64):
         for sample in info.optim_inputs_func(device="cpu", dtype=dtype):
             params = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((3, 4), (), (5000,))]
             copies = copy.deepcopy(params)
-            optimizers = (
-                accel.optim.FusedSGD(params, **sample.kwargs),
-                torch.optim.SGD(copies, foreach=False, **sample.kwargs),
-            )
+            optimizers = ours(params, **sample.kwargs), info.optim_cls(copies, foreach=False, **sample.kwargs)
             for _ in range(4):
                 for param, twin in zip(params, copies, strict=True):
                     param.grad = twin.grad = torch.randn_like(param)
                 for optimizer in optimizers:
                     optimizer.step()
-            compare(f"SGD {sample.desc}", params, copies, dtype)
+            compare(f"{name} {sample.desc}", params, copies, dtype)
+
+
+def check_refusals(name, ours, info):
+    from torch.testing._internal.common_optimizers import OptimizerErrorEnum
+
     for error in info.optim_error_inputs_func(device="cpu", dtype=torch.float32):
         assert error.error_on == OptimizerErrorEnum.CONSTRUCTION_ERROR
         sample = error.optimizer_error_input
         if not {"foreach", "fused", "differentiable"} & sample.kwargs.keys():
+            params = [torch.zeros(1, requires_grad=True)] if sample.params is None else sample.params
             with warnings.catch_warnings(action="error"):
-                found = outcome(accel.optim.FusedSGD, (sample.params,), sample.kwargs)
-            compare(f"SGD error {sample.desc}", found, error.error_type, torch.float32, accepts_more=False)
+                try:
+                    found = ours(params, **sample.kwargs)
+                except Exception as raised:
+                    found = type(raised)
+            compare(f"{name} error {sample.desc}", found, error.error_type, torch.float32, accepts_more=False)
 
 
 class NoHeavyOps(TorchDispatchMode):

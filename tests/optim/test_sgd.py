@@ -10,36 +10,13 @@ from torch.testing import assert_close
 from accel.optim import FusedSGD, fused_sgd_
 
 from ..support import FLOATS, kernels_run, using_threads
+from .support import assert_same, leaves, params_of, train
 
-SHAPES = [(), (3,), (0,), (2049,), (5, 7, 3, 3), (70, 99)]
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "dampening": 0.5}
-
-
-def leaves(device="cpu", dtype=torch.float32, shapes=SHAPES):
-    return [torch.randn(shape, device=device, dtype=dtype).requires_grad_() for shape in shapes]
 
 
 def pair(params, **settings):
     return FusedSGD(params, **settings), torch.optim.SGD(copy.deepcopy(params), foreach=False, **settings)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def train(*optimizers, steps=3, make_grad=torch.randn_like):
-    for _ in range(steps):
-        for params in zip(*map(params_of, optimizers), strict=True):
-            grad = make_grad(params[0])
-            for param in params:
-                param.grad = None if grad is None else grad.clone().to(param.dtype)
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-def assert_same(ours, theirs):
-    assert_close(params_of(ours), params_of(theirs))
-    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
 @given(
@@ -140,30 +117,6 @@ def test_states_cross_over_with_torch_and_survive_copies(device):
     train(theirs, ours, *copies)
     for optimizer in (ours, *copies):
         assert_same(optimizer, theirs)
-
-
-@pytest.mark.parametrize("overflows", [(True, False, False), (True, True, False, False), (False, True, False)])
-def test_grad_scaler_skips_whole_steps(device, overflows):
-    ours, theirs = pair(leaves(device), **SETTINGS)
-    for optimizer in (ours, theirs):
-        scaler = torch.amp.GradScaler(device.type, init_scale=64)
-        for overflow in overflows:
-            optimizer.zero_grad()
-            loss = sum(param.square().sum() for param in params_of(optimizer))
-            scaler.scale(loss * (torch.inf if overflow else 1)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-    assert_same(ours, theirs)
-    assert_close(*([param.grad for param in params_of(optimizer)] for optimizer in (ours, theirs)))
-
-
-def test_a_skipped_first_step_leaves_no_state(device):
-    optimizer = FusedSGD(params := leaves(device), **SETTINGS)
-    before = copy.deepcopy(params)
-    optimizer.grad_scale, optimizer.found_inf = torch.ones((), device=device), torch.ones((), device=device)
-    train(optimizer, steps=1)
-    assert_close(params, before, rtol=0, atol=0)
-    assert optimizer.state_dict()["state"] == {}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -89,11 +89,15 @@ def uses_behind(source: Source) -> list[Use]:
 _borrowing: weakref.WeakSet[HeadProduct] = weakref.WeakSet()
 
 
-def _pin_for(optimizer: torch.optim.Optimizer) -> None:
+class PinsForItself(functools.partial[object]):
+    """A closure for `step` that calls `pin_for` as it goes, so that nothing is copied ahead of backward's peak."""
+
+
+def pin_for(params: Iterable[Tensor]) -> None:
+    """Call before these change."""
     if not _borrowing:
         return
     with _torch.outside_torch_function():
-        params = (param for group in optimizer.param_groups for param in group["params"])
         stepped = {_torch.storage_address(param) for param in params if _torch.has_storage(param)}
         copies: dict[object, Tensor] = {}
         for product in list(_borrowing):
@@ -104,14 +108,19 @@ def _pin_for(optimizer: torch.optim.Optimizer) -> None:
 @_torch.outside_compiler
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`args` starts with the optimizer. A closure makes its logits later than this, as under Lightning."""
-    _pin_for(optimizer)
+
+    def pin() -> None:
+        pin_for(param for group in optimizer.param_groups for param in group["params"])
+
     closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not isinstance(closure, PinsForItself):
+        pin()
     if not callable(closure) or list(inspect.signature(optimizer.step).parameters)[:1] != ["closure"]:
         return None
 
     def then_pin(*given: object, **named: object) -> object:
         loss = closure(*given, **named)
-        _pin_for(optimizer)
+        pin()
         return loss
 
     return ((args[0], then_pin, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": then_pin})

@@ -1,0 +1,87 @@
+"""An optimizer's kernels, over a chunk table with named columns: a map, a reduction, and the count of steps."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .._lanes.kernel import kernel
+from .._lanes.team import Pointer, Team, Tile, Variable
+from .._lanes.values import Lanes, fma
+from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, StepRule, precise
+from .chunks import CHUNK, chunk_of
+
+Dtypes = tuple[tuple[str, torch.dtype], ...]  # the name and the dtype of each column
+Setting = Lanes | Pointer  # a number, which may live on the device
+
+# The pool may have gone to sleep while the table was built. At 256,000 elements, waking it gains a tenth of the step.
+# Beyond the caches no thread has a share of its own to find there, and work on demand gains 2% on ResNet-50.
+_over_chunks = kernel(whole_rows=True, grain=1 << 17, on_demand_from=1 << 22)
+
+
+def _read(setting: Setting | None) -> Any:
+    return setting[0] if isinstance(setting, Pointer) else setting
+
+
+def _unless(team: Team, found_inf: Pointer | None) -> AbstractContextManager[None]:
+    return nullcontext() if found_inf is None else team.when(found_inf[0] == 0)
+
+
+def _named_chunk(team: Team, table: Pointer, rows: Lanes, dtypes: Dtypes) -> tuple[dict[str, Pointer], Iterator[Tile]]:
+    names, kinds = zip(*dtypes, strict=True)
+    tensors, tiles = chunk_of(team, table, rows, kinds, CHUNK)
+    return dict(zip(names, tensors, strict=True)), tiles
+
+
+@_over_chunks
+def update(
+    team: Team, rule: StepRule, options: object, settings_type: type, dtypes: Dtypes, table: Pointer, rows: Lanes,
+    step: Lanes, factor: Setting, grad_scale: Setting | None, found_inf: Pointer | None, *numbers: Setting,
+) -> None:  # fmt: skip
+    """Applies `rule` to gradients that are unscaled, in place, and then multiplied by `factor`.
+
+    `step` serves where the table has no counters.
+    """
+    with _unless(team, found_inf):
+        tensors, tiles = _named_chunk(team, table, rows, dtypes)
+        if COUNTER in tensors:
+            step = tensors.pop(COUNTER)[0].to(team.real) + 1
+        factor, scale, settings = _read(factor), _read(grad_scale), settings_type(*map(_read, numbers))
+        for tile in tiles:
+            state = {name: tile.load(tensor) for name, tensor in tensors.items()}
+            param, grad = state.pop(PARAM), state.pop(GRAD)
+            if MASTER in state:
+                param = precise(param, state.pop(MASTER), tensors[PARAM].dtype)
+            if scale is not None:
+                grad = grad / scale
+                tile.store(tensors[GRAD], grad)
+            result = rule(options, settings, step, param, grad * factor, **state)
+            param = fma(result.direction, -result.rate, result.start)
+            for name, value in {PARAM: param, MASTER: param, **result.state}.items():
+                if name in tensors:
+                    tile.store(tensors[name], value)
+
+
+@kernel(cooperative=False, whole_rows=True)
+def count(team: Team, table: Pointer, found_inf: Pointer | None) -> None:
+    """Adds 1 to the counter at the end of each row. It is not part of `update`, whose teams all read the counter."""
+    with _unless(team, found_inf):
+        counter = Pointer(team, table[(team.row + 1) * team.columns - 1], torch.float32)
+        counter[0] += 1
+
+
+@_over_chunks
+def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lanes, grad_scale: Setting | None) -> None:
+    """For each chunk, the sum of the squares of its unscaled gradients. Scaled ones might overflow."""
+    tensors, tiles = _named_chunk(team, table, rows, dtypes)
+    scale, total = _read(grad_scale), Variable(team.full(0))
+    for tile in tiles:
+        grad = tile.load(tensors[GRAD])
+        if scale is not None:
+            grad = grad / scale
+        total.value = fma(grad, grad, total.value)
+    result = team.reduce(total.value, operator.add)
+    with team.when(team.member() == 0):
+        sums[team.row] = result

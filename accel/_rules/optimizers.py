@@ -1,0 +1,32 @@
+"""What the rules of all optimizers share. They run on a kernel's values and on tensors alike.
+
+An optimizer's rule is `rule(options, settings, step, param, grad, **state)`. `options` choose its formula, and each
+choice is compiled; `settings` is a named tuple of the numbers in it; `step` counts from 1.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from .._lanes.values import Value, rounded, where
+
+# The columns of a step, besides the rule's own state.
+PARAM, GRAD, MASTER, COUNTER = "param", "grad", "master_weight", "step"
+
+
+class Update(NamedTuple):
+    """The new parameter is `start - rate * direction`. Left in parts, a sparse direction touches only its rows."""
+
+    start: Value
+    rate: Value
+    direction: Value
+    state: dict[str, Value]
+
+
+StepRule = Callable[..., Update]
+
+
+def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
+    """The master weight of a parameter that is stored in `dtype`; or the parameter, if the user has changed it."""
+    return where(rounded(master, dtype) == param, master, param)

@@ -1,0 +1,135 @@
+"""`step_in_backward`: the block's backward runs as the closure of one `step()`, which schedulers and hooks see."""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .. import _torch
+from .._convert.logits import product
+from ._early import EarlySteps
+from ._graph import Uses, members, uses_of
+from ._interception import intercepting
+from ._replicas import wrapper_of
+
+_SECOND_BACKWARD = (
+    "step_in_backward() has already stepped, so this block can have no further backward through those parameters. "
+    "To accumulate gradients, wrap only the last backward."
+)
+_LATE_GRADIENT = (
+    "a parameter of shape {} got a gradient after step_in_backward() had stepped it, so it missed that part. Something "
+    "that accel cannot see uses it in backward: call backward() and step() as usual."
+)
+_WIDE_CHECKPOINTS = (
+    "the checkpointed functions can each reach nearly the whole model, so its gradients wait for them all. Pass "
+    "checkpoint() the layer itself"
+)
+_WORTH_A_WARNING = 16 * 2**20  # bytes of gradients
+
+
+class _Optimizer(Protocol):
+    """What a block uses of `FusedOptimizer`."""
+
+    param_groups: list[dict[str, Any]]
+    max_grad_norm: Any
+    _warnings_given: set[str]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any: ...
+    def zero_grad(self) -> None: ...
+    def _method(self, group: dict[str, Any]) -> object: ...
+    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None: ...
+
+
+@contextmanager
+def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) -> Iterator[None]:
+    """`own_step` is the `step` method that is known to treat each parameter by itself."""
+    block = _Block(optimizer, own_step)
+    with intercepting(block.around_backward):
+        yield
+    if block.has_stepped:
+        _check_no_gradients(block.params)
+        return
+    if block.reason_to_wait:
+        block.warn(f"it steps at the end of the block, since {block.reason_to_wait}")
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class _Block:
+    def __init__(self, optimizer: _Optimizer, own_step: Callable[..., Any]) -> None:
+        self.optimizer, self.own_step = optimizer, own_step
+        self.has_stepped = False
+        self.reason_to_wait: str | None = None
+        self.params: list[Tensor] = []
+        self.groups: list[int] = []  # of each parameter
+
+    @_torch.outside_compiler
+    def around_backward(self, roots: Sequence[Any], retains_graph: bool, backward: Callable[[], object]) -> None:
+        groups = self.optimizer.param_groups
+        self.params = [param for group in groups for param in group["params"]]
+        self.groups = [index for index, group in enumerate(groups) for _ in group["params"]]
+        self.reason_to_wait = None if self.has_stepped else self._find_reason_to_wait(retains_graph)
+        uses = Uses([]) if self.reason_to_wait else uses_of(self.params, roots)
+        if self.has_stepped and (uses.leaves or uses.readers):
+            raise RuntimeError(_SECOND_BACKWARD)
+        if self.has_stepped or not (uses.leaves or uses.reentrant):
+            backward()
+            return
+
+        @_torch.outside_compiler
+        def closure() -> None:
+            early = EarlySteps(self.params, uses, self._step_and_free)
+            self._check_before(early)
+            early.run(backward)
+            _check_no_gradients([self.params[position] for position in early.stepped])
+
+        self.optimizer.step(product.PinsForItself(closure))  # then it steps whatever is left
+        self.has_stepped = True
+        self.optimizer.zero_grad()
+
+    def _find_reason_to_wait(self, retains_graph: bool) -> str | None:
+        step = self.optimizer.step
+        if self.optimizer.max_grad_norm is not None:
+            return "max_grad_norm needs all the gradients"
+        if wrapper := wrapper_of(self.params):
+            return f"{wrapper} averages the gradients only as backward ends"
+        if not _torch.SHOWS_SAVED_TENSORS:
+            return "torch before 2.11 does not show which weights a graph still needs"
+        if inspect.unwrap(getattr(step, "__func__", step)) is not self.own_step:
+            return "step() is overridden, and may need all the gradients"
+        if len(set(map(id, self.params))) < len(self.params):
+            return "the optimizer has a parameter twice"
+        return "a retained graph still needs the weights" if retains_graph else None
+
+    def _check_before(self, early: EarlySteps) -> None:
+        """Nothing has been written yet."""
+        with_gradients = (position for position, param in enumerate(self.params) if param.grad is not None)
+        for index in {self.groups[position] for position in (*members(early.expected), *with_gradients)}:
+            self.optimizer._method(self.optimizer.param_groups[index])
+        total, regions = sum(early.sizes), early.uses.regions
+        wide = [each for each in set(regions) if sum(early.sizes[member] for member in members(each)) > 0.75 * total]
+        if total >= _WORTH_A_WARNING and any(regions.count(each) > 1 for each in wide):
+            self.warn(_WIDE_CHECKPOINTS)
+
+    def _step_and_free(self, positions: list[int]) -> None:
+        params = [self.params[position] for position in positions]
+        product.pin_for(params)
+        by_group = itertools.groupby(positions, key=self.groups.__getitem__)
+        self.optimizer._step_parameters((index, [self.params[each] for each in some]) for index, some in by_group)
+        for param in params:
+            param.grad = None
+
+    def warn(self, cause: str) -> None:
+        if cause not in self.optimizer._warnings_given:
+            self.optimizer._warnings_given.add(cause)
+            warnings.warn(f"step_in_backward() saves no memory here: {cause}.", stacklevel=4)
+
+
+def _check_no_gradients(stepped: Sequence[Tensor]) -> None:
+    for param in stepped:
+        if param.grad is not None:
+            raise RuntimeError(_LATE_GRADIENT.format(tuple(param.shape)))

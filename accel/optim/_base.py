@@ -1,0 +1,155 @@
+"""What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .. import _torch
+from .._host import tables
+from .._rules.optimizers import GRAD, PARAM
+from ._batches import Batch, batches_of, check
+from ._engine import Method, Scaling, Step, gradient_norm
+from ._numbers import Number, optional_number
+from ._shards import Row
+from ._state import Group, StatefulOptimizer
+
+_ATTRIBUTES = "max_grad_norm", "unscale_in_step", "grad_norm"  # pickles have them, and state dicts do not
+
+
+class _Work(NamedTuple):
+    method: Method
+    batches: list[Batch]
+    is_first: bool
+    rows: list[Row]  # those that may have state that is not stored yet
+
+
+class FusedOptimizer(StatefulOptimizer):
+    """A subclass has a constructor, and `_method`, which names its rule and reads a group's settings."""
+
+    def __init__(
+        self, params: ParamsT, defaults: Group, max_grad_norm: Number | None, unscale_in_step: bool | None
+    ) -> None:
+        _checked_limit(max_grad_norm)
+        if unscale_in_step not in (None, False, True):
+            raise TypeError(f"unscale_in_step must be True, False or None, not {unscale_in_step!r}")
+        self.max_grad_norm, self.unscale_in_step = max_grad_norm, unscale_in_step
+        self.grad_norm: Tensor | None = None
+        self._addresses: dict[int, bytearray] = {}  # by group; see `tables.partition`
+        self._warnings_given: set[str] = set()
+        super().__init__(params, defaults)
+
+    def _method(self, group: Group) -> Method:
+        """Raises if a setting is bad."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As torch's."""
+        super().add_param_group(param_group)
+        if param_group.get("max_grad_norm") is not None:
+            message = "a group's max_grad_norm has no effect: pass it to the optimizer, which clips all groups as one"
+            warnings.warn(message, stacklevel=2)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler sets `grad_scale` and `found_inf`. Otherwise it unscales, which it refuses for float16."""
+        if self.unscale_in_step is not None:
+            return self.unscale_in_step
+        params = (param for group in self.param_groups for param in group["params"])
+        return any(torch.float16 in (param.dtype, getattr(param.grad, "dtype", None)) for param in params)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self.unscale_in_step = value
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_parameters(enumerate(group["params"] for group in self.param_groups))
+        return loss
+
+    def step_in_backward(self) -> AbstractContextManager[None]:
+        """A block that is `backward(); step(); zero_grad()`, without all the gradients existing at once.
+
+        Each parameter is stepped, and its gradient freed, soon after backward is done with it. To accumulate, wrap
+        only the last backward. `GradScaler` is not supported.
+
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = accel.optim.FusedAdamW(model.parameters())
+        >>> loss = model(torch.ones(4)).sum()
+        >>> with optimizer.step_in_backward():
+        ...     loss.backward()
+        >>> model.weight.grad is None
+        True
+        """
+        from ._backward import stepping_in_backward  # it loads much of `convert`
+
+        return stepping_in_backward(self, FusedOptimizer.step)
+
+    @_torch.outside_compiler
+    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
+        scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        limit, may_skip = _checked_limit(self.max_grad_norm), scaling.found_inf is not None
+        with torch.no_grad():
+            plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
+            if limit is not None:
+                self.grad_norm = gradient_norm([batch for work in plan for batch in work.batches], scaling.grad_scale)
+                scaling = scaling._replace(clip=(limit / (self.grad_norm + 1e-6)).clamp(max=1))  # as torch clips
+            if scaling.skips:
+                return
+            for work in plan:  # the first write
+                for row in work.rows:
+                    self._store(row, work.method.state, may_skip)
+                for batch in work.batches:
+                    Step(work.method, scaling, work.is_first).run(batch)
+
+    def _plan(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
+        """Checks and sorts these parameters of one group."""
+        if all(param.grad is None for param in params):
+            return []
+        group = self.param_groups[index]
+        method = self._method(group)
+        if self.max_grad_norm is not None and _torch.is_sharded_by_fsdp1(params[0]):
+            raise RuntimeError("max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard")
+
+        # In the usual step all state exists, and tables take all rows, which leaves nothing to check.
+        names = self._usual_columns(group, method.state)
+        if columns := tables.with_gradients(params, self.state, tuple(map(self._key, names))):
+            memory = self._addresses.setdefault(index, bytearray()) if params is group["params"] else None
+            batch = Batch(dict(zip((PARAM, GRAD, *names), columns, strict=True)), memory)
+            if not batch.rest:
+                return [_Work(method, [batch], is_first=False, rows=[])]
+
+        cohorts: dict[tuple[bool, tuple[str, ...]], list[Row]] = {}
+        rows: dict[int, Row] = {}  # torch lets a group have a parameter twice
+        for param in params:
+            if (grad := param.grad) is None:
+                continue
+            row = rows[id(param)] = rows.get(id(param)) or self._row(group, method.state, param, grad, may_skip)
+            check(row, method.refusal_of_sparse, f"the {{}} of a parameter in group {index}")
+            cohorts.setdefault((self._starts_afresh(param, method.state), tuple(row)), []).append(row)
+        return [_Work(method, batches_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _ATTRIBUTES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in _ATTRIBUTES:
+            vars(self).setdefault(name, None)
+        vars(self).setdefault("_warnings_given", set())
+        self._addresses = {}
+
+
+def _checked_limit(max_grad_norm: object) -> Number | None:
+    limit = optional_number("max_grad_norm", max_grad_norm)
+    if isinstance(limit, float) and not limit > 0:
+        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}")
+    return limit

@@ -1,0 +1,174 @@
+"""What every optimizer does with its batches: a map that steps them, and a reduction that measures the gradients.
+
+Kernels serve the tables. A row that is left goes through dense copies if it can, and else through torch's ops.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _torch
+from .._host import views
+from .._kernels import optimizers as kernels
+from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, StepRule, precise
+from .._runtime import gate
+from .._runtime.layout import Layout
+from ._batches import Batch, DeviceTable
+from ._numbers import Number, beside, optional_number
+from ._shards import Row, Sharding, own_part
+
+
+class Method(NamedTuple):
+    """How one group of parameters is stepped."""
+
+    rule: StepRule
+    options: tuple[object, ...]
+    settings: Any  # the rule's named tuple of Numbers
+    state: tuple[str, ...]  # the names of the tensors that the rule keeps for each parameter
+    maximize: bool
+    refusal_of_sparse: str  # the error for a sparse gradient; empty if the rule takes one
+
+
+class Scaling(NamedTuple):
+    """What happens to all gradients before the rule sees them."""
+
+    grad_scale: Number | None = None  # they are divided by it, in place
+    found_inf: Number | None = None  # nothing changes unless it is zero
+    clip: Number = 1.0  # they are multiplied by it
+
+    @classmethod
+    def of(cls, grad_scale: object, found_inf: object) -> "Scaling":
+        flag = optional_number("found_inf", found_inf)
+        return cls(optional_number("grad_scale", grad_scale), flag if isinstance(flag, Tensor) or flag else None)
+
+    @property
+    def skips(self) -> bool:
+        """Whether the host knows that it does."""
+        return isinstance(self.found_inf, float)
+
+
+class Step:
+    """The map. The caller has turned gradients off, and has left out a step that `scaling.skips`."""
+
+    def __init__(self, method: Method, scaling: Scaling, is_first: bool) -> None:
+        """`is_first` stands in for a count, where rows have no counter."""
+        self.method, self.scaling, self.number = method, scaling, 1.0 if is_first else 2.0
+        self.factor = -scaling.clip if method.maximize else scaling.clip
+
+    def run(self, batch: Batch) -> None:
+        for table in batch.tables:
+            self._launch(table)
+        if not is_compiling():
+            for column in (batch.wrappers, *(batch.columns[name] for name in batch.columns if self._writes(name))):
+                _torch.bump_versions(column)
+        for row in batch.rest:
+            if not self._launch_on_copies(row):
+                self._with_torch(row)
+
+    def _writes(self, name: str) -> bool:
+        return name != GRAD or self.scaling.grad_scale is not None
+
+    def _launch(self, table: DeviceTable) -> None:
+        method, param = self.method, table.sample[PARAM]
+        given = self.factor, self.scaling.grad_scale, self.scaling.found_inf, *method.settings
+        factor, grad_scale, found_inf, *numbers = (_for_kernel(table, param, value) for value in given)
+        if isinstance(found_inf, float):  # it came from a GPU, and this table is on the CPU
+            if found_inf:
+                return
+            found_inf = None
+        update = kernels.update(method.rule, method.options, type(method.settings), table.dtypes, dtype=param.dtype)
+        count, width = table.rows.shape
+        update(table.chunks, table.mean_chunk, table.rows, count, self.number, factor, grad_scale, found_inf, *numbers)
+        if COUNTER in table.sample:
+            kernels.count()(count, width, table.rows, found_inf)
+
+    def _launch_on_copies(self, row: Row) -> bool:
+        """For a strided parameter, or a gradient in another layout."""
+        if not gate.serves_all(*row.values()):
+            return False
+        like = row[PARAM] if views.dense(row[PARAM]) else row[PARAM].contiguous()
+        copies = {
+            name: each if name == COUNTER or views.alike(like, each) else Layout.of(like).empty(each.dtype).copy_(each)
+            for name, each in row.items()
+        }
+        batch = Batch({name: [copy] for name, copy in copies.items()})
+        if batch.rest:
+            return False
+        self._launch(*batch.tables)
+        for name, copy in copies.items():
+            if copy is not row[name] and self._writes(name):
+                row[name].copy_(copy)
+        return True
+
+    def _with_torch(self, row: Row) -> None:
+        method, param, is_sparse = self.method, row[PARAM], row[GRAD].layout != torch.strided
+        given = self.factor, self.scaling.grad_scale, self.scaling.found_inf, *method.settings
+        factor, grad_scale, found_inf, *numbers = (beside(param, value) for value in given)
+        step = beside(param, row[COUNTER]) + 1 if COUNTER in row else self.number
+        if is_sparse:  # `where` takes no sparse tensors, and their ops wait for the device anyway
+            if found_inf is not None and found_inf:
+                return
+            found_inf, step = None, float(step)
+        in_pairs = param.is_complex() and not is_sparse  # as torch does: real and imaginary parts, each by itself
+
+        def read(name: str) -> Tensor:
+            wide = row[name].to(torch.promote_types(param.dtype, torch.float32))
+            return torch.view_as_real(wide.resolve_conj()) if in_pairs else wide
+
+        def write(name: str, value: Tensor) -> None:
+            value = value.coalesce() if value.is_sparse else value
+            value = torch.view_as_complex(value.contiguous()) if in_pairs and name != COUNTER else value
+            row[name].copy_(value if found_inf is None else torch.where(found_inf != 0, row[name], value))
+
+        grad = read(GRAD)
+        if grad_scale is not None:
+            write(GRAD, grad := grad / grad_scale)
+        start = precise(read(PARAM), row[MASTER], param.dtype) if MASTER in row else read(PARAM)
+        state = {name: read(name) for name in method.state}
+        result = method.rule(method.options, type(method.settings)(*numbers), step, start, grad * factor, **state)
+        for name, value in result.state.items():
+            write(name, value)
+        if is_sparse and MASTER not in row:
+            param.sub_(result.direction * result.rate)
+        else:
+            write(PARAM, stepped := result.start - result.direction * result.rate)
+            if MASTER in row:
+                write(MASTER, stepped)
+        if COUNTER in row:
+            write(COUNTER, row[COUNTER] + 1)
+
+
+def gradient_norm(batches: Sequence[Batch], grad_scale: Number | None) -> Tensor:
+    """The reduction: the 2-norm of all unscaled gradients, in float32 or wider. Over DTensors it is a collective."""
+    sums: dict[Sharding | None, list[Tensor]] = {}
+    for batch in batches:
+        sums.setdefault(batch.sharding, []).extend(_sums_of_squares(batch, grad_scale))
+    totals = [_total(own) if sharding is None else sharding.total(_total(own)) for sharding, own in sums.items()]
+    return _total(totals).sqrt() if totals else torch.zeros(())
+
+
+def _sums_of_squares(batch: Batch, grad_scale: Number | None) -> Iterator[Tensor]:
+    for table in batch.tables:
+        grad = table.sample[GRAD]
+        sums = grad.new_empty(table.chunks, dtype=torch.promote_types(grad.dtype, torch.float32))
+        squares, scale = kernels.squares(table.dtypes, dtype=grad.dtype), _for_kernel(table, grad, grad_scale)
+        squares(table.chunks, table.mean_chunk, sums, table.rows, len(table.rows), scale)
+        yield sums.sum()
+    for row in batch.rest:
+        grad = own_part(row[GRAD])
+        grad = grad.coalesce().values() if grad.is_sparse else grad
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        yield torch.linalg.vector_norm(grad if grad_scale is None else grad / beside(grad, grad_scale)).square()
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return terms[0] if len(terms) == 1 else torch.stack([term.to(terms[0].device) for term in terms]).sum()
+
+
+def _for_kernel(table: DeviceTable, like: Tensor, value: Number | None) -> Number | None:
+    if not isinstance(value, Tensor):
+        return value
+    return float(value) if table.on_host or (value.is_cpu and not like.is_cpu) else beside(like, value)

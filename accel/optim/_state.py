@@ -1,0 +1,127 @@
+"""The state of accel's optimizers: how it is made, saved and loaded."""
+
+import itertools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM
+from ._shards import Row, own_part
+
+Group = dict[str, Any]
+_HALF_TYPES = torch.float16, torch.bfloat16
+
+
+class StatefulOptimizer(torch.optim.Optimizer):
+    """State is in torch's format, with a float32 `master_weight` besides where a group asks for one.
+
+    Whether a step is skipped may be known only on the GPU. State that is made in such a step is *provisional*: it has
+    a counter there, whatever the rule, and is left out of a state dict while that is 0.
+    """
+
+    _counts_steps: ClassVar[bool] = True  # otherwise the rule is only told whether a step is the first
+    _later_settings: ClassVar[Group] = {}  # those that a stored group may lack
+
+    def __init__(self, params: Any, defaults: Group) -> None:
+        self._provisional: set[Tensor] = set()
+        super().__init__(params, defaults)
+
+    def _zeros_for(self, param: Tensor, grad: Tensor) -> Tensor:
+        """What each of the rule's tensors starts as."""
+        return torch.zeros_like(param, dtype=torch.promote_types(param.dtype, grad.dtype))
+
+    def _key(self, column: str) -> str:
+        return "provisional_step" if column == COUNTER and not self._counts_steps else column
+
+    def _usual_columns(self, group: Group, names: tuple[str, ...]) -> tuple[str, ...]:
+        """The state of a row that has taken steps before. `names` are the rule's tensors."""
+        is_counted = self._counts_steps or bool(names and self._provisional)
+        return *names, *[MASTER] * bool(group.get("master_weights")), *[COUNTER] * is_counted
+
+    def _starts_afresh(self, param: Tensor, names: tuple[str, ...]) -> bool:
+        stored = self.state.get(param, {})
+        return bool(names) and all(stored.get(name) is None for name in names)
+
+    def _row(self, group: Group, names: tuple[str, ...], param: Tensor, grad: Tensor, may_skip: bool) -> Row:
+        """A parameter with its state. What is missing is made, but not stored."""
+        stored, row = self.state.get(param, {}), {PARAM: param, GRAD: grad}
+        has_master = _has_master(group, param)
+        for name in names:
+            tensor = self._zeros_for(param, grad) if stored.get(name) is None else stored[name]
+            row[name] = tensor.float() if has_master else tensor
+        if has_master:
+            row[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
+        counter, is_fresh = stored.get(self._key(COUNTER)), self._starts_afresh(param, names)
+        if self._counts_steps or (names and counter is not None) or (is_fresh and may_skip):
+            row[COUNTER] = _counter_for(param, 0 if is_fresh or counter is None else counter)
+        return row
+
+    def _store(self, row: Row, names: tuple[str, ...], may_skip: bool) -> None:
+        param = row[PARAM]
+        if may_skip and self._starts_afresh(param, names):
+            self._provisional.add(param)
+        for name in sorted(row.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index):  # in torch's order
+            self.state[param][self._key(name)] = row[name]
+
+    def _settle_provisional(self) -> None:
+        """On a GPU it synchronises."""
+        key = self._key(COUNTER)
+        for param in self._provisional:
+            stored = self.state.get(param, {})
+            if key in stored and not stored[key]:
+                del self.state[param]
+            elif not self._counts_steps:
+                stored.pop(key, None)
+        self._provisional = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in the format of torch's optimizer."""
+        self._settle_provisional()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a state of this class or of torch's optimizer."""
+        # torch casts all state to the parameter's dtype. These hooks see it after the user's pre-hooks, and mend it
+        # before the user's post-hooks.
+        loaded: list[dict[str, Any]] = []
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, state: loaded.append(state)),
+            self.register_load_state_dict_post_hook(lambda _: self._restore_float32(loaded[0]), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restore_float32(self, state_dict: dict[str, Any]) -> None:
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, index in zip(group["params"], saved_group["params"], strict=True):
+                for key, saved in state_dict["state"].get(index, {}).items() if _has_master(group, param) else ():
+                    if isinstance(saved, Tensor):
+                        self.state[param][key] = saved.to(param.device, torch.float32, copy=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle_provisional()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        earlier = getattr(self, "param_groups", [])
+        super().__setstate__(state)
+        self._provisional = set()
+        for group, before in itertools.zip_longest(self.param_groups, earlier, fillvalue=self.defaults):
+            for key, value in self._later_settings.items():
+                group.setdefault(key, value)
+            # A state that was saved without master weights does not turn them off.
+            group["master_weights"] = group.get("master_weights") or (
+                bool(earlier) and before.get("master_weights", False)
+            )
+
+
+def _has_master(group: Group, param: Tensor) -> bool:
+    return bool(group.get("master_weights")) and param.dtype in _HALF_TYPES
+
+
+def _counter_for(param: Tensor, count: Tensor | float) -> Tensor:
+    """Beside the parameter, so that a skipped step needs no word from the device. torch's may be on the CPU."""
+    if not isinstance(count, Tensor):
+        return torch.full((), count, dtype=torch.float32, device=param.device)
+    counter = own_part(count).to(param.device, torch.float32)
+    return counter.reshape(()) if counter.dim() else counter

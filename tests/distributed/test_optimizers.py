@@ -1,0 +1,267 @@
+"""Clipping, loss scaling and stepping in backward on two ranks, against plain torch in one process."""
+
+import contextlib
+import copy
+import functools
+import gc
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import accel
+from accel import _torch
+from accel.optim import FusedAdamW, FusedSGD
+from tests.convert.budget_support import WIDTH, rows, through
+from tests.convert.support import Lambda
+from tests.optim.support import USUAL, stepped_early, torchs
+from tests.optim.test_in_backward import non_reentrant, reentrant
+from tests.support import kernels_run
+
+steps_early = pytest.mark.skipif(not _torch.SHOWS_SAVED_TENSORS, reason="this torch steps at the end of the block")
+
+
+def chain(m, x):
+    return m.head(through(m.blocks, x))
+
+
+def model_of(function=chain):
+    """The head has one row, so the second rank gets empty shards of it."""
+    blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)) for _ in range(4))
+    return Lambda(function, blocks=nn.ModuleList(blocks), head=nn.Linear(WIDTH, 1)).double()
+
+
+def sharded(model, mesh_shape=(2,), **options):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=("copies", "parts")[-len(mesh_shape) :])
+    for unit in (*model.blocks, model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def loss_of(model, x):
+    return (model(x.requires_grad_()) - 1).square().mean()
+
+
+def follows_one_process(rank, model, reference, optimizer, in_backward=False, batches=1):
+    """Returns how many parameters the last step took during backward."""
+    plain = torchs(type(optimizer), reference.parameters())
+    for _ in range(3):
+        data = [torch.stack([rows(), rows()]) for _ in range(batches)]
+        for x in data:
+            loss_of(reference, x.flatten(0, 1)).backward()
+        norm = nn.utils.clip_grad_norm_(reference.parameters(), optimizer.max_grad_norm or torch.inf)
+        plain.step()
+        plain.zero_grad()
+        for x in data[:-1]:
+            loss_of(model, x[rank]).backward()
+        loss = loss_of(model, data[-1][rank])
+        with kernels_run(), stepped_early(optimizer) as stepped:
+            with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+                loss.backward()
+            if not in_backward:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert all(param.grad is None for param in model.parameters())
+        if optimizer.max_grad_norm:
+            assert type(optimizer.grad_norm) is torch.Tensor and norm > optimizer.max_grad_norm
+            assert_close(optimizer.grad_norm, norm)
+    assert_close([whole(param) for param in model.parameters()], list(reference.parameters()))
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close({name: whole(each) for name, each in optimizer.state[ours].items()}, plain.state[theirs])
+    return len(stepped)
+
+
+def clipped_under_fsdp(rank, size, kind, mesh_shape):
+    reference = model_of()
+    model = sharded(copy.deepcopy(reference), mesh_shape)
+    follows_one_process(rank, model, reference, kind(model.parameters(), max_grad_norm=0.1, **USUAL[kind]))
+
+
+@pytest.mark.parametrize(("kind", "mesh_shape"), [(FusedAdamW, (2,)), (FusedSGD, (2,)), (FusedAdamW, (2, 1))])
+def test_the_norm_is_global_under_fsdp(two, kind, mesh_shape):
+    two.run(clipped_under_fsdp, kind, mesh_shape)
+
+
+def mixed_placements(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    mesh, reference = init_device_mesh("cpu", (size,)), [torch.randn(5, 3) for _ in range(4)]
+    placed = functools.partial(distribute_tensor, device_mesh=mesh)
+    placements = [Shard(0)], [Replicate()], [Replicate()]
+    params = [placed(each.clone(), placements=how) for each, how in zip(reference, placements, strict=False)]
+    params.append(reference[3].clone())
+    ours, theirs = FusedAdamW(params, max_grad_norm=0.1, **USUAL[FusedAdamW]), torchs(FusedAdamW, reference)
+    for each in reference:
+        each.grad = torch.randn_like(each)
+    params[0].grad = placed(reference[0].grad.clone(), placements=[Shard(0)])
+    params[1].grad = placed(reference[1].grad.clone(), placements=[Replicate()])
+    params[2].grad = DTensor.from_local(reference[2].grad * (3 if rank else -2), mesh, [Partial()])
+    params[3].grad = reference[3].grad.clone()
+    norm = nn.utils.clip_grad_norm_(reference, 0.1)
+    theirs.step()
+    with kernels_run(9, 9):
+        ours.step()
+    assert_close(ours.grad_norm, norm)
+    assert_close(list(map(whole, params)), reference)
+    assert all(param._version for param in params)
+
+
+def test_replicas_count_once_and_partial_gradients_are_summed(two):
+    two.run(mixed_placements)
+
+
+def resumed_under_fsdp(rank, size):
+    from torch.distributed.checkpoint.state_dict import (
+        StateDictOptions,
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    models = [sharded(copy.deepcopy(model)) for model in [model_of()] * 2]
+    optimizers = [FusedAdamW(models[0].parameters(), **USUAL[FusedAdamW]), torchs(FusedAdamW, models[1].parameters())]
+    for is_whole in (True, False, None):
+        x = torch.stack([rows(), rows()])[rank]
+        for model, optimizer in zip(models, optimizers, strict=True):
+            loss_of(model, x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if is_whole is not None:
+            options = StateDictOptions(full_state_dict=is_whole)
+            stored = get_optimizer_state_dict(models[0], optimizers[0], options=options)
+            optimizers[0] = FusedAdamW(models[0].parameters())
+            set_optimizer_state_dict(models[0], optimizers[0], stored, options=options)
+    assert_close(*([whole(param) for param in model.parameters()] for model in models))
+
+
+def test_it_resumes_from_distributed_checkpoints(two):
+    two.run(resumed_under_fsdp)
+
+
+def one_rank_overflows(rank, size):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    optimizer = FusedAdamW([weight := torch.ones(3, requires_grad=True)])
+    scaler = ShardedGradScaler("cpu")
+    for overflows in (True, False):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * (torch.inf if overflows and rank else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.state[weight]["step"] == 1
+
+
+def test_under_sharded_grad_scaler_all_ranks_skip_together(two):
+    two.run(one_rank_overflows)
+
+
+def in_backward_under_ddp(rank, size, bucket_view, is_frozen):
+    class Wrapper(DistributedDataParallel):
+        pass
+
+    # The search for wrappers has run before each of these is made, and they are of a class that it has seen.
+    for wrap in (lambda model: model, Wrapper, Wrapper):
+        reference = model_of()
+        model = copy.deepcopy(reference)
+        model = wrap(model, gradient_as_bucket_view=bucket_view) if wrap is Wrapper else model
+        optimizer = FusedAdamW(model.parameters(), **USUAL[FusedAdamW])
+        if wrap is not Wrapper:
+            with stepped_early(optimizer) as stepped, optimizer.step_in_backward():
+                loss_of(model, rows()).backward()
+            assert stepped
+            continue
+        with contextlib.ExitStack() as stack, pytest.warns(UserWarning, match="DDP") as caught:
+            if is_frozen:
+                gc.freeze()
+                stack.callback(gc.unfreeze)
+            assert follows_one_process(rank, model, reference, optimizer, in_backward=True) == 0
+        assert len(caught) == 1
+
+
+@steps_early
+@pytest.mark.parametrize(("bucket_view", "is_frozen"), [(False, False), (True, False), (False, True)])
+def test_under_ddp_it_steps_at_the_end_and_warns_once(two, bucket_view, is_frozen):
+    two.run(in_backward_under_ddp, bucket_view, is_frozen)
+
+
+def checkpointed(run, m, x):
+    return m.head(through([functools.partial(run, block) for block in m.blocks], x))
+
+
+def frozen_first(m, x):
+    """The third block runs first with its weights detached, and is gathered again for that at the end of backward."""
+    block = m.blocks[2]
+
+    def detached(y):
+        return nn.functional.linear(y, block[0].weight.detach()).tanh()
+
+    block.forward = detached
+    x = block(x)
+    del block.forward
+    return chain(m, x)
+
+
+FORWARDS = {
+    "plain": chain,
+    "a block twice": lambda m, x: chain(m, m.blocks[2](x)),
+    "a block frozen first": frozen_first,
+    "non-reentrant": functools.partial(checkpointed, non_reentrant),
+    "reentrant": functools.partial(checkpointed, reentrant),
+    "inside and outside": lambda m, x: m.head(reentrant(m.blocks[2], through(m.blocks, x))),
+}
+
+
+def in_backward_under_fsdp(rank, size, forward, options, fewest):
+    warnings.filterwarnings("error", "step_in_backward")
+    reference = model_of(FORWARDS[forward])
+    model = sharded(copy.deepcopy(reference), reshard_after_forward=options.get("reshard", True))
+    if "budget" in options:
+        accel.convert(model, budget=options["budget"])
+    optimizer = FusedAdamW(model.parameters(), **USUAL[FusedAdamW])
+    assert follows_one_process(rank, model, reference, optimizer, True, options.get("batches", 1)) >= fewest
+
+
+@steps_early
+@pytest.mark.parametrize(
+    ("forward", "options", "fewest"),
+    [
+        ("plain", {}, 15), ("plain", {"reshard": False}, 15), ("plain", {"batches": 2}, 15),
+        ("plain", {"budget": 0}, 15), ("a block twice", {}, 15), ("a block frozen first", {}, 11),
+        ("non-reentrant", {}, 15), ("reentrant", {}, 0), ("inside and outside", {}, 11),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_stepping_in_backward_under_fsdp(two, forward, options, fewest):
+    two.run(in_backward_under_fsdp, forward, options, fewest)
+
+
+def under_fsdp1(rank, size):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    warnings.simplefilter("ignore", FutureWarning)
+    reference = model_of()
+    model = FullyShardedDataParallel(copy.deepcopy(reference), device_id=torch.device("cpu"), use_orig_params=True)
+    optimizer, plain = FusedAdamW(model.parameters(), **USUAL[FusedAdamW]), torchs(FusedAdamW, reference.parameters())
+    loss_of(reference, x := rows()).backward()
+    plain.step()
+    with pytest.warns(UserWarning, match="FSDP1"), optimizer.step_in_backward():
+        loss_of(model, x).backward()
+    assert_close(loss := loss_of(model, x), loss_of(reference, x))
+    loss.backward()
+    optimizer.max_grad_norm = 1
+    with pytest.raises(RuntimeError, match="FSDP1"):
+        optimizer.step()
+
+
+def test_fsdp1_steps_at_the_end_and_cannot_clip_in_the_step(two):
+    two.run(under_fsdp1)
