@@ -1,6 +1,5 @@
 """Every private call into torch."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -352,9 +351,11 @@ def all_saved(node: Any) -> list[Any]:
     """A node's SavedTensors. Unlike `saved`, it runs no unpack hook."""
     found: list[Any] = []
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        with contextlib.suppress(RuntimeError):  # they were freed, which the node will say if it needs them
+        try:
             raw = getattr(node, name)
-            found += raw if isinstance(raw, tuple) else [raw]
+        except RuntimeError:  # they were freed, which the node will say if it needs them
+            continue
+        found += raw if isinstance(raw, tuple) else [raw]
     return found
 
 

@@ -18,6 +18,7 @@ from .timing import Run, interleaved, ratio
 F = accel.nn.functional
 TOKENS, FEATURES, CLASSES = 1024, 576, 32000
 CHUNKS = 64, 128, 256, 512  # rows, for torch's own `linear_cross_entropy`; 1,024 would be all of them
+IN_BACKWARD = "step_in_backward"
 Ways = dict[str, Run]  # the first is the one that the others are compared with
 
 
@@ -69,10 +70,11 @@ def linear_cross_entropy(device: torch.device, ignored: float = 0) -> Ways:
 
 
 def training(build: Callable[[], nn.Module], device: torch.device, **ways: Callable[[nn.Module], Any]) -> Ways:
-    def stepper(prepare: Callable[[nn.Module], Any]) -> Run:
+    def stepper(prepare: Callable[[nn.Module], Any], in_backward: bool) -> Run:
         torch.manual_seed(0)
         model = prepare(build().to(device).train())
-        optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], fused=True)
+        params = [param for param in model.parameters() if param.requires_grad]
+        optimizer = accel.optim.FusedAdamW(params) if in_backward else torch.optim.AdamW(params, fused=True)
         tokens = torch.randint(model.config.vocab_size, (2, TOKENS // 2), device=device)
 
         def step() -> None:
@@ -80,10 +82,14 @@ def training(build: Callable[[], nn.Module], device: torch.device, **ways: Calla
             optimizer.step()
             optimizer.zero_grad()
 
-        return step
+        def step_in_backward() -> None:
+            with optimizer.step_in_backward():
+                model(input_ids=tokens, labels=tokens).loss.backward()
+
+        return step_in_backward if in_backward else step
 
     usual = {"torch": lambda model: model, "checkpointing": lambda model: checkpointed(model, "LlamaDecoderLayer")}
-    return {way: stepper(prepare) for way, prepare in (usual | {"convert": accel.convert} | ways).items()}
+    return {way: stepper(prepare, IN_BACKWARD in way) for way, prepare in (usual | ways).items()}
 
 
 def llama(**settings: Any) -> nn.Module:
@@ -96,24 +102,30 @@ def small_llama() -> nn.Module:
     return llama(hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4, vocab_size=CLASSES)
 
 
-def smol_lm_with_lora() -> nn.Module:
-    import peft
-
-    model = llama(
+def smol_lm() -> nn.Module:
+    return llama(
         hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3,
         vocab_size=49152, tie_word_embeddings=True,
     )  # fmt: skip
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+def smol_lm_with_lora() -> nn.Module:
+    import peft
+
+    return peft.get_peft_model(smol_lm(), peft.LoraConfig(r=16, target_modules="all-linear"))
 
 
 def jobs(device: torch.device) -> Iterator[tuple[str, Callable[[], Ways], int]]:
-    deferring = {"convert, defer_logits": functools.partial(accel.convert, defer_logits=True)}
+    deferring = {"convert": accel.convert, "convert, defer_logits": functools.partial(accel.convert, defer_logits=True)}
     tight = {"convert, defer_logits, budget 0.1": functools.partial(accel.convert, defer_logits=True, budget=0.1)}
+    tighter = functools.partial(accel.convert, defer_logits=True, budget=0.08)
+    in_full = {"convert, defer_logits, budget 0.08": tighter, f"the same, {IN_BACKWARD}": tighter}
     yield "cross_entropy", lambda: cross_entropy(device), 12
     yield "linear_cross_entropy", lambda: linear_cross_entropy(device), 12
     yield "the same, half of the labels ignored", lambda: linear_cross_entropy(device, 0.5), 12
     yield "small Llama", lambda: training(small_llama, device, **deferring), 12
     yield "SmolLM2-135M with LoRA", lambda: training(smol_lm_with_lora, device, **deferring, **tight), 4
+    yield "SmolLM2-135M in full", lambda: training(smol_lm, device, **in_full), 4
 
 
 def run(device: torch.device, only: str, rounds: int | None) -> None:

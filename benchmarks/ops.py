@@ -110,18 +110,26 @@ def resnet50_shapes() -> list[tuple[int, ...]]:
 
 
 def many_tensors() -> Iterator[Row]:
-    def stepper(optimizer: Any, shapes: list[tuple[int, ...]], **options: bool) -> Run:
+    def stepper(kind: Any, shapes: list[tuple[int, ...]], clips: bool = False, **options: Any) -> Run:
         params = [torch.randn(shape, requires_grad=True) for shape in shapes]
         for param in params:
             param.grad = torch.randn_like(param)
-        return optimizer(params, lr=1e-3, momentum=0.9, weight_decay=1e-4, **options).step
+        step = kind(params, lr=1e-3, weight_decay=1e-4, **options).step
+        return (lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())) if clips else step
+
+    def torchs(kind: Any, shapes: list[tuple[int, ...]], **options: Any) -> dict[str, Run]:
+        return {way: stepper(kind, shapes, **options, **{way: True}) for way in ("fused", "foreach")}
 
     for name, shapes in (("ResNet-50", resnet50_shapes()), ("1,000 small", [(256,)] * 1000)):
         tensors = [torch.randn(shape) for shape in shapes]
         flat = accel.comm.flatten(tensors)
         parts = accel.comm.unflatten(flat, tensors)
-        peers = {kind: stepper(torch.optim.SGD, shapes, **{kind: True}) for kind in ("fused", "foreach")}
-        yield Row(f"SGD {name}", stepper(accel.optim.FusedSGD, shapes), peers, 5 * flat.nbytes)
+        ours, peers = stepper(accel.optim.FusedSGD, shapes, momentum=0.9), torchs(torch.optim.SGD, shapes, momentum=0.9)
+        yield Row(f"SGD {name}", ours, peers, 5 * flat.nbytes)
+        ours, peers = stepper(accel.optim.FusedAdamW, shapes), torchs(torch.optim.AdamW, shapes)
+        yield Row(f"AdamW {name}", ours, peers, 7 * flat.nbytes)
+        ours = stepper(accel.optim.FusedAdamW, shapes, max_grad_norm=1.0)
+        yield Row(f"AdamW {name}, clipped", ours, torchs(torch.optim.AdamW, shapes, clips=True), 8 * flat.nbytes)
         yield Row(
             f"flatten and back {name}",
             lambda t=tensors, flat=flat: accel.comm.unflatten_into(accel.comm.flatten(t, out=flat), t),

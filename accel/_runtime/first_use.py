@@ -1,7 +1,7 @@
 """The known answers that a GPU must give before its kernels are trusted.
 
 They cover each primitive that differs between devices: wide and partial access, half types, bit packing, shuffles,
-the generator, and a table in device memory.
+square roots, the generator, and a table in device memory.
 """
 
 import torch
@@ -10,7 +10,7 @@ from .._host import tables
 from .._host.launch import backends
 from .._kernels import softmax, sums
 from .._kernels.elementwise import flat
-from .._lanes.values import Value
+from .._lanes.values import Value, sqrt
 from .._rules import arithmetic
 from .._rules import masked as rules
 from .bits import empty_words
@@ -42,6 +42,9 @@ def check(device: torch.device) -> None:
         brain = known.to(device, torch.bfloat16)
         flat(arithmetic.product)(1, count, brain, brain, 0.3)
         _expect("bfloat16", brain, (known * 0.3).bfloat16())
+
+        flat(sqrt)(1, count, y, x * x)
+        _expect("square root", y, known.abs())
 
         flat(_draws, random=True, cuda_lanes=8)(1, count, y, 0, 0)
         draws = [word >> shift & 0xFFFF for word in _PHILOX_OF_ZEROS for shift in (0, 16)]

@@ -38,7 +38,7 @@ class FusedAdam(FusedOptimizer):
         check_not_negative("lr", "learning rate", lr)
         check_not_negative("eps", "epsilon value", eps)
         check_not_negative("weight_decay", "weight_decay value", weight_decay)
-        _checked_betas(betas)
+        _checked_betas(list(map(float, _checked_betas(betas))))  # this once, those on a GPU too
         if isinstance(betas[0], Tensor) != isinstance(betas[1], Tensor):
             raise ValueError("betas must be either both floats or both Tensors")
         defaults = {

@@ -116,7 +116,7 @@ class FusedOptimizer(StatefulOptimizer):
             return []
         group = self.param_groups[index]
         method = self._method(group)
-        if self.max_grad_norm is not None and _torch.is_sharded_by_fsdp1(params[0]):
+        if self.max_grad_norm is not None and any(map(_torch.is_sharded_by_fsdp1, params)):
             raise RuntimeError("max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard")
 
         # In the usual step all state exists, and tables take all rows, which leaves nothing to check.

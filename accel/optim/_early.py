@@ -14,9 +14,9 @@ from .. import _torch
 from ._graph import Uses, members
 from ._shards import own_part, sharding_of
 
-# Gradients are stepped together up to a 64th of them all, and up to this many bytes. A step costs some 50 µs besides
-# its kernel, which is what a GPU takes for this much.
-_LARGEST_BATCH = 8 * 2**20
+# Gradients are stepped together up to a 32nd of them all, and up to this many bytes: each call costs the host some
+# 100 µs besides its kernels.
+_LARGEST_BATCH = 16 * 2**20
 
 
 @dataclass
@@ -43,7 +43,7 @@ class EarlySteps:
         self.queues: dict[object, _Queue] = {}  # of complete gradients, by the streams that they are complete on
         with torch.no_grad():
             self.sizes = [own_part(param).nbytes if param.layout == torch.strided else 0 for param in params]
-        self.batch_bytes = min(sum(self.sizes) // 64, _LARGEST_BATCH)
+        self.batch_bytes = min(sum(self.sizes) // 32, _LARGEST_BATCH)
         self.gpus = sorted({param.get_device() for param in params if param.is_cuda})
         self.lock = threading.Lock()  # autograd has a thread for each device
         self.outer_pass: int | None = None

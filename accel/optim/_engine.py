@@ -62,14 +62,16 @@ class Step:
         for table in batch.tables:
             self._launch(table)
         if not is_compiling():
-            for column in (batch.wrappers, *(batch.columns[name] for name in batch.columns if self._writes(name))):
+            written = (column for name, column in batch.columns.items() if self._writes(name))
+            for column in (batch.wrappers, *written):
                 _torch.bump_versions(column)
         for row in batch.rest:
             if not self._launch_on_copies(row):
                 self._with_torch(row)
 
     def _writes(self, name: str) -> bool:
-        return name != GRAD or self.scaling.grad_scale is not None
+        """Of the tensors that a graph may have saved."""
+        return name != COUNTER and (name != GRAD or self.scaling.grad_scale is not None)
 
     def _launch(self, table: DeviceTable) -> None:
         method, param = self.method, table.sample[PARAM]

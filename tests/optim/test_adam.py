@@ -189,3 +189,8 @@ def test_a_sparse_gradient_is_refused_before_any_write():
 def test_bad_settings(kind, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         kind(leaves(), **bad)
+
+
+def test_bad_betas_on_the_device(device):
+    with pytest.raises(ValueError, match="beta parameter at index 1"):
+        FusedAdamW(leaves(device), betas=tuple(torch.tensor([0.9, 1.0], device=device)))

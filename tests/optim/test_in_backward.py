@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -22,6 +23,7 @@ from accel import _torch
 from accel._convert.logits.product import HeadProduct
 from accel.optim import FusedAdamW, FusedSGD
 from accel.optim._early import EarlySteps
+from accel.optim._reach import reach_of
 
 from ..convert.budget_support import WIDTH, count_of, heavy_calls, rows, through
 from ..convert.support import Lambda
@@ -96,7 +98,7 @@ def test_the_gradients_never_all_exist():
 def test_small_gradients_share_a_launch():
     model = model_of(chain, depth=320, width=4)
     optimizer = FusedSGD(model.parameters())
-    with kernels_run(32, 65), optimizer.step_in_backward():
+    with kernels_run(16, 33), optimizer.step_in_backward():
         model(torch.ones(4, dtype=torch.float64)).sum().backward()
 
 
@@ -164,6 +166,11 @@ def by_global(layer):
     return lambda x: next(LAYER(x).tanh() for _ in "1")
 
 
+def beside_a_dead_proxy(layer):
+    dead = weakref.proxy(Holder(None))
+    return lambda x, other=dead: layer(x).tanh()
+
+
 def by_result(layer):
     doubled = layer.weight + layer.weight
     return lambda x: (x @ doubled).tanh()
@@ -177,6 +184,7 @@ WAYS_TO_A_LAYER = {
     "object": Holder,
     "method": lambda layer: Holder(layer).__call__,
     "global": by_global,
+    "beside a dead proxy": beside_a_dead_proxy,
     "result": by_result,
     "frozen": lambda layer: functools.partial(frozen, layer),
 }
@@ -187,6 +195,11 @@ WAYS_TO_A_LAYER = {
 def test_a_weight_inside_and_outside_a_checkpoint(run, way):
     """The checkpoint comes first, so it runs again after the weight's other gradient has arrived."""
     follows_ordinary_training(model_of(lambda m, x: chain(m, run(WAYS_TO_A_LAYER[way](m.layers[4]), m.layers[0](x)))))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_in_a_checkpoint():
+    follows_ordinary_training(model_of(lambda m, x: chain(m, reentrant(torch.jit.script(m.layers[4]), x))))
 
 
 USES = {
@@ -221,6 +234,11 @@ def test_checkpoint_sequential_frees_each_segment_in_turn(use_reentrant):
     with optimizer.step_in_backward():
         loss_of(model, rows().requires_grad_()).backward()
     assert left == [None]
+
+
+def test_an_attribute_does_not_lead_to_a_global_of_its_name():
+    by_global(nn.Linear(2, 2))
+    assert list(reach_of(lambda x: x.LAYER)) == [] and len(list(reach_of(lambda x: LAYER(x)))) == 2
 
 
 def test_checkpoints_that_reach_the_whole_model_warn_once():
