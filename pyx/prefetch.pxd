@@ -36,7 +36,8 @@ cdef inline void fetch_ahead(int impl_word, tuple plain_types, list tensors, Py_
         for line in range(4):
             __builtin_prefetch(<char*>impl + line * LINE)
     impl = impl_of(impl_word, plain_types, tensors[position + AHEAD])
-    if impl != NULL:  # its storage and its autograd record; were they elsewhere, the hint would merely be wasted
+    if impl != NULL:  # its storage, autograd record and version; were they elsewhere, the hint would merely be wasted
         __builtin_prefetch(impl[2] + 16)
         __builtin_prefetch(impl[2] + 16 + LINE)
         __builtin_prefetch(impl[3])
+        __builtin_prefetch(impl[5])

@@ -59,12 +59,12 @@ class Step:
         self.factor = -scaling.clip if method.maximize else scaling.clip
 
     def run(self, batch: Batch) -> None:
-        for table in batch.tables:
-            self._launch(table)
-        if not is_compiling():
+        if not is_compiling():  # first, while the tensors' records are in the cache
             written = (column for name, column in batch.columns.items() if self._writes(name))
             for column in (batch.wrappers, *written):
                 _torch.bump_versions(column)
+        for table in batch.tables:
+            self._launch(table)
         for row in batch.rest:
             if not self._launch_on_copies(row):
                 self._with_torch(row)
