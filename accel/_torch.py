@@ -381,6 +381,12 @@ def segment_run_by(function: Any) -> list[object] | None:
     return [functions[index] for index in range(start, end + 1)]
 
 
+def checkpoint_arguments_in(tensor: object) -> list[object]:
+    """Older torch keeps the arguments of a non-reentrant checkpoint in the node of an empty tensor."""
+    node = getattr(tensor, "grad_fn", None)
+    return [vars(node), *all_saved(node)] if type(node).__name__ == "_NoopSaveInputsBackward" else []
+
+
 def is_sharded_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 

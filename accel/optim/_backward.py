@@ -76,7 +76,7 @@ class _Block:
         uses = Uses([]) if self.reason_to_wait else uses_of(self.params, roots)
         if self.has_stepped and (uses.leaves or uses.readers):
             raise RuntimeError(_SECOND_BACKWARD)
-        if self.has_stepped or not (uses.leaves or uses.reentrant):
+        if self.has_stepped or not uses.may_get_gradients:
             backward()
             return
 
@@ -108,7 +108,7 @@ class _Block:
     def _check_before(self, early: EarlySteps) -> None:
         """Nothing has been written yet."""
         with_gradients = (position for position, param in enumerate(self.params) if param.grad is not None)
-        for index in {self.groups[position] for position in (*members(early.expected), *with_gradients)}:
+        for index in {self.groups[position] for position in (*members(early.uses.may_get_gradients), *with_gradients)}:
             self.optimizer._method(self.optimizer.param_groups[index])
         total, regions = sum(early.sizes), early.uses.regions
         wide = [each for each in set(regions) if sum(early.sizes[member] for member in members(each)) > 0.75 * total]

@@ -48,9 +48,6 @@ class EarlySteps:
         self.lock = threading.Lock()  # autograd has a thread for each device
         self.outer_pass: int | None = None
         self.streams_seen: set[object] = set()
-        self.expected = uses.reentrant  # the parameters that may get a gradient
-        for param in uses.leaves.values():
-            self.expected |= param
 
     def run(self, backward: Callable[[], object]) -> None:
         uses = self.uses
@@ -64,8 +61,7 @@ class EarlySteps:
                     self.waits[position] += 1
                 for node in nodes:
                     hooks.callback(node.register_hook(hook).remove)
-            # A nested backward makes FSDP2 hand over a gradient in several parts.
-            for position in members(uses.sharded & self.expected & ~uses.reentrant):
+            for position in members(uses.sharded):
                 if (param := self.params[position]).requires_grad and not _is_offloaded(param):
                     hook = functools.partial(self._after_reduction, position)
                     hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
@@ -84,12 +80,15 @@ class EarlySteps:
             wait.nodes -= 1
             for position in members(0 if wait.nodes else wait.params):
                 self.waits[position] -= 1
-                is_ready = not self.waits[position] and (self.expected & ~self.uses.sharded) >> position & 1
+                is_ready = not self.waits[position] and not self.uses.sharded >> position & 1
                 if is_ready and len(self.streams_seen) == 1:  # else another stream may still be reading it
                     self._enqueue(position, streams)
 
     def _after_reduction(self, position: int, param: Tensor) -> None:
-        """FSDP2 calls this on a stream of its own, which has waited for the nodes that ran."""
+        """FSDP2 calls this on a stream of its own, which has waited for the nodes that ran.
+
+        While a node is left, it may gather the parameter again, or hand over a further part of the gradient.
+        """
         with self.lock:
             if not self.waits[position] and param.grad is not None:
                 self.waits[position] = -1

@@ -5,6 +5,8 @@ nodes may read the parameter too: they saved it detached, a replay for them read
 A set of parameters is an int, with one bit for each.
 """
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +31,10 @@ class Uses:
     readers: dict[int, list[Node]] = field(default_factory=dict)  # the other nodes to wait for, by what they read
     reentrant: int = 0  # a node may run a backward of its own through these, and so add to their gradients
     regions: list[int] = field(default_factory=list)  # what each piece of code that runs again may read
+
+    @property
+    def may_get_gradients(self) -> int:
+        return functools.reduce(operator.or_, self.leaves.values(), self.reentrant)
 
 
 def members(params: int) -> Iterator[int]:

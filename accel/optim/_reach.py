@@ -44,6 +44,7 @@ def reach_of(root: object) -> Iterator[Tensor | Slot]:
             elif isinstance(thing, torch.nn.Module):
                 waiting.append(([*vars(thing).values(), type(thing).forward], False))
             elif isinstance(thing, _ENDS):
+                waiting.append((_torch.checkpoint_arguments_in(thing), False))
                 yield thing
             elif isinstance(thing, _CODE):
                 waiting.append((_held_by(thing), True))

@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 import accel
 from accel import _torch
 from accel.optim import FusedAdamW, FusedSGD
+from accel.optim._shards import Sharding
 from tests.convert.budget_support import WIDTH, rows, through
 from tests.convert.support import Lambda
 from tests.optim.support import USUAL, stepped_early, torchs
@@ -121,6 +123,24 @@ def test_replicas_count_once_and_partial_gradients_are_summed(two):
     two.run(mixed_placements)
 
 
+def state_placed_otherwise(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    mesh, (weight, grad, buffer) = init_device_mesh("cpu", (size,)), torch.randn(3, 6, 2)
+    param = distribute_tensor(weight.clone(), mesh, [Shard(0)])
+    param.grad = distribute_tensor(grad, mesh, [Shard(0)])
+    optimizer = FusedSGD([param], lr=1, momentum=0.5)
+    optimizer.state[param]["momentum_buffer"] = distribute_tensor(buffer.clone(), mesh, [Replicate()])
+    optimizer.step()
+    assert_close(whole(param), weight - grad - buffer / 2)
+    assert_close(whole(optimizer.state[param]["momentum_buffer"]), grad + buffer / 2)
+
+
+def test_state_that_is_placed_unlike_its_parameter(two):
+    two.run(state_placed_otherwise)
+
+
 def resumed_under_fsdp(rank, size):
     from torch.distributed.checkpoint.state_dict import (
         StateDictOptions,
@@ -199,14 +219,14 @@ def checkpointed(run, m, x):
 
 
 def frozen_first(m, x):
-    """The third block runs first with its weights detached, and is gathered again for that at the end of backward."""
+    """The third block runs early with its weights detached, and is gathered again for that at the end of backward."""
     block = m.blocks[2]
 
     def detached(y):
         return nn.functional.linear(y, block[0].weight.detach()).tanh()
 
     block.forward = detached
-    x = block(x)
+    x = block(m.blocks[0](x))
     del block.forward
     return chain(m, x)
 
@@ -229,6 +249,7 @@ def in_backward_under_fsdp(rank, size, forward, options, fewest):
         accel.convert(model, budget=options["budget"])
     optimizer = FusedAdamW(model.parameters(), **USUAL[FusedAdamW])
     assert follows_one_process(rank, model, reference, optimizer, True, options.get("batches", 1)) >= fewest
+    assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
 
 
 @steps_early
@@ -236,13 +257,25 @@ def in_backward_under_fsdp(rank, size, forward, options, fewest):
     ("forward", "options", "fewest"),
     [
         ("plain", {}, 15), ("plain", {"reshard": False}, 15), ("plain", {"batches": 2}, 15),
-        ("plain", {"budget": 0}, 15), ("a block twice", {}, 15), ("a block frozen first", {}, 11),
+        ("plain", {"budget": 0}, 15), ("a block twice", {}, 15), ("a block frozen first", {}, 7),
         ("non-reentrant", {}, 15), ("reentrant", {}, 0), ("inside and outside", {}, 11),
     ],
     ids=str,
 )  # fmt: skip
 def test_stepping_in_backward_under_fsdp(two, forward, options, fewest):
     two.run(in_backward_under_fsdp, forward, options, fewest)
+
+
+def with_shards_on_another_device(rank, size):
+    reference = model_of()
+    model = sharded(copy.deepcopy(reference))
+    optimizer = FusedAdamW(model.parameters(), **USUAL[FusedAdamW])
+    with mock.patch("accel.optim._early.sharding_of", return_value=Sharding(mock.Mock(device_type="cuda"), ())):
+        assert follows_one_process(rank, model, reference, optimizer, in_backward=True) == 0
+
+
+def test_offloaded_shards_wait_for_the_end(two):
+    two.run(with_shards_on_another_device)
 
 
 def under_fsdp1(rank, size):

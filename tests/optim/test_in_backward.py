@@ -62,8 +62,8 @@ def follows_ordinary_training(model, kind=FusedAdamW, early=None, prepare=lambda
     ours, theirs = kind(model.parameters(), **USUAL[kind] | settings), torchs(kind, reference.parameters())
     trained = prepare(model)
     for _ in range(3):
-        x = rows().requires_grad_()
-        loss_of(reference, x).backward()
+        x, twin = (each.clone().requires_grad_() for each in [rows()] * 2)
+        loss_of(reference, twin).backward()
         if "max_grad_norm" in settings:
             nn.utils.clip_grad_norm_(reference.parameters(), settings["max_grad_norm"])
         theirs.step()
@@ -71,6 +71,7 @@ def follows_ordinary_training(model, kind=FusedAdamW, early=None, prepare=lambda
         loss = loss_of(trained, x)
         with kernels_run(), stepped_early(ours) as stepped, ours.step_in_backward():
             loss.backward()
+        assert_close(x.grad, twin.grad)
         assert all(param.grad is None for param in model.parameters())
         matrices = sum(param.dim() == 2 for param in model.parameters())
         assert sum(param.dim() == 2 for param in stepped) == (matrices if early is None else early)
@@ -156,8 +157,21 @@ class Holder:
     def __call__(self, x):
         return self.layer(x).tanh()
 
+    def after(self, module, x):
+        return self(x)
+
+
+class WithModule(Holder):
+    def __call__(self, module, x):
+        return super().__call__(x)
+
 
 LAYER = None
+
+
+class UsesGlobal(nn.Module):
+    def forward(self, x):
+        return LAYER(x).tanh()
 
 
 def by_global(layer):
@@ -184,6 +198,9 @@ WAYS_TO_A_LAYER = {
     "object": Holder,
     "method": lambda layer: Holder(layer).__call__,
     "global": by_global,
+    "global in a module": lambda layer: (by_global(layer), UsesGlobal())[1],
+    "object in a module": lambda layer: Lambda(Holder(layer).after),
+    "callable in a module": lambda layer: Lambda(WithModule(layer)),
     "beside a dead proxy": beside_a_dead_proxy,
     "result": by_result,
     "frozen": lambda layer: functools.partial(frozen, layer),
@@ -195,6 +212,23 @@ WAYS_TO_A_LAYER = {
 def test_a_weight_inside_and_outside_a_checkpoint(run, way):
     """The checkpoint comes first, so it runs again after the weight's other gradient has arrived."""
     follows_ordinary_training(model_of(lambda m, x: chain(m, run(WAYS_TO_A_LAYER[way](m.layers[4]), m.layers[0](x)))))
+
+
+@both_checkpoints
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_frozen_argument_of_a_checkpoint(run, as_tensor):
+    def forward(m, x):
+        if as_tensor:
+            return chain(m, run(lambda y, weight: (y @ (weight + 1)).tanh(), x, m.layers[4].weight.data))
+        return chain(m, run(frozen, m.layers[4], x))
+
+    follows_ordinary_training(model_of(forward))
+
+
+def test_parameters_in_one_storage():
+    model = model_of(lambda m, x: chain(m, frozen(m.layers[4], x)))
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    follows_ordinary_training(model, early=6)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -472,6 +506,11 @@ def test_gradients_that_come_after_the_step_are_not_dropped_in_silence():
     with pytest.raises(RuntimeError, match="got a gradient after"), optimizer.step_in_backward():
         loss_of(model, rows()).backward()
         on_another_thread(model, rows())
+
+
+def test_a_loss_without_a_graph_gets_torchs_error():
+    with pytest.raises(RuntimeError, match="does not require grad and does not have"), twins()[2].step_in_backward():
+        torch.ones(()).backward()
 
 
 def test_a_bad_group_raises_before_backward():

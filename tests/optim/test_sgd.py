@@ -186,6 +186,14 @@ def test_a_compiled_step():
     assert_same(ours, theirs)
 
 
+def test_the_function_compiles_whole():
+    ours = [[tensor.detach() for tensor in leaves()] for _ in range(3)]
+    theirs, flags = copy.deepcopy(ours), {"grad_scale": torch.tensor(4.0), "found_inf": torch.zeros(())}
+    torch.compile(fused_sgd_, backend="aot_eager", fullgraph=True)(*ours, **FUNCTIONAL, **flags)
+    torch._fused_sgd_(*theirs, **FUNCTIONAL, **flags)
+    assert_close(ours, theirs)
+
+
 def test_gradients_in_a_wider_dtype_get_momentum_in_it():
     def train(optimizer):
         param = torch.ones(99, dtype=torch.bfloat16, requires_grad=True)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from accel._runtime import gate
 from accel.optim import FusedAdamW, FusedSGD
 from accel.optim._base import FusedOptimizer
+from accel.optim._engine import Scaling
 
 from ..support import kernels_run
 from .support import (
@@ -188,6 +189,33 @@ def test_a_skipped_first_step_leaves_no_state(device, kind):
     train(optimizer, steps=1)
     assert pickle.loads(pickle.dumps(optimizer)).state == {}
     train(optimizer, steps=1)
+    assert_unchanged(optimizer, before)
+
+
+def test_momentum_that_was_reset_starts_afresh_after_scaled_steps(device):
+    ours, theirs = pair_of(FusedSGD, leaves(device), unscale_in_step=True)
+    for optimizer in (ours, theirs):
+        scaled_steps(optimizer, (False, False), device)
+        for state in optimizer.state.values():
+            state["momentum_buffer"] = None
+        scaled_steps(optimizer, (True, False), device)
+    assert_same(ours, theirs)
+
+
+def test_a_skipped_step_with_sparse_gradients(device):
+    ours, theirs = pair_of(FusedSGD, leaves(device, shapes=[(6, 3)]), weight_decay=0)
+    for overflow in (True, False, True, False):
+        ours.found_inf = torch.tensor(float(overflow), device=device)
+        train(ours, *[theirs] * (not overflow), steps=1, make_grad=lambda p: torch.randn_like(p).relu().to_sparse(1))
+    assert_close(params_of(ours), params_of(theirs))
+
+
+def test_a_flag_from_a_gpu_also_stops_the_parameters_on_the_cpu():
+    optimizer = FusedAdamW(leaves(shapes=[5]))
+    train(optimizer)
+    before, on_gpu = snapshot(optimizer), Scaling(found_inf=torch.ones(()))
+    with mock.patch.object(Scaling, "of", return_value=on_gpu), kernels_run(0, 0):
+        optimizer.step()
     assert_unchanged(optimizer, before)
 
 
