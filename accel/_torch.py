@@ -369,6 +369,21 @@ def backward_of(node: Any) -> object:
     return getattr(getattr(node, "_forward_cls", None), "backward", None)
 
 
+def module_hooks_on(node: Any) -> list[object]:
+    """The full backward hooks that a node runs. torch shows a node's hooks only to one who adds another."""
+    if type(node).__name__ != "BackwardHookFunctionBackward":
+        return []
+    with node.register_hook(lambda *_: None) as handle:
+        return list(handle.hooks_dict_ref().values())
+
+
+def without_torchs_wrappers(method: Any) -> object:
+    """The function inside what schedulers, step hooks and the compiler put around `Optimizer.step`."""
+    function = getattr(method, "__func__", method)
+    is_torchs = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return without_torchs_wrappers(function.__wrapped__) if is_torchs and hasattr(function, "__wrapped__") else function
+
+
 def segment_run_by(function: Any) -> list[object] | None:
     """The layers that a function of `checkpoint_sequential` runs. Its closure has those of all segments."""
     if function.__module__ != "torch.utils.checkpoint" or function.__code__.co_freevars != (

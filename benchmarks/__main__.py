@@ -39,6 +39,7 @@ def main() -> None:
         losses.run(args.device, args.only, args.rounds)
     if args.group in (None, "host"):
         host.run(args.device, args.only, args.rounds or host.ROUNDS)
+        host.run_optimizers(args.device, args.only, args.rounds or host.ROUNDS)
     if args.group in (None, "planning"):
         planning.run(args.device, args.only, args.rounds or planning.ROUNDS)
     if args.group in (None, "collectives"):

@@ -1,4 +1,4 @@
-"""What `convert` costs where the host sets the pace: models whose tensors are just large enough to be followed."""
+"""What accel costs where the host sets the pace: models whose tensors are just large enough to be followed."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import accel
 
 from .models import memory, step
-from .timing import interleaved, ratio
+from .timing import Run, interleaved, ratio
 
 ROUNDS = 60
 BUDGET = 0.25
@@ -63,3 +63,28 @@ def run(device: torch.device, only: str, rounds: int = ROUNDS) -> None:
         )
         cells = " | ".join(f"{share:.2f}" for share in shares)
         print(f"| {name} | {1e3 * min(steps['torch']):.0f} ms | {cells} |", flush=True)
+
+
+def training_step(model: nn.Module, batch: Tensor, in_backward: bool) -> Run:
+    optimizer = accel.optim.FusedAdamW(model.parameters())
+
+    def run() -> None:
+        with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+            model(batch)[0].square().mean().backward()
+        if not in_backward:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return run
+
+
+@one_thread()
+def run_optimizers(device: torch.device, only: str, rounds: int = ROUNDS) -> None:
+    print(f"| tiny model, on {device} | step with FusedAdamW | `step_in_backward` |\n|---|---:|---:|")
+    for name, model, batch in (row for row in tiny_models() if only in row[0]):
+        ways = {"usual": False, "early": True}
+        steps = {way: training_step(copy.deepcopy(model).to(device), batch.to(device), ways[way]) for way in ways}
+        times = interleaved(steps, rounds)
+        print(
+            f"| {name} | {1e3 * min(times['usual']):.0f} ms | {ratio(times['early'], times['usual']):.2f} |", flush=True
+        )

@@ -1,6 +1,5 @@
 """`step_in_backward`: the block's backward runs as the closure of one `step()`, which schedulers and hooks see."""
 
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,9 +34,10 @@ class _Optimizer(Protocol):
     """What a block uses of `FusedOptimizer`."""
 
     param_groups: list[dict[str, Any]]
-    max_grad_norm: Any
     _warnings_given: set[str]
 
+    @property
+    def _clips(self) -> bool: ...
     def step(self, closure: Callable[[], Any] | None = None) -> Any: ...
     def zero_grad(self) -> None: ...
     def _method(self, group: dict[str, Any]) -> object: ...
@@ -52,10 +52,10 @@ def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) ->
         yield
     if block.has_stepped:
         _check_no_gradients(block.params)
-        return
-    if block.reason_to_wait:
-        block.warn(f"it steps at the end of the block, since {block.reason_to_wait}")
-    optimizer.step()
+    else:
+        if block.reason_to_wait:
+            block.warn(f"it steps at the end of the block, since {block.reason_to_wait}")
+        optimizer.step()
     optimizer.zero_grad()
 
 
@@ -79,27 +79,26 @@ class _Block:
         if self.has_stepped or not uses.may_get_gradients:
             backward()
             return
-
-        @_torch.outside_compiler
-        def closure() -> None:
-            early = EarlySteps(self.params, uses, self._step_and_free)
-            self._check_before(early)
-            early.run(backward)
-            _check_no_gradients([self.params[position] for position in early.stepped])
-
-        self.optimizer.step(product.PinsForItself(closure))  # then it steps whatever is left
+        self.optimizer.step(product.PinsForItself(self._run_backward, uses, backward))  # and then steps what is left
         self.has_stepped = True
-        self.optimizer.zero_grad()
+        for param in self.params:
+            param.grad = None
+
+    @_torch.outside_compiler
+    def _run_backward(self, uses: Uses, backward: Callable[[], object]) -> None:
+        early = EarlySteps(self.params, uses, self._step_and_free)
+        self._check_before(early)
+        early.run(backward)
+        _check_no_gradients([self.params[position] for position in early.stepped])
 
     def _find_reason_to_wait(self, retains_graph: bool) -> str | None:
-        step = self.optimizer.step
-        if self.optimizer.max_grad_norm is not None:
+        if self.optimizer._clips:
             return "max_grad_norm needs all the gradients"
         if wrapper := wrapper_of(self.params):
             return f"{wrapper} averages the gradients only as backward ends"
         if not _torch.SHOWS_SAVED_TENSORS:
             return "torch before 2.11 does not show which weights a graph still needs"
-        if inspect.unwrap(getattr(step, "__func__", step)) is not self.own_step:
+        if _torch.without_torchs_wrappers(self.optimizer.step) is not self.own_step:
             return "step() is overridden, and may need all the gradients"
         if len(set(map(id, self.params))) < len(self.params):
             return "the optimizer has a parameter twice"

@@ -18,7 +18,7 @@ from ._numbers import Number, optional_number
 from ._shards import Row
 from ._state import Group, StatefulOptimizer
 
-_ATTRIBUTES = "max_grad_norm", "unscale_in_step", "grad_norm"  # pickles have them, and state dicts do not
+_CLIPPING = "max_grad_norm", "grad_norm"
 
 
 class _Work(NamedTuple):
@@ -31,17 +31,33 @@ class _Work(NamedTuple):
 class FusedOptimizer(StatefulOptimizer):
     """A subclass has a constructor, and `_method`, which names its rule and reads a group's settings."""
 
+    max_grad_norm: Number | None
+    grad_norm: Tensor | None
+
     def __init__(
         self, params: ParamsT, defaults: Group, max_grad_norm: Number | None, unscale_in_step: bool | None
     ) -> None:
         _checked_limit(max_grad_norm)
         if unscale_in_step not in (None, False, True):
             raise TypeError(f"unscale_in_step must be True, False or None, not {unscale_in_step!r}")
-        self.max_grad_norm, self.unscale_in_step = max_grad_norm, unscale_in_step
-        self.grad_norm: Tensor | None = None
+        self.unscale_in_step = unscale_in_step
+        # Programs that clip by themselves may have attributes of the same names, which are then left alone.
+        self._was_given_limit = max_grad_norm is not None
+        if self._was_given_limit:
+            self.max_grad_norm = max_grad_norm
         self._addresses: dict[int, bytearray] = {}  # by group; see `tables.partition`
         self._warnings_given: set[str] = set()
+        self._set_missing(dict.fromkeys(_CLIPPING))
         super().__init__(params, defaults)
+
+    def _set_missing(self, attributes: dict[str, object]) -> None:
+        for name, value in attributes.items():
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, value)
+
+    @property
+    def _clips(self) -> bool:
+        return self._was_given_limit and self.max_grad_norm is not None
 
     def _method(self, group: Group) -> Method:
         """Raises if a setting is bad."""
@@ -49,10 +65,15 @@ class FusedOptimizer(StatefulOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """As torch's."""
-        super().add_param_group(param_group)
-        if param_group.get("max_grad_norm") is not None:
+        if isinstance(param_group, dict) and param_group.get("max_grad_norm") is not None:
+            if self._clips:
+                raise ValueError(
+                    "a group cannot have a max_grad_norm. ZeroRedundancyOptimizer puts one there, and would clip each "
+                    "rank's part by itself: with it, call clip_grad_norm_ instead"
+                )
             message = "a group's max_grad_norm has no effect: pass it to the optimizer, which clips all groups as one"
             warnings.warn(message, stacklevel=2)
+        super().add_param_group(param_group)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -96,7 +117,8 @@ class FusedOptimizer(StatefulOptimizer):
     @_torch.outside_compiler
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        limit, may_skip = _checked_limit(self.max_grad_norm), scaling.found_inf is not None
+        limit = _checked_limit(self.max_grad_norm) if self._clips else None
+        may_skip = scaling.found_inf is not None
         with torch.no_grad():
             plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
             if limit is not None:
@@ -116,7 +138,7 @@ class FusedOptimizer(StatefulOptimizer):
             return []
         group = self.param_groups[index]
         method = self._method(group)
-        if self.max_grad_norm is not None and any(map(_torch.is_sharded_by_fsdp1, params)):
+        if self._clips and any(map(_torch.is_sharded_by_fsdp1, params)):
             raise RuntimeError("max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard")
 
         # In the usual step all state exists, and tables take all rows, which leaves nothing to check.
@@ -138,13 +160,13 @@ class FusedOptimizer(StatefulOptimizer):
         return [_Work(method, batches_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _ATTRIBUTES}
+        names = "unscale_in_step", "_was_given_limit", *_CLIPPING * self._was_given_limit
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in _ATTRIBUTES:
-            vars(self).setdefault(name, None)
-        vars(self).setdefault("_warnings_given", set())
+        self._set_missing({"unscale_in_step": None, "_was_given_limit": False, "_warnings_given": set()})
+        self._set_missing(dict.fromkeys(_CLIPPING))
         self._addresses = {}
 
 

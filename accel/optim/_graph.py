@@ -128,11 +128,11 @@ class _Scan:
         return params
 
     def held_by(self, node: Node) -> int:
-        """For a Function: through its `ctx` and its code. That may differentiate what it holds, as checkpoints do."""
+        """For a Function: through its `ctx`, code and hooks. It may differentiate what it holds, as checkpoints do."""
         if (code := _torch.backward_of(node)) is None:
             return 0
         params = 0
-        for each in reach_of([vars(node), code]):
+        for each in reach_of([vars(node), code, _torch.module_hooks_on(node)]):
             params |= self.read_for(each)
             if isinstance(each, Tensor) and each.grad_fn is not None:
                 params |= self.walk(each.grad_fn)

@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _torch
 from ._shards import sharding_of
 
-_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+class _Search(NamedTuple):
+    wrappers: weakref.WeakSet[DistributedDataParallel]
+    is_complete: bool  # `gc.freeze` hides whatever existed then
+
+
+_last_search = _Search(weakref.WeakSet(), is_complete=False)
 _last_census: object = None
 
 
@@ -22,19 +29,21 @@ def wrapper_of(params: Sequence[Tensor]) -> str | None:
         return None
     if any(map(_torch.is_sharded_by_fsdp1, params)):
         return "FSDP1"
-    if gc.get_freeze_count():  # the search would miss what is frozen
-        return "DDP" if any(sharding_of(param) is None for param in params) else None
-    replicated = {id(param) for wrapper in _live_wrappers() for param in wrapper.parameters()}
-    return "DDP" if not replicated.isdisjoint(map(id, params)) else None
+    wrappers, is_complete = _search()
+    if not is_complete and any(sharding_of(param) is None for param in params):
+        return "DDP, which gc.freeze() may hide,"
+    replicated = {id(param) for wrapper in wrappers if hasattr(wrapper, "reducer") for param in wrapper.parameters()}
+    return None if replicated.isdisjoint(map(id, params)) else "DDP"
 
 
-def _live_wrappers() -> list[DistributedDataParallel]:
+def _search() -> _Search:
     """DDP leaves no mark on a parameter or a graph, so this searches the heap; but only when one may have been made."""
-    global _last_census
+    global _last_search, _last_census
     if _census() != _last_census:
-        _wrappers.update(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        wrappers = weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        _last_search = _Search(wrappers, is_complete=any(each is DistributedDataParallel for each in gc.get_objects()))
         _last_census = _census()
-    return [wrapper for wrapper in _wrappers if hasattr(wrapper, "reducer")]
+    return _last_search
 
 
 def _census() -> tuple[int, ...]:
@@ -42,4 +51,4 @@ def _census() -> tuple[int, ...]:
     classes: list[type] = [DistributedDataParallel]
     for kind in classes:
         classes += kind.__subclasses__()
-    return len(_wrappers), *map(sys.getrefcount, classes)
+    return len(_last_search.wrappers), *map(sys.getrefcount, classes)

@@ -94,7 +94,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _restore_float32(self, state_dict: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, index in zip(group["params"], saved_group["params"], strict=True):
-                for key, saved in state_dict["state"].get(index, {}).items() if _has_master(group, param) else ():
+                is_wide = _has_master(group, param) or _has_float32_gradients(param)
+                for key, saved in state_dict["state"].get(index, {}).items() if is_wide else ():
                     if isinstance(saved, Tensor):
                         self.state[param][key] = saved.to(param.device, torch.float32, copy=True)
 
@@ -117,6 +118,10 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
 def _has_master(group: Group, param: Tensor) -> bool:
     return bool(group.get("master_weights")) and param.dtype in _HALF_TYPES
+
+
+def _has_float32_gradients(param: Tensor) -> bool:
+    return param.dtype in _HALF_TYPES and param.is_leaf and param.grad_dtype == torch.float32
 
 
 def _counter_for(param: Tensor, count: Tensor | float) -> Tensor:

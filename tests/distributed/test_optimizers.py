@@ -291,9 +291,8 @@ def under_fsdp1(rank, size):
         loss_of(model, x).backward()
     assert_close(loss := loss_of(model, x), loss_of(reference, x))
     loss.backward()
-    optimizer.max_grad_norm = 1
     with pytest.raises(RuntimeError, match="FSDP1"):
-        optimizer.step()
+        FusedAdamW(model.parameters(), max_grad_norm=1).step()
 
 
 def test_fsdp1_steps_at_the_end_and_cannot_clip_in_the_step(two):

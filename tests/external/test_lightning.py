@@ -66,6 +66,7 @@ def test_clipping_in_the_step_and_resuming(tmp_path):
     assert_close(resumed.state_dict(), reference.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:step_in_backward.*overridden")  # Lightning's wrapper has a `step` of its own
 @pytest.mark.parametrize("how", ["wrapped", "bare"])
 def test_stepping_in_a_manual_backward(how):
     model = network()

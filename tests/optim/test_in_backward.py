@@ -145,6 +145,12 @@ def test_a_function_that_keeps_a_weight_on_its_context():
     follows_ordinary_training(model_of(lambda m, x: chain(m, Product.apply(m.layers[0](x), m.layers[4]))))
 
 
+def test_a_backward_hook_that_reads_its_modules_weight():
+    model = model_of(chain)
+    model.layers[3].register_full_backward_hook(lambda layer, _, grads: (grads[0] @ layer.weight,))
+    follows_ordinary_training(model)
+
+
 @both_checkpoints
 def test_checkpointed_layers(run):
     follows_ordinary_training(model_of(lambda m, x: through([functools.partial(run, each) for each in m.layers], x)))
@@ -345,6 +351,17 @@ def test_a_compiled_model():
     follows_ordinary_training(model_of(chain, depth=2), prepare=functools.partial(torch.compile, backend="aot_eager"))
 
 
+def test_layers_that_are_compiled_one_by_one_free_their_gradients_in_turn():
+    model = model_of(chain, depth=3)
+    for layer in model.layers:
+        layer.forward = torch.compile(functools.partial(TF.linear, weight=layer.weight), backend="aot_eager")
+    optimizer, left = FusedSGD(model.parameters()), []
+    model.layers[0].weight.register_hook(lambda _: left.append(model.layers[2].weight.grad))
+    with optimizer.step_in_backward():
+        loss_of(model, rows().requires_grad_()).backward()
+    assert left == [None]
+
+
 def twins(function=chain, kind=FusedAdamW):
     model = model_of(function)
     reference = copy.deepcopy(model)
@@ -462,6 +479,40 @@ def test_an_overridden_step_gets_all_the_gradients():
     with pytest.warns(UserWarning, match="overridden"), optimizer.step_in_backward():
         weight.sum().backward()
     assert weight.tolist() == [-0.5] * 3
+
+
+def test_so_does_a_step_that_was_wrapped():
+    optimizer = FusedSGD([weight := torch.zeros(3, requires_grad=True)], lr=1)
+    step = optimizer.step
+    optimizer.step = functools.wraps(step)(lambda *args: (weight.grad.div_(2), step(*args)))
+    with pytest.warns(UserWarning, match="overridden"), optimizer.step_in_backward():
+        weight.sum().backward()
+    assert weight.tolist() == [-0.5] * 3
+
+
+def test_an_overridden_zero_grad_runs_once():
+    model, _, optimizer, _ = twins(lambda m, x: through(m.layers[: len(x)], x))
+    optimizer.zero_grad = mock.Mock(wraps=functools.partial(optimizer.zero_grad, set_to_none=False))
+    loss_of(model, rows(6)).backward()
+    with optimizer.step_in_backward():
+        loss_of(model, rows(5)).backward()
+    assert optimizer.zero_grad.call_count == 1 and len(optimizer.state) == 12
+
+
+def test_a_block_leaves_nothing_to_the_garbage_collector():
+    model, _, optimizer, _ = twins(lambda m, x: chain(m, reentrant(m.layers[4], x)))
+
+    def input_of_a_step():
+        with optimizer.step_in_backward():
+            loss_of(model, x := rows().requires_grad_()).backward()
+        return weakref.ref(x)
+
+    input_of_a_step()  # compiling leaves cycles
+    gc.disable()
+    try:
+        assert input_of_a_step()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_retained_graph_keeps_its_weights_until_the_end():

@@ -71,7 +71,7 @@ def expand_parameter(optimizer):
     ],
 )  # fmt: skip
 def test_a_bad_last_group_leaves_the_first_unchanged(kind, spoil, error, message):
-    optimizer = kind(in_two_groups(leaves()), **USUAL[kind])
+    optimizer = kind(in_two_groups(leaves()), max_grad_norm=1, **USUAL[kind])
     train(optimizer, steps=1, make_grad=lambda param: torch.randn_like(param) if param.dim() else None)
     give_gradients(optimizer)  # the first parameter has no state yet, and gets none
     spoil(optimizer)
@@ -137,12 +137,54 @@ def test_a_limit_for_one_group_warns():
         FusedAdamW([{"params": leaves(), "max_grad_norm": 1}])
 
 
+def test_a_limit_in_both_places_is_refused():
+    """That is how ZeroRedundancyOptimizer makes the optimizer of one rank's part."""
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        FusedAdamW([{"params": leaves(), "max_grad_norm": 1}], max_grad_norm=1)
+
+
+def test_a_limit_can_be_changed_or_lifted():
+    optimizer = FusedSGD([weight := torch.zeros(1)], lr=1, max_grad_norm=1)
+    for optimizer.max_grad_norm in (2, None):
+        train(optimizer, steps=1, make_grad=lambda param: torch.full_like(param, 10))
+    assert weight.item() == pytest.approx(-12)
+
+
+def test_a_subclass_keeps_its_own_attributes_for_clipping():
+    class ClipsByItself(FusedSGD):
+        def __init__(self, params):
+            self.max_grad_norm = 0.0  # its own word for "off"
+            super().__init__(params, lr=1)
+
+        def grad_norm(self):
+            return params_of(self)[0].grad.norm()
+
+    optimizer = ClipsByItself([weight := torch.zeros(4)])
+    train(optimizer, steps=1, make_grad=torch.ones_like)
+    assert weight.tolist() == [-1] * 4 and optimizer.max_grad_norm == 0 and optimizer.grad_norm() == 2
+    assert copy.deepcopy(optimizer).grad_norm() == 2
+
+
+@each_rule
+def test_float32_state_of_float32_gradients_survives_a_load(kind):
+    (param,) = leaves(dtype=torch.bfloat16, shapes=[9])
+    param.grad_dtype = torch.float32
+    param.grad = torch.randn(9)
+    optimizer = kind([param], **USUAL[kind])
+    optimizer.step()
+    optimizer.zero_grad()
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_unchanged(optimizer, before)
+
+
 @each_rule
 def test_options_outlive_a_load_and_are_in_a_pickle(kind):
     optimizer = kind(leaves(), max_grad_norm=0.5, unscale_in_step=True)
     optimizer.load_state_dict(torchs(kind, leaves()).state_dict())
     for each in (optimizer, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
-        assert (each.max_grad_norm, each.unscale_in_step) == (0.5, True)
+        train(each, steps=1)
+        assert (each.max_grad_norm, each.unscale_in_step) == (0.5, True) and each.grad_norm > 1
 
 
 def scaled_steps(optimizer, overflows, device, before_step=None, init_scale=64):
