@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. Each file was saved by the release that brought its format."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_it_opens_whole(path):
     assert "Relu" in accel.revert(model)(stored["input"].repeat(512, 1)).grad_fn.name()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_model_stored_without_a_budget_has_none(version):
     model = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)["model"]
     assert {limit_of(module) for module in model.modules()} == {None}
@@ -69,3 +70,34 @@ def test_the_loss_layer_comes_back():
         assert_close(
             loss(logits, target), torch.nn.CrossEntropyLoss(loss.weight, None, 2, None, "sum", 0.1)(logits, target)
         )
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_optimizer_stored_without_the_later_options_has_their_defaults(version):
+    optimizer = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)["optimizer"]
+    assert (optimizer.max_grad_norm, optimizer.unscale_in_step, optimizer.grad_norm) == (None, None, None)
+    param = optimizer.param_groups[0]["params"][0]
+    with kernels_run(), optimizer.step_in_backward():
+        param.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"), [("adamw", "FusedAdamW", (0.5, True)), ("adam", "FusedAdam", (None, None))]
+)
+def test_adam_goes_on_where_it_stopped(name, kind, options):
+    stored = torch.load(FOLDER / "version_4.pt", weights_only=False)
+    unpickled = stored[name]
+    assert type(unpickled) is getattr(accel.optim, kind)
+    assert (unpickled.max_grad_norm, unpickled.unscale_in_step) == options
+    loaded = type(unpickled)(copy.deepcopy(unpickled.param_groups[0]["params"]), max_grad_norm=options[0])
+    loaded.load_state_dict(stored[f"{name}_state"])
+    for optimizer in (unpickled, loaded):
+        assert_close(optimizer.state_dict()["state"], stored[f"{name}_state"]["state"], rtol=0, atol=0)
+    for optimizer in (unpickled, loaded):
+        params = optimizer.param_groups[0]["params"]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        with kernels_run():
+            optimizer.step()
+        assert_close(params, stored[f"{name}_next"])
+        assert [optimizer.state[param]["step"] for param in params] == [4, 3]
