@@ -329,7 +329,6 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 SavedTensor: type = _C._autograd.SavedTensor
 AccumulateGrad: Any = _C._functions.AccumulateGrad
-SHOWS_SAVED_TENSORS = hasattr(SavedTensor, "unpack_hook")  # from torch 2.11 on
 
 
 def swap_engine_call(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -96,8 +96,6 @@ class _Block:
             return "max_grad_norm needs all the gradients"
         if wrapper := wrapper_of(self.params):
             return f"{wrapper} averages the gradients only as backward ends"
-        if not _torch.SHOWS_SAVED_TENSORS:
-            return "torch before 2.11 does not show which weights a graph still needs"
         if _torch.without_torchs_wrappers(self.optimizer.step) is not self.own_step:
             return "step() is overridden, and may need all the gradients"
         if len(set(map(id, self.params))) < len(self.params):

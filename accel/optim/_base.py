@@ -124,7 +124,7 @@ class FusedOptimizer(StatefulOptimizer):
             if limit is not None:
                 self.grad_norm = gradient_norm([batch for work in plan for batch in work.batches], scaling.grad_scale)
                 scaling = scaling._replace(clip=(limit / (self.grad_norm + 1e-6)).clamp(max=1))  # as torch clips
-            if scaling.skips:
+            if scaling.skips():
                 return
             for work in plan:  # the first write
                 for row in work.rows:

@@ -44,14 +44,13 @@ class Scaling(NamedTuple):
         flag = optional_number("found_inf", found_inf)
         return cls(optional_number("grad_scale", grad_scale), flag if isinstance(flag, Tensor) or flag else None)
 
-    @property
     def skips(self) -> bool:
         """Whether the host knows that it does."""
         return isinstance(self.found_inf, float)
 
 
 class Step:
-    """The map. The caller has turned gradients off, and has left out a step that `scaling.skips`."""
+    """The map. The caller has turned gradients off, and has left out a step that `scaling.skips()`."""
 
     def __init__(self, method: Method, scaling: Scaling, is_first: bool) -> None:
         """`is_first` stands in for a count, where rows have no counter."""

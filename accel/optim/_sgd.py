@@ -132,5 +132,5 @@ def fused_sgd_(
             for index, row in enumerate(rows):
                 check(row, method.refusal_of_sparse, f"{{}}s[{index}]")
             batches = batches_of(rows)
-        for batch in () if scaling.skips else batches:
+        for batch in () if scaling.skips() else batches:
             Step(method, scaling, bool(is_first_step)).run(batch)

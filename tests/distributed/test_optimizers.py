@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import accel
-from accel import _torch
 from accel.optim import FusedAdamW, FusedSGD
 from accel.optim._shards import Sharding
 from tests.convert.budget_support import WIDTH, rows, through
@@ -22,8 +21,6 @@ from tests.convert.support import Lambda
 from tests.optim.support import USUAL, stepped_early, torchs
 from tests.optim.test_in_backward import non_reentrant, reentrant
 from tests.support import kernels_run
-
-steps_early = pytest.mark.skipif(not _torch.SHOWS_SAVED_TENSORS, reason="this torch steps at the end of the block")
 
 
 def chain(m, x):
@@ -208,7 +205,6 @@ def in_backward_under_ddp(rank, size, bucket_view, is_frozen):
         assert len(caught) == 1
 
 
-@steps_early
 @pytest.mark.parametrize(("bucket_view", "is_frozen"), [(False, False), (True, False), (False, True)])
 def test_under_ddp_it_steps_at_the_end_and_warns_once(two, bucket_view, is_frozen):
     two.run(in_backward_under_ddp, bucket_view, is_frozen)
@@ -252,7 +248,6 @@ def in_backward_under_fsdp(rank, size, forward, options, fewest):
     assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
 
 
-@steps_early
 @pytest.mark.parametrize(
     ("forward", "options", "fewest"),
     [

@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel import _torch
 from accel.optim import FusedAdamW
 
 from ..optim.support import stepped_early
@@ -28,7 +27,6 @@ WAYS = {
 }
 
 
-@pytest.mark.skipif(not _torch.SHOWS_SAVED_TENSORS, reason="this torch steps at the end of the block")
 @pytest.mark.filterwarnings("error:step_in_backward", "ignore:.*gradient_checkpointing_enable")
 @pytest.mark.parametrize("autocast", quick_and_slow([False], [True]))
 @pytest.mark.parametrize("way", WAYS)

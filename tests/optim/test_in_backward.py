@@ -19,7 +19,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import accel
-from accel import _torch
 from accel._convert.logits.product import HeadProduct
 from accel.optim import FusedAdamW, FusedSGD
 from accel.optim._early import EarlySteps
@@ -30,10 +29,7 @@ from ..convert.support import Lambda
 from ..support import kernels_run, peak_bytes
 from .support import USUAL, assert_same, assert_unchanged, each_optimizer, params_of, snapshot, stepped_early, torchs
 
-pytestmark = [
-    pytest.mark.filterwarnings("error:step_in_backward"),
-    pytest.mark.skipif(not _torch.SHOWS_SAVED_TENSORS, reason="this torch steps at the end of the block"),
-]
+pytestmark = pytest.mark.filterwarnings("error:step_in_backward")
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 non_reentrant = functools.partial(checkpoint, use_reentrant=False)
 both_checkpoints = pytest.mark.parametrize("run", [reentrant, non_reentrant], ids=["reentrant", "non_reentrant"])
@@ -461,11 +457,6 @@ def test_with_clipping_it_steps_at_the_end_and_warns_once():
     with pytest.warns(UserWarning, match="max_grad_norm needs all") as caught:
         follows_ordinary_training(model_of(chain), early=0, max_grad_norm=0.1)
     assert [each.filename for each in caught] == [__file__]
-
-
-def test_on_a_torch_that_hides_saved_tensors_it_steps_at_the_end():
-    with mock.patch.object(_torch, "SHOWS_SAVED_TENSORS", False), pytest.warns(UserWarning, match="before 2.11"):
-        follows_ordinary_training(model_of(chain), early=0)
 
 
 def test_an_overridden_step_gets_all_the_gradients():
