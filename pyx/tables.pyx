@@ -20,6 +20,7 @@ import torch
 cdef Exchange* api = exchange_of(torch.Tensor)
 cdef tuple plain_types = plain_types_of(torch)
 cdef int impl_word = impl_word_of(torch)
+cdef object grad_of = torch.Tensor.grad  # the property itself
 
 cdef enum:
     MOST_COLUMNS = 23  # whose dtypes fit in one word, beside the device
@@ -177,8 +178,8 @@ def with_gradients(list params, state, tuple keys):
 
     None, if any of that state is missing.
     """
-    cdef list found = [], grads = [], entries = [[] for _ in keys]
-    cdef Py_ssize_t position, column, cursor = 0
+    cdef list found = [], grads = [], entries = []
+    cdef Py_ssize_t position, cursor = 0
     cdef PyObject* next_param = NULL
     cdef PyObject* next_entry = NULL
     # A tensor's hash is a Python function, and costs more than all the rest. The state is nearly always in the
@@ -186,18 +187,29 @@ def with_gradients(list params, state, tuple keys):
     cdef bint walking = isinstance(state, dict) and PyDict_Next(state, &cursor, &next_param, &next_entry)
     for position, param in enumerate(params):
         fetch_ahead(impl_word, plain_types, params, position)
-        grad = param.grad
+        grad = ask(grad_of, param) if type(param) is plain_types[0] or type(param) is plain_types[1] else param.grad
         if walking and next_param == <PyObject*>param:
             entry = <object>next_entry
             walking = PyDict_Next(state, &cursor, &next_param, &next_entry)
         else:
-            entry = None if grad is None else state.get(param)
+            entry = None if grad is None or not keys else state.get(param)
         if grad is not None:
             found.append(param)
             grads.append(grad)
-            for column in range(len(keys)):
-                value = None if entry is None else entry.get(keys[column])
-                if value is None:
-                    return None
-                (<list>entries[column]).append(value)
-    return [found, grads, *entries]
+            entries.append(entry)
+    columns = [found, grads]
+    for key in keys:  # in short loops of their own, the waits for memory overlap
+        if (column := column_of(entries, key)) is None:
+            return None
+        columns.append(column)
+    return columns
+
+
+cdef list column_of(list entries, key):
+    cdef list column = []
+    for entry in entries:
+        value = (<dict>entry).get(key) if type(entry) is dict else None if entry is None else entry.get(key)
+        if value is None:
+            return None
+        column.append(value)
+    return column
