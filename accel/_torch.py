@@ -303,13 +303,17 @@ def restride(tensor: Tensor, like: Tensor) -> None:
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
+def _fsdp2_states() -> Any:
+    """By module, a weak reference to its state. Empty until `fully_shard` has been called."""
+    return getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+
+
 def is_lasting_parameter(tensor: Tensor) -> bool:
     """Whether it lies in a parameter that FSDP will not free. What FSDP2 gathers shares its storage with a buffer."""
     base = base_of(tensor)
     if not isinstance(base, torch.nn.Parameter) or getattr(base, "_is_flat_param", False):
         return False
-    sharded = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
-    return not (sharded and is_shared(base))
+    return not (_fsdp2_states() and is_shared(base))
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
@@ -385,11 +389,8 @@ def without_torchs_wrappers(method: Any) -> object:
 
 def segment_run_by(function: Any) -> list[object] | None:
     """The layers that a function of `checkpoint_sequential` runs. Its closure has those of all segments."""
-    if function.__module__ != "torch.utils.checkpoint" or function.__code__.co_freevars != (
-        "end",
-        "functions",
-        "start",
-    ):
+    captured = function.__code__.co_freevars
+    if function.__module__ != "torch.utils.checkpoint" or captured != ("end", "functions", "start"):
         return None
     end, functions, start = (cell.cell_contents for cell in function.__closure__)
     return [functions[index] for index in range(start, end + 1)]
@@ -408,8 +409,7 @@ def is_sharded_by_fsdp1(param: Tensor) -> bool:
 def gathered_by_fsdp2() -> dict[int, Tensor | None]:
     """By the id of each sharded parameter, the parameter that stands for it in forward, once there is one."""
     found = {}
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
-    for state in (reference() for reference in states.values()):
+    for state in (reference() for reference in _fsdp2_states().values()):
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:  # one, in older torch
             for each in getattr(group, "fsdp_params", ()):

@@ -128,7 +128,7 @@ class FusedOptimizer(StatefulOptimizer):
                 return
             for work in plan:  # the first write
                 for row in work.rows:
-                    self._store(row, work.method.state, may_skip)
+                    self._store(row, work.method.state, is_provisional=may_skip and work.is_first)
                 for batch in work.batches:
                     Step(work.method, scaling, work.is_first).run(batch)
 
@@ -154,9 +154,12 @@ class FusedOptimizer(StatefulOptimizer):
         for param in params:
             if (grad := param.grad) is None:
                 continue
-            row = rows[id(param)] = rows.get(id(param)) or self._row(group, method.state, param, grad, may_skip)
+            is_first = self._starts_afresh(param, method.state)
+            if id(param) not in rows:
+                rows[id(param)] = self._row(group, method.state, param, grad, is_first, may_skip)
+            row = rows[id(param)]
             check(row, method.refusal_of_sparse, f"the {{}} of a parameter in group {index}")
-            cohorts.setdefault((self._starts_afresh(param, method.state), tuple(row)), []).append(row)
+            cohorts.setdefault((is_first, tuple(row)), []).append(row)
         return [_Work(method, batches_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -55,7 +55,8 @@ class Step:
     def __init__(self, method: Method, scaling: Scaling, is_first: bool) -> None:
         """`is_first` stands in for a count, where rows have no counter."""
         self.method, self.scaling, self.number = method, scaling, 1.0 if is_first else 2.0
-        self.factor = -scaling.clip if method.maximize else scaling.clip
+        factor = -scaling.clip if method.maximize else scaling.clip
+        self.given = factor, scaling.grad_scale, scaling.found_inf, *method.settings
 
     def run(self, batch: Batch) -> None:
         if not is_compiling():  # first, while the tensors' records are in the cache
@@ -74,8 +75,7 @@ class Step:
 
     def _launch(self, table: DeviceTable) -> None:
         method, param = self.method, table.sample[PARAM]
-        given = self.factor, self.scaling.grad_scale, self.scaling.found_inf, *method.settings
-        factor, grad_scale, found_inf, *numbers = (_for_kernel(table, param, value) for value in given)
+        factor, grad_scale, found_inf, *numbers = (_for_kernel(table, param, value) for value in self.given)
         if isinstance(found_inf, float):  # it came from a GPU, and this table is on the CPU
             if found_inf:
                 return
@@ -106,8 +106,7 @@ class Step:
 
     def _with_torch(self, row: Row) -> None:
         method, param, is_sparse = self.method, row[PARAM], row[GRAD].layout != torch.strided
-        given = self.factor, self.scaling.grad_scale, self.scaling.found_inf, *method.settings
-        factor, grad_scale, found_inf, *numbers = (beside(param, value) for value in given)
+        factor, grad_scale, found_inf, *numbers = (beside(param, value) for value in self.given)
         step = beside(param, row[COUNTER]) + 1 if COUNTER in row else self.number
         if is_sparse:  # `where` takes no sparse tensors, and their ops wait for the device anyway
             if found_inf is not None and found_inf:

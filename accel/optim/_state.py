@@ -43,7 +43,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
         stored = self.state.get(param, {})
         return bool(names) and all(stored.get(name) is None for name in names)
 
-    def _row(self, group: Group, names: tuple[str, ...], param: Tensor, grad: Tensor, may_skip: bool) -> Row:
+    def _row(
+        self, group: Group, names: tuple[str, ...], param: Tensor, grad: Tensor, is_first: bool, may_skip: bool
+    ) -> Row:
         """A parameter with its state. What is missing is made, but not stored."""
         stored, row = self.state.get(param, {}), {PARAM: param, GRAD: grad}
         has_master = _has_master(group, param)
@@ -52,14 +54,14 @@ class StatefulOptimizer(torch.optim.Optimizer):
             row[name] = tensor.float() if has_master else tensor
         if has_master:
             row[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
-        counter, is_fresh = stored.get(self._key(COUNTER)), self._starts_afresh(param, names)
-        if self._counts_steps or (names and counter is not None) or (is_fresh and may_skip):
-            row[COUNTER] = _counter_for(param, 0 if is_fresh or counter is None else counter)
+        counter = stored.get(self._key(COUNTER))
+        if self._counts_steps or (names and counter is not None) or (is_first and may_skip):
+            row[COUNTER] = _counter_for(param, 0 if is_first or counter is None else counter)
         return row
 
-    def _store(self, row: Row, names: tuple[str, ...], may_skip: bool) -> None:
+    def _store(self, row: Row, names: tuple[str, ...], is_provisional: bool) -> None:
         param = row[PARAM]
-        if may_skip and self._starts_afresh(param, names):
+        if is_provisional:
             self._provisional.add(param)
         for name in sorted(row.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index):  # in torch's order
             self.state[param][self._key(name)] = row[name]
