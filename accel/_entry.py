@@ -19,7 +19,7 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
         return
     scope = current.scope
     if output:
-        scope.leave_forward(sys._getframe(1), output[-1])
+        scope.leave_forward(module, sys._getframe(1), output[-1])
     elif not scope.demand.in_forward() and not is_compiling():
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)

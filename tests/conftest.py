@@ -19,9 +19,9 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests i
     )  # fmt: skip
     hypothesis.settings.load_profile("accel")
 
-TARGETS = ["cpu", pytest.param("emulator", marks=pytest.mark.emulator)]
-if torch.cuda.is_available():
-    TARGETS.append(pytest.param("cuda", marks=pytest.mark.gpu))
+GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()
+EMULATOR = pytest.param("emulator", marks=pytest.mark.emulator)
+AS_CUDA = pytest.param("as_cuda", marks=[pytest.mark.emulator, pytest.mark.as_cuda])
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +29,38 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=TARGETS)
+@contextlib.contextmanager
+def running_on(target):
+    if target == "cpu":
+        yield torch.device("cpu")
+    elif target == "cuda":
+        from .support import following_small_tensors
+
+        with following_small_tensors("cuda"):
+            yield torch.device("cuda", 0)
+    else:
+        from . import as_cuda, emulator
+
+        with as_cuda.pretending() if target == "as_cuda" else emulator.emulating():
+            yield torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", EMULATOR, *GPU])
 def device(request):
     """Runs a test on the CPU kernels, on the CUDA kernels in the emulator (with CPU tensors), and on a GPU."""
-    if request.param == "emulator":
-        from . import emulator
+    with running_on(request.param) as chosen:
+        yield chosen
 
-        with emulator.emulating():
-            yield torch.device("cpu")
-    else:
-        yield torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+@pytest.fixture(params=["cpu", AS_CUDA])
+def either_way(request):
+    """For a test that makes CPU tensors: runs it as it is, and with CUDA's choices."""
+    with running_on(request.param):
+        yield
+
+
+@pytest.fixture(params=[AS_CUDA, *GPU])
+def gpu(request):
+    """Runs a test with CUDA's choices on CPU tensors, and on a GPU."""
+    with running_on(request.param) as chosen:
+        yield chosen

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from accel._host.launch import launch_count
+from accel._runtime import devices
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -34,6 +35,21 @@ def using_threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def with_habits(device_type, habits):
+    before = devices.habits_of(torch.device(device_type))
+    devices.assign(device_type, habits)
+    try:
+        yield
+    finally:
+        devices.assign(device_type, before)
+
+
+def following_small_tensors(device_type):
+    """A GPU's habits, except that `convert` acts on the small tensors of the tests."""
+    return with_habits(device_type, devices.CUDA._replace(fewest_bytes=devices.CPU.fewest_bytes))
 
 
 def saved_bytes(run):

@@ -8,7 +8,7 @@ import torch
 
 from .. import _torch
 from .._host.conversion import Demand, Forward, Replayer, Value
-from .._runtime import watch
+from .._runtime import devices, watch
 from .history import History, history_of, new_replayer
 from .logits.heads import Heads
 from .mode import Recording
@@ -44,14 +44,17 @@ class Scope:
             if (allowance := history.allowance_for_a_forward()) is not None:
                 self.mode.recorder.begin_budget(allowance)
 
-    def leave_forward(self, frame: FrameType, output: object) -> None:
-        """`frame` runs the hooks after some module's forward."""
+    def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:
+        """`frame` runs the hooks after the forward of some module."""
         call = None if self.demand.forward is None else self.demand.forward()
         if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
             self.demand.forward = None
             self.demand.set_inputs(())
             budgeted, heads = self._budgeted, None if self.mode is None else self.mode.heads
+            was_idle = self.mode is not None and self.mode.recorder.is_idle()
             self.update()
+            if was_idle and (weight := next(module.parameters(), None)) is not None:
+                devices.warn_once_if_foreign(weight.device)
             if heads is not None:
                 heads.learn(output)
             if budgeted is not None:

@@ -13,7 +13,8 @@ from .. import _torch
 from .._convert import scope
 from .._convert.history import History
 from .._convert.logits.tensor import DeferredLogits
-from .._host.conversion import FEWEST_ELEMENTS, Value, tensors_in, why_aside
+from .._host.conversion import Value, tensors_in, why_aside
+from .._runtime import devices
 from .rehearsal import unchanged
 
 
@@ -56,11 +57,11 @@ def _nodes_of(output: Any) -> list[Any]:
     return found if any(found) else [output]
 
 
-def _reason(held: Held, value: Value | None) -> str:
+def _reason(held: Held, device: torch.device, value: Value | None) -> str:
     if held.dtype == torch.int32 and held.reason in ("empty", "new_empty"):
         return "packed bits"
     if value is None or not (value.kept or value.escaped):
-        small = torch.Size(held.shape).numel() < FEWEST_ELEMENTS
+        small = not devices.is_large(torch.Size(held.shape).numel(), held.dtype.itemsize, device)
         return f"made by {held.reason}; " + (
             "too small to be worth rebuilding" if small else "kept out of accel's sight"
         )
@@ -101,7 +102,7 @@ def held_after_forward(model: nn.Module, args: Any, kwargs: Any, slim: bool) -> 
             graph = _nodes_of(model(*args, **kwargs))
         find = (lambda _: None) if own.mode is None else own.mode.recorder.ledger.at
         reasons = weakref.WeakKeyDictionary(
-            {each: _reason(held, find(_torch.address_of(each))) for each, held in allocations.made.items()}
+            {each: _reason(held, each.device, find(_torch.address_of(each))) for each, held in allocations.made.items()}
         )
         own.demand.forced = False
         own.update()  # its records may hold tensors that no node does

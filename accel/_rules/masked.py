@@ -1,7 +1,7 @@
 """Piecewise-linear ops: each gives its value, and the bits that are all its backward needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._lanes.values import Value, where
@@ -37,6 +37,9 @@ def relu(x: Value) -> tuple[Value, Value]:
 @masked(gated, continuous=False)
 def threshold(x: Value, limit: Value, value: Value) -> tuple[Value, Value]:
     return where(x <= limit, value, x), ~(x <= limit)
+
+
+rounding_threshold = replace(threshold, narrow_scalars=True)
 
 
 def _leaked(grad: Value, positive: Value, slope: Value) -> Value:
@@ -76,9 +79,14 @@ def _clamped(x: Value, low: Value, high: Value) -> Value:
     return where(raised > high, high, raised)
 
 
-@masked(gated, keeps_strides=True)
-def hardtanh(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
-    return _clamped(x, low, high), (x > low) & (x < high)
+def _hardtanh(passes_nan: bool) -> Masked:
+    def rule(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
+        return _clamped(x, low, high), ~((x <= low) | (x >= high)) if passes_nan else (x > low) & (x < high)
+
+    return Masked(rule, (gated,), keeps_strides=True)
+
+
+hardtanhs = {passes_nan: _hardtanh(passes_nan) for passes_nan in (False, True)}
 
 
 @masked(gated, narrow_scalars=True, linked=False)
@@ -105,19 +113,28 @@ def hardsigmoid(x: Value) -> tuple[Value, Value]:
     return _clamped(x + 3, 0, 6) / 6, (x > -3) & (x < 3)
 
 
-@masked(gated, narrow_scalars=True, continuous=False)
-def hardshrink(x: Value, lambd: Value) -> tuple[Value, Value]:
-    return where(abs(x) <= lambd, 0, x), abs(x) > lambd
+def _is_beyond(x: Value, lambd: Value, passes_nan: bool) -> Value:
+    return ~(abs(x) <= lambd) if passes_nan else abs(x) > lambd
 
 
-def _shrunk(x: Value, lambd: Value) -> Value:
-    return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0))
+def _hardshrink(passes_nan: bool) -> Masked:
+    def rule(x: Value, lambd: Value) -> tuple[Value, Value]:
+        return where(abs(x) <= lambd, 0, x), _is_beyond(x, lambd, passes_nan)
+
+    return Masked(rule, (gated,), narrow_scalars=True, continuous=False)
 
 
-@masked(lambda grad, passes, lambd, narrow_lambd: where(passes, grad, 0))
-def softshrink(x: Value, lambd: Value, narrow_lambd: Value) -> tuple[Value, Value]:
-    """torch may round `lambd` to a half type for the gradient only."""
-    return _shrunk(x, lambd), abs(x) > narrow_lambd
+def _softshrink(passes_nan: bool) -> Masked:
+    def rule(x: Value, lambd: Value, narrow_lambd: Value) -> tuple[Value, Value]:
+        """torch may round `lambd` to a half type for the gradient only."""
+        shrunk = where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0))
+        return shrunk, _is_beyond(x, narrow_lambd, passes_nan)
+
+    return Masked(rule, (gated,))
+
+
+hardshrinks = {passes_nan: _hardshrink(passes_nan) for passes_nan in (False, True)}
+softshrinks = {passes_nan: _softshrink(passes_nan) for passes_nan in (False, True)}
 
 
 @masked(lambda grad, positive, negative: where(positive, grad, where(negative, -grad, grad * 0)), bits=2)

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import _cache, _torch
 from .._host import views
 from .._host.launch import backends
-from . import first_use
+from . import edges, first_use
 from .layout import may_overlap
 
 CPU = -1
@@ -105,14 +105,22 @@ def _cuda_backend(index: int) -> Any:
     return CudaBackend(Driver(open_library(), index), torch.device("cuda", index))
 
 
+def _hint_for(error: Exception) -> str:
+    # The compiler's libraries are loaded at their first use, so a missing one need not be an ImportError.
+    if not isinstance(error, ImportError) and not any(name in str(error).lower() for name in ("nvvm", "nvjitlink")):
+        return ""
+    extra = "cuda12" if (torch.version.cuda or "").startswith("12.") else "cuda"
+    return f' Install the extra: pip install ".[{extra}]" in accel\'s folder.'
+
+
 def admit(number: int, device: torch.device, make_backend: Any) -> None:
     """Opens a device to kernels only if they give known answers on it. Otherwise warns, once."""
     try:
         backends[number] = make_backend()
         first_use.check(device)
+        edges.read(device)
     except Exception as error:  # whatever went wrong, torch's ops still work
-        hint = ' Install the extra: pip install ".[cuda]" in accel\'s folder.' if isinstance(error, ImportError) else ""
-        refusals[number] = f"{type(error).__name__}: {error}.{hint}"
+        refusals[number] = f"{type(error).__name__}: {error}.{_hint_for(error)}"
         _usable[number] = False
         warnings.warn(
             f"accel uses torch's ops on {device}, and saves no memory there. {refusals[number]}", stacklevel=2

@@ -13,11 +13,12 @@ def draw(device: torch.device) -> tuple[int, int]:
     """A key and a stream. Neither way waits for the device."""
     if device.type == "cpu":
         return int(torch.empty((), dtype=torch.int64, device=device).random_()), 0
-    return advance(torch.cuda.default_generators[device.index])
+    return advance(torch.cuda.default_generators[device.index], device)
 
 
-def advance(generator: torch.Generator) -> tuple[int, int]:
+def advance(generator: torch.Generator, device: torch.device) -> tuple[int, int]:
+    """A draw moves the device's generator on. `set_offset` would have a cuDNN LSTM rebuild its dropout state."""
     with _lock:
         offset = generator.get_offset()
-        generator.set_offset(offset + 4)  # the smallest step that torch allows
+        torch.empty((), dtype=torch.int32, device=device).random_()
     return (generator.initial_seed() ^ _OWN_KEYS) & _POSITIVE, offset & _POSITIVE

@@ -73,7 +73,7 @@ cdef class Accountant:
 
     cdef note_unfollowed(self, Call call, Slot slot):
         cdef View view
-        if read_view(api, plain_types, slot.tensor, &view) and count_of(&view) < fewest and not is_weight(slot.tensor):
+        if read_view(api, plain_types, slot.tensor, &view) and not (is_large(&view) or is_weight(slot.tensor)):
             self.budget.note_fixed(nbytes_of(&view), 0 if is_mask(call, &view) else nbytes_of(&view))
 
     cdef note_save(self, Call call, Value value, tensor, View* view):

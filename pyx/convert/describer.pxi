@@ -3,6 +3,7 @@
 trusted_formulas = set()  # the kinds of call whose formula has been seen to give torch's result
 
 cdef enum:
+    NO_DEVICE = -2
     MOST_STEPS = 16  # no rebuild takes more calls than this, so longer histories are not recorded
 
 
@@ -17,7 +18,8 @@ cdef class Describer:
     cdef object refusal  # why the last call got no Op
 
     def __init__(self, Ledger ledger, Demand demand, Replayer replayer, services):
-        self.ledger, self.demand, self.replayer, self.services, self.device = ledger, demand, replayer, services, -2
+        self.ledger, self.demand, self.replayer, self.services = ledger, demand, replayer, services
+        self.device = NO_DEVICE
 
     cdef bint serves(self, int device) except -1:
         if device != self.device and self.services.has_kernels(device):

@@ -155,7 +155,7 @@ cdef class Freezer:
             return is_small(view, &self.view)
         if view.ndim == 1 and self.view.ndim > 1:
             return True
-        return span_of(view) < fewest and (is_small(view, &self.view) or not self.can_borrow(tensor))
+        return not are_many(span_of(view), view) and (is_small(view, &self.view) or not self.can_borrow(tensor))
 
     cdef bint can_borrow(self, tensor) except -1:
         """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""

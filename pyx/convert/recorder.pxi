@@ -82,6 +82,10 @@ cdef class Recorder:
         )
         self.accountant = Accountant(self.ledger)
 
+    def is_idle(self):
+        """Whether it has met no large tensor on a device with kernels."""
+        return self.describer.device == NO_DEVICE
+
     def end_budget(self):
         cdef Budget budget = self.ledger.budget
         if budget is not None:
@@ -149,7 +153,7 @@ cdef class Recorder:
             if self.accountant is not None:
                 self.accountant.note_unrecorded(result, args, kwargs, large)
             return result
-        if traits.autocast is not None and any_autocast():
+        if traits.autocast is not None and written is None and any_autocast():
             args = tuple([self.cast_first(traits, argument) for argument in args])
         if traits.flattens_batches and self.accountant is not None and len(args) == 2:
             args = self.flatten_first(args[0], args[1]), self.flatten_first(args[1], args[0])
@@ -233,20 +237,21 @@ cdef class Recorder:
             self.blind = was_blind
 
     cdef cast_first(self, Traits traits, argument):
-        """Autocast casts out of our sight. So we cast first, where the copy could be rebuilt."""
+        """Autocast casts out of our sight. So we cast first, if the copy could be rebuilt, or the result from it."""
         cdef View view
         cdef Value value
-        if not read_large(argument, &view) or (self.accountant is None and ask(is_leaf, argument)):
+        if not read_large(argument, &view) or (self.accountant is None and is_weight(argument)):
             return argument
         dtype = traits.autocast(argument)
         if dtype is None:
             return argument
-        if self.accountant is None:
-            value = self.ledger.value_of(argument, &view)
-            if value is None or not (value.slots or value.op is not None):
+        if dtype is not float32:  # of which autocast caches no copy
+            if self.accountant is None:
+                value = None if ask(is_leaf, argument) else self.ledger.value_of(argument, &view)
+                if value is None or not (value.slots or value.op is not None):
+                    return argument
+            elif self.accountant.leaves_cast_to_torch(argument):
                 return argument
-        elif self.accountant.leaves_cast_to_torch(argument):
-            return argument
         return self.record(self.traits_of(Tensor.to), Tensor.to, (argument, dtype), NO_KEYWORDS, None, False)
 
     cdef flatten_first(self, factor, other):

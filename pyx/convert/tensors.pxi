@@ -12,8 +12,21 @@ cdef object get_dtype = Tensor.dtype, requires_grad = Tensor.requires_grad, is_l
 cdef dict devices = {}  # by number
 
 # Smaller tensors are left to torch: following one costs some 10 µs, and would save 16 KiB.
-cdef int64_t fewest = 4096
-FEWEST_ELEMENTS = fewest
+cdef int64_t fewest_elements = 4096
+FEWEST_ELEMENTS = fewest_elements
+cdef int64_t fewest_bytes[2]  # on the CPU and on a GPU
+
+
+def set_fewest_bytes(bint on_gpu, int64_t nbytes):
+    fewest_bytes[on_gpu] = nbytes
+
+
+cdef inline bint are_many(int64_t elements, View* like) noexcept:
+    return elements >= fewest_elements and elements * (like.bits // 8) >= fewest_bytes[like.device_type != CPU]
+
+
+cdef inline bint is_large(View* view) noexcept:
+    return are_many(count_of(view), view)
 
 
 cdef inline bint is_tensor(value) noexcept:
@@ -25,7 +38,7 @@ cdef inline int64_t version_of(tensor) except -1:
 
 
 cdef inline bint read_large(tensor, View* view) except -1:
-    return read_plain(api, plain_types, tensor, view) and count_of(view) >= fewest
+    return read_plain(api, plain_types, tensor, view) and is_large(view)
 
 
 cdef inline int64_t nbytes_of(View* view) noexcept:
@@ -93,7 +106,7 @@ cdef bint find_large(values, int* device) except -1:
         if type(value) is tuple or type(value) is list:
             if find_large(value, device):
                 return True
-        elif read_view(api, plain_types, value, &view) and count_of(&view) >= fewest:
+        elif read_view(api, plain_types, value, &view) and is_large(&view):
             device[0] = device_of(&view)
             return True
     return False

@@ -77,6 +77,18 @@ def missing_extra():
     raise ImportError("No module named 'cuda'")
 
 
+def missing_library():
+    raise OSError("libnvvm.so: cannot open shared object file")
+
+
+@pytest.mark.parametrize("backend", [missing_extra, missing_library])
+@pytest.mark.parametrize(("version", "extra"), [("12.8", "cuda12"), ("13.0", "cuda")])
+def test_the_hint_names_the_extra_for_torchs_cuda(backend, version, extra, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", version)
+    with emulator.emulating(), pytest.warns(UserWarning, match=re.escape(f'pip install ".[{extra}]"')):
+        gate.admit(gate.CPU, torch.device("cpu"), backend)
+
+
 @pytest.mark.parametrize(
     ("backend", "cause"), [(Miscompiling, "mask kernel gave a wrong"), (missing_extra, "Install the extra")]
 )

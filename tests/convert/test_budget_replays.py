@@ -38,6 +38,8 @@ from .budget_support import (
 )
 from .support import Lambda, loss_of, shaken
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 # What must happen once.
 
 

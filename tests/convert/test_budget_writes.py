@@ -35,6 +35,8 @@ from .budget_support import (
     with_out,
 )
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 # Changes between forward and backward that spoil torch's gradient too.
 
 

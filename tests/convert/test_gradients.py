@@ -2,7 +2,6 @@
 
 import copy
 import io
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel._convert.ops import dropout
 from accel._runtime import draws
 
 from ..support import kernels_run
@@ -159,7 +157,7 @@ EDITS = [
 
 
 @pytest.mark.parametrize("edit", EDITS, ids=range(len(EDITS)))
-def test_edits_of_a_rebuildable_tensor(edit):
+def test_edits_of_a_rebuildable_tensor(edit, either_way):
     def forward(m, x, edit):
         h = m.bn(m.first(x))
         edit(m, h)
@@ -223,7 +221,7 @@ def test_overwriting_what_a_replay_reads_raises():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_weights_and_statistics_changed_before_backward(training):
+def test_weights_and_statistics_changed_before_backward(training, either_way):
     def use(model, x):
         loss = loss_of(model(x))
         for tensor in (model.bn.weight, model.bn.bias, model.bn.running_mean, model.bn.running_var):
@@ -386,7 +384,7 @@ def test_a_replay_that_comes_out_differently_raises():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("part", ["module", "function"])
-def test_checkpointing_with_dropout_inside(reentrant, part):
+def test_checkpointing_with_dropout_inside(reentrant, part, either_way):
     def forward(m, x):
         h = m.bn(m.first(x)).relu()
         inner = m.inner if part == "module" else lambda h: m.conv(TF.dropout(m.bn2(h).relu(), 0.4))
@@ -394,7 +392,7 @@ def test_checkpointing_with_dropout_inside(reentrant, part):
 
     model = image_model(forward)
     model.inner = image_model(residual)
-    with kernels_run(4):
+    with kernels_run(2):
         assert_follows(model, images(), most=None)
 
 
@@ -467,7 +465,7 @@ def batched_gradients(model, x):
 
 @pytest.mark.parametrize("use", [gradient_penalty, retained_graph, two_forwards, saved_on_cpu, batched_gradients])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_ways_of_calling_backward(use, frozen):
+def test_ways_of_calling_backward(use, frozen, either_way):
     model = image_model(residual).train(not frozen)
     for layer in (model.conv, model.bn, model.bn2):
         layer.weight.requires_grad_(not frozen)
@@ -506,15 +504,6 @@ def test_export(strict):
     model, x = image_model(residual).eval(), images()
     program = torch.export.export(accel.convert(copy.deepcopy(model)), (x,), strict=strict)
     assert_close(program.module()(x * 2), model(x * 2))
-
-
-def test_dropout_that_saves_a_bool_mask_as_on_cuda(device, monkeypatch):
-    monkeypatch.setattr(draws, "way_for", lambda _: None)
-    monkeypatch.setattr(dropout, "TF", SimpleNamespace(dropout=lambda x, p, *_: torch.native_dropout(x, p, True)[0]))
-    model = image_model(lambda m, x: m.last(TF.dropout(m.first(x).tanh(), 0.3))).to(device)
-    plain = Lambda(lambda m, x: m.last(torch.native_dropout(m.first(x).tanh(), 0.3, True)[0]), **model._modules)
-    assert_follows(plain, images(device=device), converted=accel.convert(copy.deepcopy(model)), most=None)
-    assert share(model, images(device=device)) < 0.4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
@@ -565,9 +554,9 @@ def test_logging_in_inference_mode():
     assert_edit_is_followed(forward, lambda h: h.data.abs().max())
 
 
-def test_attention_layers(device):
+def test_attention_layers():
     layer = nn.TransformerEncoderLayer(32, 4, 128, dropout=0.2, batch_first=True, activation="gelu")
-    model, x = shaken(layer.double()).to(device), torch.randn(4, 40, 32, dtype=torch.float64, device=device)
+    model, x = shaken(layer.double()), torch.randn(4, 40, 32, dtype=torch.float64)
     assert_follows(model, x)
     assert share(model, x) < 0.75
 

@@ -11,6 +11,8 @@ from accel._convert import fusion
 from .budget_support import assert_replays_and_follows, backward_from
 from .support import assert_follows, image_model, images
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 def edit_data(m, a, b):
     a.data.mul_(0.5)

@@ -15,6 +15,8 @@ from ..convert.support import Lambda
 from ..support import kernels_run, peak_bytes
 from .support import LOGITS, flat_loss, gradients_of, hidden, language_model
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 EDITS = [with_a_version, through_data, through_numpy, with_out]
 
 

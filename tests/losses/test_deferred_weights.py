@@ -18,6 +18,8 @@ from ..convert.support import Lambda
 from ..support import peak_bytes, run_python
 from .support import CLASSES, both_logits, computed_whole, deferring, flat_loss, hidden, language_model
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 OPTIMIZERS = {
     "SGD": lambda params: torch.optim.SGD(params, lr=1),
     "fused_AdamW": lambda params: torch.optim.AdamW(params, lr=1, fused=True),

@@ -52,6 +52,19 @@ def test_selection_edges(device):
     assert saved_bytes(lambda: F.masked_fill(x.expand(999, 2), mask.expand(999, 2), -INF)) == 4
 
 
+@pytest.mark.parametrize("value", [torch.tensor(0.1, dtype=torch.float64), torch.tensor(True), torch.tensor(NAN)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_a_value_on_the_host_reaches_the_kernel_as_a_number(device, value, dtype, monkeypatch):
+    """Copying it to a GPU would wait for the GPU."""
+    x, choices = torch.randn(99, dtype=dtype, device=device, requires_grad=True), []
+    run, mask = broadcast.run, x > 0
+    monkeypatch.setattr(broadcast, "run", lambda *args: (choices.append(args[3]), run(*args)))
+    exactly(F.masked_fill(x, mask, value), x.masked_fill(mask, value))
+    exactly(F.masked_fill_(x * 1, mask, value), x.masked_fill(mask, value))
+    exactly(F.where(mask, value, x), torch.where(mask, value, x))
+    assert list(map(type, choices)) == [float] * 3
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sigmoid"])
 def test_series_are_good_to_a_few_ulp_in_the_tails(device, dtype, name):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accel
+from accel import _torch
 from accel._kernels.elementwise import flat
 from accel._runtime import first_use, seeds
 
@@ -18,6 +19,7 @@ from ..support import FLOATS, kernels_run, saved_bytes, using_threads
 
 F = accel.nn.functional
 NAN = math.nan
+ON_CUDA = "1 on CUDA, else 0"
 
 
 def exactly(found, expected):
@@ -32,11 +34,11 @@ def exactly(found, expected):
         (F.relu, 0, -1, [0, 1, 0]),
         (lambda x: F.threshold(x, 2, 5), 2, 1, [0, 1, 0]),
         (lambda x: F.leaky_relu(x, 0.25), 0, -1, [0.25, 0.25, NAN]),
-        (F.hardtanh, 1, 2, [0, 0, 0]),
-        (F.relu6, 6, 7, [0, 0, 0]),
+        (F.hardtanh, 1, 2, [0, ON_CUDA, 0]),
+        (F.relu6, 6, 7, [0, ON_CUDA, 0]),
         (lambda x: F.clamp(x, -1, 1), 1, 2, [int(torch.__version__ < "2.14"), 0, 0]),
-        (F.hardshrink, 0.5, 0, [0, 0, 0]),
-        (F.softshrink, 0.5, 0, [0, 0, 0]),
+        (F.hardshrink, 0.5, 0, [0, ON_CUDA, 0]),
+        (F.softshrink, 0.5, 0, [0, ON_CUDA, 0]),
         (F.hardsigmoid, 3, 4, [0, 0, 0]),
         (F.abs, 0, 0, [0, 0, NAN]),
         (lambda x: F.maximum(x, torch.ones_like(x)), 1, 0, [0.5, 1, 0]),
@@ -49,7 +51,31 @@ def test_edges(device, op, boundary, off, gradients):
         y = op(x)
         y.backward(torch.tensor([1, 1, NAN], device=device).repeat(70))
     exactly(y.isnan(), [False, True, False] * 70)
-    exactly(x.grad, gradients * 70)
+    exactly(x.grad, [int(x.is_cuda) if each is ON_CUDA else each for each in gradients] * 70)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("threshold", (0.3, -2)), ("threshold_", (0.3, -2)), ("softshrink", (0.3,)), ("hardshrink", (0.3,)),
+        ("hardtanh", (-0.3, 0.3)), ("hardtanh_", (-0.3, 0.3)), ("relu6", ()),
+    ],
+)  # fmt: skip
+def test_cudas_edges_are_not_the_cpus(gpu, name, numbers, dtype):
+    """It rounds a limit to the tensor's type, and passes the gradient at NaN."""
+    x = torch.tensor([0.3, -0.3, NAN, 0.31, 0.29, 1, 0, 6], dtype=dtype, device=gpu).repeat(32).requires_grad_()
+
+    def outcome(functions):
+        y = getattr(functions, name)(x * 1, *numbers)
+        return y, *torch.autograd.grad(y, x, torch.ones_like(y))
+
+    with kernels_run(2):
+        value, grad = outcome(F)
+    expected = outcome(torch.nn.functional)
+    exactly(value, expected[0])
+    exactly(grad, expected[1])
+    assert grad[2] == 1 and ("threshold" not in name or value[0] == -2)
 
 
 @given(st.integers(1, 3000), st.integers(0, 7))
@@ -154,17 +180,19 @@ def test_the_generator_is_philox(device):
     exactly(draws, [word >> shift & 0xFFFF for word in words for shift in (0, 16)])
 
 
-def test_gpu_seeds_advance_the_generator():
+def test_gpu_seeds_advance_the_generator_by_a_draw():
     class Generator:
-        offset = 8
-        initial_seed, get_offset = lambda self: 2**64 - 1, lambda self: self.offset
+        """It has no `set_offset`, which makes cuDNN's LSTM start its dropout afresh."""
 
-        def set_offset(self, offset):
-            self.offset = offset
+        def initial_seed(self):
+            return 2**64 - 1
 
-    generator = Generator()
-    (key, first), (same_key, second) = seeds.advance(generator), seeds.advance(generator)
-    assert 0 <= key == same_key < 2**63 and (first, second) == (8, 12)
+        def get_offset(self):
+            return _torch.twister_in(torch.get_rng_state())[1]
+
+    torch.rand(8)
+    (key, first), (same_key, second) = (seeds.advance(Generator(), torch.device("cpu")) for _ in range(2))
+    assert 0 <= key == same_key < 2**63 and first == 8 < second
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

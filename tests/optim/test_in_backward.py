@@ -80,7 +80,7 @@ def test_it_follows_ordinary_training(device, kind):
     follows_ordinary_training(model, kind)
 
 
-def test_the_gradients_never_all_exist():
+def test_the_gradients_never_all_exist(either_way):
     model = model_of(chain, depth=32, width=256)
     optimizer, x = FusedAdamW(model.parameters()), torch.randn(2, 256, dtype=torch.float64)
 
@@ -148,7 +148,7 @@ def test_a_backward_hook_that_reads_its_modules_weight():
 
 
 @both_checkpoints
-def test_checkpointed_layers(run):
+def test_checkpointed_layers(run, either_way):
     follows_ordinary_training(model_of(lambda m, x: through([functools.partial(run, each) for each in m.layers], x)))
 
 
@@ -299,7 +299,7 @@ def test_a_gradient_from_where_accel_cannot_see_raises():
 
 
 @pytest.mark.parametrize("options", [{}, {"budget": 0}, {"budget": 0.5}], ids=str)
-def test_a_converted_model(options):
+def test_a_converted_model(options, either_way):
     model = model_of(chain, depth=10)
     follows_ordinary_training(model, prepare=functools.partial(accel.convert, **options))
     with heavy_calls() as calls:
@@ -319,7 +319,7 @@ def test_a_replay_that_reads_a_weight_from_afar():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_deferred_logits_are_those_of_the_forward_pass(tied):
+def test_deferred_logits_are_those_of_the_forward_pass(tied, either_way):
     reference = nn.Sequential(nn.Embedding(8192, 16), nn.Linear(16, 16), nn.Linear(16, 8192, bias=False)).double()
     if tied:
         reference[2].weight = reference[0].weight
@@ -387,7 +387,7 @@ def test_accumulation_a_scheduler_and_hooks():
     assert_same(ours, theirs)
 
 
-def test_two_optimizers_in_one_block():
+def test_two_optimizers_in_one_block(either_way):
     model, reference, _, theirs = twins()
     parts = [FusedAdamW(layers.parameters(), **USUAL[FusedAdamW]) for layers in (model.layers[::2], model.layers[1::2])]
     loss_of(reference, x := rows()).backward()
@@ -567,7 +567,7 @@ def test_a_bad_group_raises_before_backward():
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
-def test_an_exception_leaves_no_hook_behind(when):
+def test_an_exception_leaves_no_hook_behind(when, either_way):
     def fail(_):
         raise ZeroDivisionError
 

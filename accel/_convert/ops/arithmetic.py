@@ -6,8 +6,9 @@ from ..._host.conversion import Op, Step
 from ..._lanes.values import Rule
 from ..._rules import arithmetic, smooth
 from ..._rules import masked as masked_rules
+from ..._runtime import edges
 from ..._runtime.scalars import narrowed
-from .declaration import Declaration, Term
+from .declaration import Declaration, Term, to_float_like
 from .norms import per_channel
 
 _TENSORS = Step, Tensor
@@ -22,7 +23,7 @@ def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Ste
     other, alpha = _term(other), _term(alpha)
     if not isinstance(alpha, float):
         return None
-    if op.result.device.type == "cpu":  # there, unlike in a product, torch first rounds the numbers to a half type
+    if edges.of(op.result.device).sums_round:
         other = narrowed(other, op.result.dtype) if isinstance(other, float) else other
         alpha = narrowed(alpha, op.result.dtype)
     return Step(arithmetic.scaled_sum, (_term(input), other, sign * alpha), op.result)
@@ -78,9 +79,10 @@ DECLARATIONS = [
         "div div_ divide true_divide __truediv__ __div__ __itruediv__ __idiv__",
         smooth=_divides_by_a_number, saves_copy=True, repeats=True, formula=_quotient,
     ),
-    Declaration("pow __pow__", smooth=_is_whole_power, repeats=True),
+    Declaration("pow __pow__", autocast=to_float_like(lambda x: x**2), smooth=_is_whole_power, repeats=True),
     Declaration("neg negative __neg__ __rsub__ sum mean", saves=False, smooth=True, repeats=True),
-    Declaration("square addcmul", smooth=True, repeats=True),
+    Declaration("square", autocast=to_float_like(Tensor.square), smooth=True, repeats=True),
+    Declaration("addcmul", smooth=True, repeats=True),
     Declaration("gelu mish glu tanh", smooth=True, saves_copy=True, repeats=True, work=1),
     _activation("silu", smooth.silu, smooth=True),
     _activation("hardswish", arithmetic.hardswish, smooth=False),  # its slope jumps, like those of ELU and softplus

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host.conversion import Effect, Step
-from ..._runtime import broadcast, gate
+from ..._runtime import autocast, broadcast, gate
 from .settings import Settings
 
 Term = Step | broadcast.Operand  # what a rule reads
@@ -66,12 +66,10 @@ class Declaration:
 
 
 def to_half(tensor: Tensor) -> torch.dtype | None:
-    return _cast(tensor, _torch.autocast_dtype(tensor.device))
-
-
-def to_float_on_cuda(tensor: Tensor) -> torch.dtype | None:
-    return _cast(tensor, torch.float32 if tensor.is_cuda and _torch.autocast_dtype(tensor.device) else None)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
+    dtype = _torch.autocast_dtype(tensor.device)
     return dtype if gate.serves(tensor) and tensor.dtype not in (dtype, torch.float64) else None
+
+
+def to_float_like(sample: autocast.Sample) -> Callable[[Tensor], torch.dtype | None]:
+    """For an op that autocast may run in float32. `sample` calls it."""
+    return lambda tensor: torch.float32 if autocast.widens(sample, tensor) else None

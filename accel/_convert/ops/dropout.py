@@ -17,7 +17,7 @@ from ..._host import views
 from ..._ops.masked import function as masked
 from ..._rules import arithmetic
 from ..._rules import masked as rules
-from ..._runtime import bits, broadcast, draws, gate, watch
+from ..._runtime import bits, broadcast, devices, draws, gate, watch
 from ..._runtime.layout import Layout
 from .declaration import Declaration
 
@@ -91,7 +91,8 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
         return input
     if not (training is True and 0 < p < 1 and gate.saves(input)):
         return None
-    if not inplace and input.is_cpu and views.dense(input) and (draw := draws.way_for(input)):
+    is_fused = devices.habits_of(input.device).fuses_dropout
+    if not (inplace or is_fused) and views.dense(input) and (draw := draws.way_for(input)):
         return _by_kernel(draw, input, float(p))
     return _by_torch(lambda: TF.dropout(input, p, training, inplace), input, float(p))
 
@@ -108,8 +109,9 @@ def _channel_dropout(name: str) -> Declaration:
     return Declaration(f"F.{name}", route=route)
 
 
-def _noise_bytes(result: Tensor, *_: object, **__: object) -> tuple[int]:
-    return (result.nbytes if result.is_cpu else result.numel(),)
+def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tuple[int]:
+    is_fused = devices.habits_of(result.device).fuses_dropout and result is not input  # but never in place
+    return (result.numel() if is_fused else result.nbytes,)
 
 
 _DROPOUT = Declaration("F.dropout", saves=False, route=_dropout, torch_keeps=_noise_bytes)

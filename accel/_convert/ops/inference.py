@@ -3,7 +3,7 @@
 import torch
 
 from ... import _torch
-from .declaration import Declaration
+from .declaration import Declaration, to_float_like
 from .table import effect_by_name
 
 _PYTHON_HOMES = "torch.nn.functional", "torch.functional"
@@ -20,7 +20,9 @@ def infer(func: object) -> Declaration | None:
     base = name.removesuffix("_")
     tags = _torch.tags_of(base) | _torch.tags_of(base.removeprefix("special_"))
     repeats = bool(tags & _CHEAP) and not tags & _UNREPEATABLE
-    return Declaration(name, effect_by_name(name), _torch.updates_other_arguments(name), repeats=repeats, work=1)
+    autocast = to_float_like(func) if repeats and "pointwise" in tags else None  # type: ignore[arg-type]
+    updates_others = _torch.updates_other_arguments(name)
+    return Declaration(name, effect_by_name(name), updates_others, autocast=autocast, repeats=repeats, work=1)
 
 
 def _is_plain_aten_op(func: object, name: str) -> bool:

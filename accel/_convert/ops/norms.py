@@ -1,15 +1,18 @@
 """The norms. Their formulas read the statistics that torch's nodes save, so that a rebuild is one pass."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as TF
 from torch import Tensor
 
-from ..._host.conversion import FEWEST_ELEMENTS, Op, Place, Step
+from ..._host.conversion import Op, Place, Step
 from ..._ops.norms import local_batch_norm
 from ..._rules.norms import normalise
-from ..._runtime import broadcast, gate
-from .declaration import Declaration, Term, to_float_on_cuda
+from ..._runtime import broadcast, devices, gate
+from .declaration import Declaration, Term, to_float_like
 
 _SAMPLES = 1024
 
@@ -84,6 +87,21 @@ def _group_norm(
     return _by_group(op, input, num_groups, weight, bias)
 
 
+def _group_norm_of_a_copy(
+    call: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Callable[[], Tensor] | None:
+    """CUDA's kernel wants a contiguous input, and torch would make and save that copy out of our sight."""
+    if _is_followed(input) and not input.is_contiguous() and _group_norm_loses_layout(input.device):
+        return lambda: call(input.contiguous(), *args, **kwargs)
+    return None
+
+
+@functools.cache
+def _group_norm_loses_layout(device: torch.device) -> bool:
+    sample = torch.ones(2, 2, 2, 2, dtype=torch.float32, device=device).contiguous(memory_format=torch.channels_last)
+    return TF.group_norm(sample, 1).is_contiguous()
+
+
 def _instance_norm(
     op: Op, input: Term, running_mean: object = None, running_var: object = None, weight: Tensor | None = None,
     bias: Tensor | None = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
@@ -109,11 +127,15 @@ def _rms_norm(
     return Step(normalise, (input, None, op.statistics[0].view(shape), weight, None), op.result)
 
 
+def _is_followed(input: Tensor) -> bool:
+    return gate.saves(input) and devices.is_large(input.numel(), input.itemsize, input.device)
+
+
 def _composed_rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Callable[[], Tensor] | None:
     """The calls of which torch composes it on the CPU."""
-    if not (gate.saves(input) and input.is_cpu and input.numel() >= FEWEST_ELEMENTS and input.is_contiguous()):
+    if not (_is_followed(input) and input.is_contiguous()) or devices.habits_of(input.device).fuses_rms_norm:
         return None
     shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else ()
     weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
@@ -130,23 +152,22 @@ def _by_plain_ops(input: Tensor, dims: int, weight: Tensor | None, eps: float | 
 
 
 # They all repeat: running statistics are small, so a replay updates its own copies of them.
+_NORM = Declaration("a norm", smooth=True, repeats=True, reads_statistics=True)
+_GROUP_NORM = _NORM.but("group_norm", autocast=to_float_like(lambda x: TF.group_norm(x, 1)), formula=_group_norm)
+
 DECLARATIONS = [
-    Declaration(
-        "F.batch_norm", updates_others=True, route=local_batch_norm.batch_norm, reads_only_shape=_batch_norm_is_frozen,
-        smooth=True, repeats=True, formula=_batch_norm, reads_statistics=True,
+    _NORM.but(
+        "F.batch_norm",
+        updates_others=True, route=local_batch_norm.batch_norm, reads_only_shape=_batch_norm_is_frozen,
+        formula=_batch_norm,
     ),
-    Declaration(
-        "F.instance_norm",
-        updates_others=True, smooth=True, repeats=True, formula=_instance_norm, reads_statistics=True,
-    ),
-    Declaration(
-        "group_norm", autocast=to_float_on_cuda, smooth=True, repeats=True, formula=_group_norm, reads_statistics=True
-    ),
-    Declaration(
-        "layer_norm", autocast=to_float_on_cuda, smooth=True, repeats=True, formula=_layer_norm, reads_statistics=True
-    ),
-    Declaration(
-        "rms_norm", composite=_composed_rms_norm, smooth=True, repeats=True, formula=_rms_norm, reads_statistics=True
+    _NORM.but("F.instance_norm", updates_others=True, formula=_instance_norm),
+    _GROUP_NORM.but("F.group_norm", composite=functools.partial(_group_norm_of_a_copy, TF.group_norm)),
+    _GROUP_NORM.but("torch.group_norm", composite=functools.partial(_group_norm_of_a_copy, torch.group_norm)),
+    _NORM.but("layer_norm", autocast=to_float_like(lambda x: TF.layer_norm(x, (2,))), formula=_layer_norm),
+    _NORM.but(
+        "rms_norm",
+        autocast=to_float_like(lambda x: TF.rms_norm(x, (2,))), composite=_composed_rms_norm, formula=_rms_norm,
     ),
     Declaration("torch.batch_norm torch.instance_norm", updates_others=True, smooth=True),
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import views
-from ..._runtime import gate
+from ..._runtime import devices, gate
 from ..._runtime.scalars import plain
 
 
@@ -29,7 +29,7 @@ class Labels(NamedTuple):
 
     def check(self, classes: int) -> None:
         """Fails as torch does on a label out of range: on a GPU that is a device-side assertion."""
-        target = self.target.numpy() if self.target.is_cpu else self.target
+        target = self.target if devices.habits_of(self.target.device).runs_ahead else self.target.numpy()
         wrong = ((target < 0) | (target >= classes)) & (target != self.ignore_index)
         if isinstance(wrong, Tensor):
             _torch.assert_on_device(~wrong.any(), f"A target is out of bounds for {classes} classes.")

@@ -5,11 +5,12 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ..._rules import masked as rules
-from ..._runtime import gate
+from ..._runtime import edges, gate
 from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats, narrowed
-from . import edges
 from . import function as masked
+
+_ANY_EDGES = edges.Edges()
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -26,33 +27,45 @@ def relu_(input: Tensor) -> Tensor:
     return relu(input, inplace=True)
 
 
+def _edges(input: Tensor) -> edges.Edges:
+    """Where torch serves the call, they do not matter."""
+    return edges.of(input.device) if gate.saves(input) else _ANY_EDGES
+
+
+def _hardtanh_rule(input: Tensor) -> rules.Masked:
+    return rules.hardtanhs[_edges(input).hardtanh_passes_nan]
+
+
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """min(max(x, 0), 6). Keeps 1 bit per element."""
-    return (
-        masked.apply(rules.hardtanh, (input,), (0.0, 6.0), inplace) if gate.saves(input) else TF.relu6(input, inplace)
-    )
+    return masked.unary(_hardtanh_rule(input), lambda x, *_: TF.relu6(x, inplace), input, inplace, 0.0, 6.0)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """Clamps x, with no gradient at the bounds. Keeps 1 bit per element."""
     if min_val > max_val:
         raise ValueError(f"min_val cannot be greater than max_val, but they are {min_val} and {max_val}")
-    return masked.unary(rules.hardtanh, TF.hardtanh, input, inplace, min_val, max_val)
+    return masked.unary(_hardtanh_rule(input), TF.hardtanh, input, inplace, min_val, max_val)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh` in place."""
-    return masked.unary(rules.hardtanh, lambda *args: TF.hardtanh_(*args[:-1]), input, True, min_val, max_val)
+    return masked.unary(_hardtanh_rule(input), lambda *args: TF.hardtanh_(*args[:-1]), input, True, min_val, max_val)
+
+
+def _threshold(input: Tensor, limit: float, value: float, inplace: bool) -> Tensor:
+    rule = rules.rounding_threshold if _edges(input).threshold_rounds else rules.threshold
+    return masked.unary(rule, TF.threshold, input, inplace, limit, value)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x where it exceeds `threshold`, else `value`. Keeps 1 bit per element."""
-    return masked.unary(rules.threshold, TF.threshold, input, inplace, threshold, value)
+    return _threshold(input, threshold, value, inplace)
 
 
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """`threshold` in place."""
-    return masked.unary(rules.threshold, TF.threshold, input, True, threshold, value)
+    return _threshold(input, threshold, value, inplace=True)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -72,16 +85,16 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x where |x| > lambd, else 0. Keeps 1 bit per element."""
-    return masked.unary(rules.hardshrink, lambda x, lambd, _: TF.hardshrink(x, lambd), input, False, lambd)
+    rule = rules.hardshrinks[_edges(input).shrinks_pass_nan]
+    return masked.unary(rule, lambda x, lambd, _: TF.hardshrink(x, lambd), input, False, lambd)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """Moves x towards 0 by `lambd`, and no further. Keeps 1 bit per element."""
     if gate.saves(input) and (floats := as_floats([lambd], input.dtype)) and 0 <= lambd < torch.inf:
-        narrow = narrowed(floats[0], input.dtype)
-        return masked.apply(
-            rules.softshrink, (input,), (narrow if edges.SOFTSHRINK_ROUNDS else floats[0], narrow), inplace=False
-        )
+        narrow, here = narrowed(floats[0], input.dtype), edges.of(input.device)
+        scalars = narrow if here.softshrink_rounds else floats[0], narrow
+        return masked.apply(rules.softshrinks[here.shrinks_pass_nan], (input,), scalars, inplace=False)
     return TF.softshrink(input, lambd)
 
 

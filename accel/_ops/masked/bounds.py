@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._rules import masked as rules
-from ..._runtime import gate
+from ..._runtime import edges, gate
 from ..._runtime.layout import Layout, common_dtype
 from ..._runtime.scalars import plain
-from . import edges
 from . import function as masked
 
 Bound = Tensor | float | None

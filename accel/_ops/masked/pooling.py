@@ -20,7 +20,7 @@ from ..._kernels import pooling as kernels
 from ..._kernels.elementwise import WORDS
 from ..._kernels.places import Axis
 from ..._kernels.pooling import Window
-from ..._runtime import gate, links
+from ..._runtime import autocast, gate, links
 from ..._runtime.layout import Dims, Layout, strides_in_order
 from ..._runtime.scalars import plain
 
@@ -223,6 +223,10 @@ def _pooling_of(input: Tensor, dims: int, ceil_mode: object, *arguments: object)
     return _plan(tuple(input.shape), input.dtype, input.device, channels_last, settings)
 
 
+def _pool_in_three_dims(sample: Tensor) -> Tensor:
+    return TF.max_pool3d(sample, 2)
+
+
 def _max_pool(
     twin: Twin, dims: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes,
     ceil_mode: bool, return_indices: bool,
@@ -232,7 +236,7 @@ def _max_pool(
         values = input.detach()
         pooling = _pooling_of(values, dims, ceil_mode, kernel_size, steps, padding, dilation)
         if pooling is not None:
-            if dims == 3 and input.is_cpu and gate.is_autocasting(input):  # which torch pools in float32
+            if dims == 3 and autocast.widens(_pool_in_three_dims, input):
                 return _max_pool(
                     twin, dims, input.float(), kernel_size, stride, padding, dilation, ceil_mode, return_indices
                 )

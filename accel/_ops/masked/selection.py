@@ -78,8 +78,11 @@ def _gated(grad: Tensor, mask: Bits, layout: Layout, where_set: bool) -> Tensor:
 def _choice(value: object, dtype: torch.dtype, mask: Tensor) -> Choice | None:
     """The value as the kernel takes it, or None if it cannot."""
     if isinstance(value, Tensor):
-        reachable = views.plain_device(value) is not None and not value.is_complex()
-        return value.to(mask.device, dtype) if reachable and (value.device == mask.device or not value.dim()) else None
+        if views.plain_device(value) is None or value.is_complex():
+            return None
+        if value.is_cpu and not (value.dim() or gate.wants_grad(value)):  # a copy to a GPU would wait for it
+            return value.to(dtype).item()
+        return value.to(dtype) if value.device == mask.device else None
     if isinstance(number := plain(value), float) and number != number:
         return number
     floats = as_floats([value], dtype)

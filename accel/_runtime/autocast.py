@@ -1,0 +1,27 @@
+"""What autocast makes of an argument. Which ops it widens depends on the device and the release, so torch is asked."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+
+Sample = Callable[[Tensor], object]  # calls an op on a small tensor of five dims
+
+
+def widens(sample: Sample, tensor: Tensor) -> bool:
+    """Whether that op would now get this tensor as float32."""
+    if tensor.dtype not in (torch.bfloat16, torch.float16) or _torch.autocast_dtype(tensor.device) is None:
+        return False
+    return _widens(sample, tensor.dtype, tensor.device)
+
+
+@functools.cache
+def _widens(sample: Sample, dtype: torch.dtype, device: torch.device) -> bool:
+    try:
+        result = sample(torch.ones(2, 2, 2, 2, 2, dtype=dtype, device=device))
+    except (TypeError, RuntimeError):  # it takes more arguments, or no half type
+        return False
+    return isinstance(result, Tensor) and result.dtype == torch.float32

@@ -1,0 +1,60 @@
+"""How torch differs between types of device. It is data, so that the tests can give the CPU a GPU's habits."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from .._host import conversion
+
+
+class Habits(NamedTuple):
+    fuses_dropout: bool  # into one node that saves a bool mask; else it multiplies by noise, and saves that
+    fuses_attention_dropout: bool  # else attention with dropout is composed of plain ops
+    fuses_rms_norm: bool  # into one node that saves one statistic; else it is composed too
+    runs_ahead: bool  # the host does not wait for it, so an error there is a device-side assertion
+    fewest_bytes: int  # of a tensor that `convert` follows
+
+
+CPU = Habits(
+    fuses_dropout=False, fuses_attention_dropout=False, fuses_rms_norm=False, runs_ahead=False, fewest_bytes=4 << 10
+)
+# Following and rebuilding a tensor costs the host some 30 µs, in which a GPU would have moved megabytes. The limit is
+# lower than that since memory comes first: 4,000 tensors just below it still add up to less than 1 GiB.
+CUDA = Habits(
+    fuses_dropout=True, fuses_attention_dropout=True, fuses_rms_norm=True, runs_ahead=True, fewest_bytes=256 << 10
+)
+
+_by_type: dict[str, Habits] = {}
+_warned_of: set[str] = set()
+
+
+def assign(device_type: str, habits: Habits) -> None:
+    _by_type[device_type] = habits
+    conversion.set_fewest_bytes(device_type == "cuda", habits.fewest_bytes)
+
+
+def habits_of(device: torch.device) -> Habits:
+    """A device that accel does not know is taken for a GPU."""
+    return _by_type.get(device.type, CUDA)
+
+
+def is_large(elements: int, itemsize: int, device: torch.device) -> bool:
+    """Whether `convert` follows such a tensor."""
+    return elements >= conversion.FEWEST_ELEMENTS and elements * itemsize >= habits_of(device).fewest_bytes
+
+
+def warn_once_if_foreign(device: torch.device) -> None:
+    """An AMD GPU goes by the name of "cuda" too."""
+    name = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
+    if name not in (*_by_type, "meta", *_warned_of):
+        _warned_of.add(name)
+        warnings.warn(
+            f"accel.convert saves no memory on {name}: it serves the CPU and NVIDIA GPUs. The model runs as in plain "
+            "torch, so use checkpointing there",
+            stacklevel=2,
+        )
+
+
+assign("cpu", CPU)
+assign("cuda", CUDA)

@@ -1,0 +1,41 @@
+"""CUDA's choices on CPU tensors, so that the branches which `convert` takes on a GPU run without one.
+
+torch's side is changed in its dispatcher, below anything that accel can see. So accel meets the very nodes and casts
+that it would on a GPU, and has to find them out in the same way. Streams, the GPU's generator and cuDNN's convolutions
+have no stand-in.
+"""
+
+import contextlib
+import warnings
+
+import torch
+
+from accel._convert.ops import norms
+from accel._host import conversion
+from accel._runtime import autocast, edges
+
+from .. import emulator
+from ..support import following_small_tensors
+from . import autocast_lists, engine, kernels
+
+
+def _forget_what_torch_did():
+    autocast._widens.cache_clear()
+    norms._group_norm_loses_layout.cache_clear()
+    conversion.trusted_formulas.clear()
+    edges.read(torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def pretending():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(emulator.emulating())
+        stack.enter_context(following_small_tensors("cpu"))
+        stack.enter_context(engine.backward_on_another_thread())
+        stack.callback(_forget_what_torch_did)
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+            kernels.register(library)
+            autocast_lists.register(library)
+        _forget_what_torch_did()
+        yield
