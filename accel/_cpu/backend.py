@@ -14,6 +14,7 @@ from . import target
 
 class CpuBackend:
     on_host = True  # reading a value costs no synchronisation
+    most_fused_tensors = 256  # no chain has as many
 
     def __init__(self) -> None:
         binding.initialize_native_target()

@@ -27,8 +27,8 @@ class CpuTeam(Team):
     def member(self) -> Lanes:
         return self.integer(0)
 
-    def across_members(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        return scalar
+    def across_members(self, value: Lanes, combine: Callable[[Lanes, Lanes], Lanes], apart: int = 1) -> Lanes:
+        return value
 
     def prefetch(self, first: Pointer) -> None:
         for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)

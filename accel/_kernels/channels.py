@@ -7,9 +7,9 @@ The arguments of a rule are `full` tensors, and then per-channel tensors, number
 from collections.abc import Callable
 from typing import Any
 
-from .._lanes.kernel import kernel
-from .._lanes.team import Pointer, Team, Variable
-from .._lanes.values import Lanes, Value, smaller
+from .._lanes.kernel import BLOCK, kernel
+from .._lanes.team import Pointer, Team, Tile, Variable
+from .._lanes.values import I32, I64, Lanes, Value, smaller, vector
 
 Rule = Callable[..., tuple[Value, ...]]
 Combine = Callable[[Value, Value], Value]  # for which 0 changes nothing
@@ -17,9 +17,11 @@ Combine = Callable[[Value, Value], Value]  # for which 0 changes nothing
 # Elements that an item of `planes` folds, and rows that one of `columns` does: few enough to keep float32 sums
 # accurate and a GPU busy, and enough to make the partial results a hundredth of the data.
 PIECE = 4096
-BLOCK = 128
+ROWS = 128
 # Rows that a CPU walks at a time. Down a whole block its prefetcher loses track, and a sum takes four times as long.
-CPU_BAND = 4
+_BAND = 4
+# The rows and columns of an item of `patches`. A row of it fills a line of a GPU's cache in a half type.
+PATCH_ROWS, PATCH_COLUMNS = 256, 64
 
 
 @kernel(cooperative=True, whole_rows=True)
@@ -44,28 +46,62 @@ def planes(
             partials[((group * pieces + piece) * results + result) * channels + channel] = value
 
 
-@kernel(cooperative=False, grain=32768 // BLOCK)
+@kernel(cooperative=False, grain=32768 // ROWS)
 def columns(
-    team: Team, rule: Rule, combine: Combine, results: int, full: int, band: int,
-    partials: Pointer, outer: Lanes, *args: Any,
-) -> None:  # fmt: skip
-    """For inner = 1: each lane has a channel, and walks a block of rows, `band` of them at a time.
+    team: Team, rule: Rule, combine: Combine, results: int, full: int, partials: Pointer, outer: Lanes, *args: Any
+) -> None:
+    """For inner = 1, on the CPU: each lane has a channel, and walks a block of rows, a few at a time.
 
     `partials` is [blocks, results, channels].
     """
-    first, end = team.row * BLOCK, smaller((team.row + 1) * BLOCK, outer)
+    first, end = team.row * ROWS, smaller((team.row + 1) * ROWS, outer)
     places = [partials + (team.row * results + result) * team.columns for result in range(results)]
-    for number in team.range(0, (end - first + band - 1) // band):
-        start = first + number * band
+    for number in team.range(0, (end - first + _BAND - 1) // _BAND):
+        start = first + number * _BAND
         for tile in team.tiles():
             constants = [tile.load(arg) if isinstance(arg, Pointer) else arg for arg in args[full:]]
             totals = [Variable(team.full(0)) for _ in range(results)]
             with team.when(number > 0):
                 for total, place in zip(totals, places, strict=True):
                     total.value = tile.load(place)
-            for index in team.range(start, smaller(start + band, end)):
+            for index in team.range(start, smaller(start + _BAND, end)):
                 values = rule(*[tile.load(tensor + index * team.columns) for tensor in args[:full]], *constants)
                 for total, value in zip(totals, values, strict=True):
                     total.value = combine(total.value, value)
             for total, place in zip(totals, places, strict=True):
                 tile.store(place, total.value)
+
+
+@kernel(whole_rows=True, cuda_team=BLOCK)
+def patches(
+    team: Team, rule: Rule, combine: Combine, results: int, full: int, has_planes: bool,
+    partials: Pointer, outer: Lanes, inner: Lanes, *args: Any,
+) -> None:  # fmt: skip
+    """For a small `inner`, on a GPU: a block of threads folds a patch of the matrix [outer, channels * inner].
+
+    The grid has a row for each patch. `partials` is [blocks, results, channels, inner].
+    """
+    abreast = PATCH_COLUMNS // team.width  # threads; the others take the rows below theirs
+    in_a_row = ((team.columns + (PATCH_COLUMNS - 1)) // PATCH_COLUMNS).to(I32)
+    block, patch = (team.row.to(I32) // in_a_row).to(I64), (team.row.to(I32) % in_a_row).to(I64)
+    start = patch * PATCH_COLUMNS + team.member() % abreast * team.width
+    tile = Tile(team, start, team.columns)
+
+    def of_channels(values: Pointer) -> Lanes:
+        if not has_planes:
+            return tile.load(values)
+        columns = [smaller(start + lane, team.columns - 1).to(I32) for lane in range(team.width)]
+        return vector([values[(column // inner.to(I32)).to(I64)] for column in columns])
+
+    constants = [of_channels(arg) if isinstance(arg, Pointer) else arg for arg in args[full:]]
+    totals = [Variable(team.full(0)) for _ in range(results)]
+    row, end = Variable(block * PATCH_ROWS + team.member() // abreast), smaller((block + 1) * PATCH_ROWS, outer)
+    for _ in team.repeat(lambda: row.value < end):
+        values = rule(*[tile.load(tensor + row.value * team.columns) for tensor in args[:full]], *constants)
+        for total, value in zip(totals, values, strict=True):
+            total.value = combine(total.value, value)
+        row.value += team.plan.threads // abreast
+    for result, total in enumerate(totals):
+        folded = team.across_members(total.value, combine, abreast)
+        with team.when(team.member() < abreast):
+            tile.store(partials + (block * results + result) * team.columns, folded)

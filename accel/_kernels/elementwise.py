@@ -13,7 +13,7 @@ WORDS = torch.int32
 Argument = Pointer | Lanes | None  # a tensor, a number or None, inside a kernel
 
 
-def _apply(rule: Rule, values: Sequence[Value]) -> tuple[Value, ...]:
+def results_of(rule: Rule, values: Sequence[Value]) -> tuple[Value, ...]:
     results = rule(*values)
     return results if isinstance(results, tuple) else (results,)
 
@@ -40,7 +40,7 @@ def flat(
         inputs[position] = inputs[position][0]
     for tile in team.tiles():
         values = [_read(tile, source) for source in inputs] + ([_uniform(tile, *args[-2:])] if random else [])
-        for target, result in zip(targets, _apply(rule, values), strict=True):
+        for target, result in zip(targets, results_of(rule, values), strict=True):
             _write(tile, target, result)
 
 
@@ -77,7 +77,7 @@ def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, .
     inputs = [place.constant_or_self() if isinstance(place, _Row) else place for place in places[outputs:]]
     for tile in team.tiles():
         values = [source.load(tile) if isinstance(source, _Row) else source for source in inputs]
-        for target, result in zip(places[:outputs], _apply(rule, values), strict=True):
+        for target, result in zip(places[:outputs], results_of(rule, values), strict=True):
             if target is not None:
                 tile.store(target.pointer + target.offset, result, target.step)
 
@@ -118,7 +118,7 @@ def ordered(
             team.decode(read[at].value, operands[at].dtype) if at in read else _read(tile, operands[at])
             for at in inputs
         ]
-        results = _apply(rule, values + ([_uniform(tile, *operands[-2:])] if random else []))
+        results = results_of(rule, values + ([_uniform(tile, *operands[-2:])] if random else []))
         for at, result in enumerate(results):
             if at not in loose:
                 _write(tile, operands[at], result)

@@ -117,7 +117,7 @@ def finish(
         write(top, log_total, loss, share)
 
 
-@kernel(cooperative=False, grain=16384)
+@kernel(grain=16384)  # a warp, so that a row's numbers are read once for many tiles
 def gradient(
     team: Team, smoothed: bool, result: Pointer, norms: Pointer, scales: Pointer, scale_stride: Lanes,
     logits: Pointer, row_stride: Lanes, first_class: Lanes, classes: Lanes, target: Pointer | None,

@@ -13,6 +13,7 @@ from .._lanes.values import I32, I64, Lanes, Value, constant, larger, where
 
 # Indices are converted in 32 bits, so the sizes of a window, an image and a sample's output must stay below this.
 LIMIT = 2**30
+_CUDA_LANES = 8  # with the 16 that bytes would get, a thread takes 101 registers
 
 
 class Axis(NamedTuple):
@@ -92,7 +93,7 @@ def _plane(team: Team, words: Pointer, bit: Lanes) -> Pointer:
     return words + bit * ((team.columns + 31) >> 5)
 
 
-@kernel(one_row=True, grain=8192)
+@kernel(one_row=True, grain=8192, cuda_lanes=_CUDA_LANES)
 def pack(team: Team, dims: int, words: Pointer, winners: Pointer, bits: Lanes, *numbers: Lanes) -> None:
     windows = _Windows(dims, numbers) if dims else None
     for tile in team.tiles():
@@ -101,7 +102,7 @@ def pack(team: Team, dims: int, words: Pointer, winners: Pointer, bits: Lanes, *
             tile.store_bits(_plane(team, words, bit), place & (team.integer(1) << bit).to(place.type) != 0)
 
 
-@kernel(one_row=True, grain=8192)
+@kernel(one_row=True, grain=8192, cuda_lanes=_CUDA_LANES)
 def unpack(team: Team, dims: int, winners: Pointer, words: Pointer, bits: Lanes, *numbers: Lanes) -> None:
     windows = _Windows(dims, numbers) if dims else None
     kind = I32 if dims else STORED_AS[winners.dtype]

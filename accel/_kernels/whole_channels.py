@@ -11,7 +11,7 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import F64, Lanes, fma, sqrt
+from .._lanes.values import F64, Lanes, sqrt
 from .._rules import arithmetic, norms
 
 _per_channel = kernel(whole_rows=True, cpu_lanes=16, dtype=torch.float64)
@@ -49,8 +49,7 @@ def batch_norm(
     if running_mean is not None:
         for running, value in ((running_mean, mean), (running_var, squares.to(stored) / (count - 1).to(stored))):
             running[channel] = momentum * value + (1 - momentum) * running[channel]
-    scale = rstd if weight is None else rstd * weight[channel]
-    shift = fma(-mean, scale, 0 if bias is None else bias[channel])
+    scale, shift = norms.scale_and_shift(mean, rstd, *(None if row is None else row[channel] for row in (weight, bias)))
     statistics[channel], statistics[channels + channel] = mean, rstd
     scales[channel], shifts[channel] = scale, shift
     for tile, start in _tiles(team, batch, channels):

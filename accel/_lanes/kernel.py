@@ -12,13 +12,15 @@ from .._host.launch import Launcher
 
 # Columns in one item. Long enough to hide the item's set-up, short enough to fill a GPU with a million elements.
 SPAN = 1024
+WARP, BLOCK = 32, 256  # threads on CUDA
 
 
 @dataclass(frozen=True)
 class Kernel:
     body: Callable[..., None]  # body(team, *statics, *arguments)
     statics: tuple[Any, ...]  # compile-time parameters: numbers, strings, dtypes, functions and tuples of them
-    cooperative: bool = True  # its lanes exchange bits or sums, so on CUDA a warp shares an item
+    cooperative: bool = True  # its lanes exchange bits or sums, so on CUDA several threads share an item
+    cuda_team: int = WARP  # those threads: a warp, or for sums alone a block
     whole_rows: bool = False  # an item is a row, however long
     one_row: bool = False  # the grid has one row, which saves a division
     grain: int = 32768  # the smallest grid that is worth waking threads for; torch's figure
@@ -45,7 +47,7 @@ class Plan:
         lanes, threads, span = kernel.cpu_lanes, 1, SPAN
         if cuda:
             lanes = kernel.cuda_lanes or 16 // min((kind.itemsize for kind in reals), default=1)
-            threads, span = (32, SPAN) if kernel.cooperative else (1, lanes)
+            threads, span = (kernel.cuda_team, SPAN) if kernel.cooperative else (1, lanes)
         return cls(kernel, types, torch.float64 not in reals, lanes, threads, 0 if kernel.whole_rows else span)
 
     @property

@@ -1,7 +1,7 @@
 """What a kernel's body works with: loops, pointers, and tiles of elements.
 
-A kernel covers a grid of rows x columns, cut into items. A team does one item: a SIMD vector on the CPU; a warp, or
-a single thread, on CUDA. The devices supply the few primitives that differ.
+A kernel covers a grid of rows x columns, cut into items. A team does one item: a SIMD vector on the CPU; a thread, a
+warp or a block on CUDA. The devices supply the few primitives that differ.
 """
 
 from __future__ import annotations
@@ -242,7 +242,8 @@ class Team(abc.ABC):
         """This thread's place in its team."""
 
     @abc.abstractmethod
-    def across_members(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes: ...
+    def across_members(self, value: Lanes, combine: Callable[[Lanes, Lanes], Lanes], apart: int = 1) -> Lanes:
+        """Folds, lane by lane, the values of the members that are a multiple of `apart` away. All must call it."""
 
     @abc.abstractmethod
     def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes: ...

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._lanes.values import Value, larger, where
+from .._lanes.values import Value, fma, larger, sqrt, where
 from .exponentials import exp, expm1, log1p
 
 
@@ -11,6 +11,16 @@ def normalise(x: Value, mean: Value, rstd: Value, weight: Value, bias: Value) ->
     """(x - mean) * (rstd * weight) + bias, where `mean`, `weight` and `bias` may each be None."""
     scaled = (x if mean is None else x - mean) * (rstd if weight is None else rstd * weight)
     return scaled if bias is None else scaled + bias
+
+
+def scale_and_shift(mean: Value, rstd: Value, weight: Value, bias: Value) -> tuple[Value, Value]:
+    """`normalise` as x * scale + shift, which reads half as many values for each element."""
+    scale = rstd if weight is None else rstd * weight
+    return scale, fma(-mean, scale, 0 if bias is None else bias)
+
+
+def scale_and_shift_by_variance(mean: Value, var: Value, weight: Value, bias: Value, eps: Value) -> tuple[Value, Value]:
+    return scale_and_shift(mean, 1 / sqrt(var + eps), weight, bias)
 
 
 # Terms and folds of the statistics.

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._host.launch import Launcher
+from .._host.launch import Launcher, backends
+from .._kernels import flattened
 from .._kernels.elementwise import WORDS, flat, ordered, strided
 from .._lanes.values import Rule
 from .bits import Bits
-from .layout import Dims, Geometry, Layout, expanded_strides, walk
+from .layout import Dims, Geometry, Layout, Walk, expanded_strides, strides_in_order, walk
 
 Operand = Tensor | Bits | float | None
 _RANDOM_LANES = 8  # the elements that one Philox call serves
@@ -42,7 +43,25 @@ def launch_for(rule: Rule, outputs: Sequence[Tensor | None], inputs: Sequence[Op
         elif isinstance(operand, Tensor):
             geometries.append((operand.shape, operand.stride()))
     way = walk(tuple(geometries))
+    device = next(each for each in outputs if each is not None).get_device()
+    if not backends[device].on_host and (launch := _flattened(rule, len(outputs), way)) is not None:
+        return launch
     return Launch(strided(rule, len(outputs), way.dims, way.steps), way.rows, way.columns, way.numbers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flattened(rule: Rule, outputs: int, way: Walk) -> Launch | None:
+    """None where an index would not fit its 32 bits."""
+    sizes, count = (*way.numbers[: way.dims], way.columns), way.rows * way.columns
+    each_strides = [way.numbers[at : at + len(sizes)] for at in range(way.dims, len(way.numbers), len(sizes))]
+    offsets = (sum((size - 1) * stride for size, stride in zip(sizes, each, strict=True)) for each in each_strides)
+    if not count or max(count, *offsets) >= flattened.LIMIT:
+        return None
+    in_order = strides_in_order(sizes, range(len(sizes))[::-1])
+    steps = tuple(None if strides == in_order else step for strides, step in zip(each_strides, way.steps, strict=True))
+    divisors = (number for size in sizes[1:] for number in flattened.Divisor.of(size))
+    strides = (stride for each in each_strides if each != in_order for stride in each)
+    return Launch(flattened.flattened(rule, outputs, way.dims, steps), 1, count, (*divisors, *strides))
 
 
 def run_in_order(

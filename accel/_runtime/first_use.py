@@ -1,7 +1,7 @@
 """The known answers that a GPU must give before its kernels are trusted.
 
 They cover each primitive that differs between devices: wide and partial access, half types, bit packing, shuffles,
-square roots, the generator, and a table in device memory.
+shared memory, square roots, the generator, and a table in device memory.
 """
 
 import torch
@@ -10,6 +10,7 @@ from .._host import tables
 from .._host.launch import backends
 from .._kernels import softmax, sums
 from .._kernels.elementwise import flat
+from .._lanes.kernel import BLOCK
 from .._lanes.values import Value, sqrt
 from .._rules import arithmetic
 from .._rules import masked as rules
@@ -50,7 +51,7 @@ def check(device: torch.device) -> None:
         draws = [word >> shift & 0xFFFF for word in _PHILOX_OF_ZEROS for shift in (0, 16)]
         _expect("random", y[:8], torch.tensor(draws, device="cpu"))
 
-        softmax.softmax(False, False)(3, count // 3, y, x)
+        softmax.softmax(False, False, cuda_team=BLOCK)(3, count // 3, y, x)
         _expect("softmax", y, known.view(3, -1).softmax(1).flatten(), 1e-5)
 
         sums.add_n()(1, count, y, backends[x.get_device()].upload(tables.addresses([y, x, x])), 2)

@@ -7,13 +7,13 @@ import torch
 
 from .. import _cache
 from .._host.launch import CudaVariant, Variant
-from .._lanes.kernel import Kernel, Plan
+from .._lanes.kernel import BLOCK, Kernel, Plan
 from ._driver import Driver
-from ._team import BLOCK
 
 
 class CudaBackend:
     on_host = False
+    most_fused_tensors = 8  # each takes up to 8 registers while it is in flight; beyond 128, one block runs alone
 
     def __init__(self, driver: Driver, device: torch.device) -> None:
         self.variants: dict[object, Variant] = {}

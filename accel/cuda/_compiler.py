@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._lanes.kernel import Plan
-from ._team import BLOCK, CudaTeam
+from .._lanes.kernel import BLOCK, Plan
+from ._team import CudaTeam
 
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 registers it at import, and numpy 2.5 has dropped it
     np.row_stack = np.vstack  # type: ignore[attr-defined]

@@ -1,15 +1,23 @@
-"""CUDA's primitives: each thread has 16 bytes in flight, and a warp packs bits and sums by shuffles."""
+"""CUDA's primitives: each thread has 16 bytes in flight, and a warp packs bits and sums by shuffles.
 
+The warps of a block-wide team meet in shared memory.
+"""
+
+import functools
+import operator
 from collections.abc import Callable
 
 from llvmlite import ir
 
+from .._lanes.kernel import WARP
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
 from .._lanes.values import BOOL, F32, F64, I16, I32, I64, Lanes, Value, constant, vector
 
-BLOCK = 256  # threads
-_QUAD = ir.VectorType(I32, 4)
+_WIDEST = 16  # bytes in one access
 _BUTTERFLY = 3  # the mode of shfl.sync that pairs lanes by xor
+_SHARED = 3  # the address space of a block's own memory
+
+Combine = Callable[[Lanes, Lanes], Lanes]
 
 
 class CudaTeam(Team):
@@ -19,15 +27,41 @@ class CudaTeam(Team):
     def member(self) -> Lanes:
         if self.plan.threads == 1:
             return self.integer(0)
-        return (self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32) & 31).to(I64)
+        return (self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32) & self.plan.threads - 1).to(I64)
 
-    def across_members(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        return self._fold(scalar, combine, self.plan.threads)
+    def across_members(self, value: Lanes, combine: Combine, apart: int = 1) -> Lanes:
+        threads = self.plan.threads
+        scalars = [value[lane] for lane in range(value.width)] if value.width else [value]
+        scalars = [self._fold(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
+        if threads > WARP:
+            scalars = self._across_warps(scalars, combine, apart)
+        return vector(scalars) if value.width else scalars[0]
 
-    def _fold(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes], neighbours: int) -> Lanes:
-        while (neighbours := neighbours // 2) > 0:
+    def _fold(self, scalar: Lanes, combine: Combine, neighbours: int, apart: int = 1) -> Lanes:
+        while (neighbours := neighbours // 2) >= apart:
             scalar = combine(scalar, self._exchange(scalar, neighbours))
         return scalar
+
+    def _across_warps(self, scalars: list[Lanes], combine: Combine, apart: int) -> list[Lanes]:
+        """Each warp leaves its results in shared memory, and each thread folds those in one order."""
+        warps, member, module = self.plan.threads // WARP, self.member().to(I32), self.builder.module
+        kind = ir.ArrayType(scalars[0].type, len(scalars) * warps * apart)
+        shared = ir.GlobalVariable(module, kind, module.get_unique_name("of_warps"), addrspace=_SHARED)
+        shared.linkage, shared.initializer, shared.align = "internal", ir.Constant(kind, ir.Undefined), _WIDEST
+
+        def cell(index: int, warp: Value) -> ir.Value:
+            return self.builder.gep(shared, [I32(0), ((index * warps + warp) * apart + member % apart).llvm])
+
+        with self.when(member % WARP < apart):
+            for index, scalar in enumerate(scalars):
+                self.builder.store(scalar.llvm, cell(index, member // WARP))
+        self.call("llvm.nvvm.barrier0", ir.VoidType())
+        folded = [
+            functools.reduce(combine, [Lanes(self.builder, self.builder.load(cell(at, warp))) for warp in range(warps)])
+            for at in range(len(scalars))
+        ]
+        self.call("llvm.nvvm.barrier0", ir.VoidType())  # or in a loop, a fast warp would overwrite its results
+        return folded
 
     def _exchange(self, scalar: Lanes, distance: int) -> Lanes:
         if scalar.type in (F64, I64):
@@ -37,22 +71,27 @@ class CudaTeam(Team):
         result = self.call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, BOOL]), *operands)
         return Lanes(self.builder, self.builder.extract_value(result.llvm, 0)).reinterpret(scalar.type)
 
-    def _is_wide(self, first: Pointer, stride: Value, only: Lanes | None) -> bool:
-        whole_quads = self.width * first.dtype.itemsize % 16 == 0
-        return isinstance(stride, int) and stride == 1 and only is None and whole_quads
+    def _access_bytes(self, first: Pointer, stride: Value) -> int | None:
+        """How much one instruction can move, if that is whole words, and more than one element."""
+        size = min(self.width * first.dtype.itemsize, _WIDEST)
+        return size if isinstance(stride, int) and stride == 1 and self.width > 1 and size >= 4 else None
+
+    def _suits_words(self, first: Pointer, size: int, only: Lanes | None) -> Lanes:
+        is_aligned = first.address & size - 1 == 0
+        return is_aligned if only is None else is_aligned & only.spread(self.width).fold(operator.and_)
 
     def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
-        if not self._is_wide(first, stride, only):
+        if (size := self._access_bytes(first, stride)) is None:
             return self._load_each(first, stride, only)
         # Kept as words across the branch: nothing waits for the load until its values are used.
-        words = Variable(constant(self.builder, I32, [0] * (self.width * first.dtype.itemsize // 4)))
-        whole = words.like.llvm.type
-        with self.builder.if_else((first.address & 15 == 0).llvm) as (aligned, unaligned):
-            with aligned:
-                quads = [self.read(first.address + 4 * word, _QUAD, align=16) for word in range(0, whole.count, 4)]
-                words.value = vector([quad[word] for quad in quads for word in range(4)])
-            with unaligned:
-                words.value = self._load_each(first, 1, None).bitcast(whole)
+        total, piece = self.width * first.dtype.itemsize, ir.VectorType(I32, size // 4)
+        words = Variable(constant(self.builder, I32, [0] * (total // 4)))
+        with self.builder.if_else(self._suits_words(first, size, only).llvm) as (by_words, by_elements):
+            with by_words:
+                pieces = [self.read(first.address + offset, piece, align=size) for offset in range(0, total, size)]
+                words.value = vector([each[word] for each in pieces for word in range(piece.count)])
+            with by_elements:
+                words.value = self._load_each(first, 1, only).bitcast(words.like.llvm.type)
         return words.value.bitcast(ir.VectorType(STORED_AS[first.dtype], self.width))
 
     def _load_each(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
@@ -66,20 +105,20 @@ class CudaTeam(Team):
         return vector([element.value for element in elements])
 
     def store(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None:
-        if not self._is_wide(first, stride, only):
+        if (size := self._access_bytes(first, stride)) is None:
             self._store_each(first, stride, only, raw)
             return
         count = self.width * first.dtype.itemsize // 4
-        with self.builder.if_else((first.address & 15 == 0).llvm) as (aligned, unaligned):
-            with aligned:
+        with self.builder.if_else(self._suits_words(first, size, only).llvm) as (by_words, by_elements):
+            with by_words:
                 words = raw.bitcast(ir.VectorType(I32, count))
                 if raw.type == I16:  # NVVM would undo the bitcast, and store eight bytes at a time
                     pairs = [raw[lane].to(I32) | raw[lane + 1].to(I32) << 16 for lane in range(0, self.width, 2)]
                     words = vector(pairs)
-                for word in range(0, count, 4):
-                    self.write(first.address + 4 * word, words.shuffle(range(word, word + 4)), align=16)
-            with unaligned:
-                self._store_each(first, 1, None, raw)
+                for word in range(0, count, size // 4):
+                    self.write(first.address + 4 * word, words.shuffle(range(word, word + size // 4)), align=size)
+            with by_elements:
+                self._store_each(first, 1, only, raw)
 
     def _store_each(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None:
         mask = self.full(True, BOOL) if only is None else only.spread(self.width)

@@ -134,12 +134,24 @@ cdef class Replayer:
         cdef Step step = result
         cdef list operands = []
         chain = self.chain_of(step, operands)
+        cdef Py_ssize_t most = backend_of(step.place).most_fused_tensors
+        if len(operands) > most and count_tensors(step) > most:
+            step, operands = self.shortened(step, most), []
+            chain = self.chain_of(step, operands)
         if len(operands) * (len(step.place.shape) + 2) <= MOST_NUMBERS:
             if chain in self.compiled or self.fuser.is_worth_compiling(chain, step.place.nbytes):
                 if wanted is None or not wanted.is_reshaped(step.place):
                     wanted = step.place
                 return self.launch(chain, step.place, wanted.empty(), operands)
         return self.step_by_step(step)
+
+    cdef Step shortened(self, Step step, Py_ssize_t most):
+        """Computes the longest inner chains apart, until what is left reads at most so many tensors."""
+        cdef list terms = [self.shortened(term, most) if type(term) is Step else term for term in step.terms]
+        while sum(counts := [count_tensors(term) for term in terms]) > most and max(counts) > 1:
+            longest = counts.index(max(counts))
+            terms[longest] = self.computed(terms[longest])
+        return Step(step.rule, terms, step.place)
 
     cdef step_by_step(self, Step step):
         """Each step overwrites the one before, so that the peak stays that of the fused kernel."""
@@ -165,7 +177,7 @@ cdef class Replayer:
         return new_tuple(self.chain_type, (step.rule, step.place.dtype, tuple(inputs)))
 
     cdef launch(self, chain, Place place, result, list operands):
-        cdef list key = [chain, place.shape, place.strides], arguments = [result]
+        cdef list key = [chain, place.shape, place.strides, backend_of(place)], arguments = [result]
         for operand in operands:
             if isinstance(operand, tuple):  # packed bits
                 key.append(operand[1:])
@@ -180,6 +192,18 @@ cdef class Replayer:
             launch = launches[tuple(key)] = self.fuser.launch_for(chain, place.within(result), operands)
         launch.launcher(launch.rows, launch.columns, *arguments, *launch.numbers)
         return result
+
+
+cdef inline backend_of(Place place):
+    index = place.device.index
+    return backends[-1 if index is None else index]
+
+
+cdef Py_ssize_t count_tensors(term) except -1:
+    """That a kernel would read for this term. Packed bits are a tuple."""
+    if type(term) is Step:
+        return sum([count_tensors(each) for each in (<Step>term).terms])
+    return is_tensor(term) or isinstance(term, tuple)
 
 
 cdef inline bint runs_inside_reader(Operand operand) noexcept:

@@ -1,7 +1,8 @@
 /* A stand-in for libcuda that runs kernels compiled for the host, with one fiber per CUDA thread.
  *
- * Warps run one after another, and the threads of a warp meet at each shuffle. It is stricter than hardware: a shuffle
- * that some threads of the warp never reach is an error. It models no races, streams or speed. */
+ * The threads of a warp meet at each shuffle, and warps run one after another from barrier to barrier. It is stricter
+ * than hardware: a shuffle or barrier that some threads never reach is an error. It models no streams or speed, and of
+ * races only that one order. */
 #undef _FORTIFY_SOURCE /* its longjmp refuses to change stacks */
 #include <pthread.h>
 #include <setjmp.h>
@@ -9,13 +10,14 @@
 #include <stdlib.h>
 #include <ucontext.h>
 
-enum { WARP = 32, STACK = 256 << 10, INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500, FAILED = 719 };
+enum { WARP = 32, BLOCK = 256, STACK = 256 << 10, INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500, FAILED = 719 };
+enum Stop { SHUFFLE, BARRIER, END, DIVERGED };
 typedef void (*Entry)(void **);
 
-static struct { jmp_buf resume; int finished; uint32_t offered; } lanes[WARP];
+static struct Fiber { jmp_buf resume; enum Stop stop; uint32_t offered; } fibers[BLOCK], *current;
 static uint32_t exchanged[WARP];
 static jmp_buf scheduler;
-static int lane, warp_start, block, started, fault;
+static int thread, block, started, fault;
 static Entry entry;
 static void **parameters;
 static pthread_mutex_t device = PTHREAD_MUTEX_INITIALIZER;
@@ -23,55 +25,67 @@ static __thread int context_depth;
 static int the_context;
 long launches;
 
-static void pause_lane(void) { if (!_setjmp(lanes[lane].resume)) _longjmp(scheduler, 1); }
+static void stop_at(enum Stop stop) {
+    current->stop = stop;
+    if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+}
 
-static void lane_main(void) {
+static void fiber_main(void) {
     for (;;) {
-        pause_lane();
+        stop_at(END);
         entry(parameters);
-        lanes[lane].finished = 1;
     }
 }
 
-static void start_lanes(void) {
+static void start_fibers(void) {
     static ucontext_t context;
-    for (lane = 0; lane < WARP; lane++) {
+    for (current = fibers; current < fibers + BLOCK; current++) {
         getcontext(&context);
         context.uc_stack.ss_sp = malloc(STACK);
         context.uc_stack.ss_size = STACK;
-        makecontext(&context, lane_main, 0);
+        makecontext(&context, fiber_main, 0);
         if (!_setjmp(scheduler)) setcontext(&context);
     }
     started = 1;
 }
 
-static int run_warp(void) {
-    for (lane = 0; lane < WARP; lane++) lanes[lane].finished = 0;
-    for (;;) {
-        for (lane = 0; lane < WARP; lane++)
-            if (!_setjmp(scheduler)) _longjmp(lanes[lane].resume, 1);
-        int finished = 0;
-        for (int each = 0; each < WARP; each++) {
-            finished += lanes[each].finished;
-            exchanged[each] = lanes[each].offered;
+/* Runs the threads from `first` on, in these fibers, up to their next barrier or their end. */
+static enum Stop run_warp(int first, struct Fiber *warp) {
+    do {
+        for (current = warp, thread = first; thread < first + WARP; current++, thread++)
+            if (!_setjmp(scheduler)) _longjmp(current->resume, 1);
+        for (int lane = 0; lane < WARP; lane++) {
+            if (warp[lane].stop != warp->stop) return DIVERGED;
+            exchanged[lane] = warp[lane].offered;
         }
-        if (finished == WARP) return fault;
-        if (finished) {
-            started = 0; /* the others are stuck inside the kernel */
+    } while (warp->stop == SHUFFLE);
+    return warp->stop;
+}
+
+/* Without barriers the warps take turns in the same fibers, which stay in the cache. */
+static int run_block(void) {
+    for (int has_waited = 0;; has_waited = 1) {
+        enum Stop stop = run_warp(0, fibers);
+        for (int first = WARP; first < BLOCK && stop != DIVERGED; first += WARP)
+            if (run_warp(first, stop == BARRIER || has_waited ? fibers + first : fibers) != stop) stop = DIVERGED;
+        if (stop == END) return fault;
+        if (stop == DIVERGED) {
+            started = 0; /* some are stuck inside the kernel */
             return FAILED;
         }
     }
 }
 
 /* Called by kernels. */
-int emulated_thread(void) { return warp_start + lane; }
+int emulated_thread(void) { return thread; }
 int emulated_block(void) { return block; }
 void emulated_access(uint64_t address, int alignment) { if (address % alignment) fault = 716; }
+void emulated_barrier(void) { stop_at(BARRIER); }
 uint32_t emulated_shuffle(uint32_t members, int mode, uint32_t value, int distance, int clamp) {
     if (members != ~0u || mode != 3 || clamp != 31) fault = FAILED; /* only the butterfly over a whole warp */
-    lanes[lane].offered = value;
-    pause_lane();
-    return exchanged[lane ^ distance];
+    current->offered = value;
+    stop_at(SHUFFLE);
+    return exchanged[thread % WARP ^ distance];
 }
 
 /* The driver's interface. */
@@ -98,14 +112,13 @@ int cuModuleGetFunction(void **result, void *module, const char *name) {
 int cuLaunchKernel(void *function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
                    unsigned block_z, unsigned shared, void *stream, void **arguments, void **extra) {
     if (!context_depth) return INVALID_CONTEXT;
-    if (!blocks || !threads || threads > 1024 || threads % WARP || grid_y * grid_z * block_y * block_z != 1 || extra)
+    if (!blocks || threads != BLOCK || grid_y * grid_z * block_y * block_z != 1 || extra)
         return INVALID_VALUE;
     pthread_mutex_lock(&device);
-    if (!started) start_lanes();
+    if (!started) start_fibers();
     entry = function, parameters = arguments, fault = 0, launches++;
     int status = 0;
-    for (block = 0; block < blocks && !status; block++)
-        for (warp_start = 0; warp_start < threads && !status; warp_start += WARP) status = run_warp();
+    for (block = 0; block < blocks && !status; block++) status = run_block();
     pthread_mutex_unlock(&device);
     return status;
 }

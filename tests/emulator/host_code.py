@@ -1,4 +1,4 @@
-"""Compiles a CUDA kernel's NVVM IR for the host, and checks what it becomes on real GPUs."""
+"""Compiles a CUDA kernel's NVVM IR for the host."""
 
 import ctypes
 import itertools
@@ -9,7 +9,8 @@ from llvmlite import binding
 from accel._cpu import target
 from accel.cuda import _compiler
 
-CAPABILITIES = (8, 0), (9, 0)
+from . import assembly
+
 describe_host = target.describe
 
 _PRELUDE = """
@@ -42,9 +43,9 @@ define i16 @emulated_to_bfloat(float %value) {
   ret i16 %result
 }
 declare void @emulated_access(i64, i32)
-define void @emulated_wide_access(ptr addrspace(1) %pointer) {
+define void @emulated_wide_access(ptr addrspace(1) %pointer, i32 %size) {
   %address = ptrtoint ptr addrspace(1) %pointer to i64
-  call void @emulated_access(i64 %address, i32 16)
+  call void @emulated_access(i64 %address, i32 %size)
   ret void
 }
 """
@@ -53,29 +54,23 @@ _REWRITES = [
     (r'@"llvm.nvvm.read.ptx.sreg.tid.x"', '@"emulated_thread"'),
     (r'@"llvm.nvvm.read.ptx.sreg.ctaid.x"', '@"emulated_block"'),
     (r'@"llvm.nvvm.shfl.sync.i32"', '@"emulated_shuffle_pair"'),
+    (r'@"llvm.nvvm.barrier0"', '@"emulated_barrier"'),
     (r'asm\s+"cvt.f32.f16 [^"]*", "[^"]*"', "@emulated_from_half"),
     (r'asm\s+"cvt.rn.f16.f32 [^"]*", "[^"]*"', "@emulated_to_half"),
     (r'asm\s+"cvt.rn.bf16.f32 [^"]*", "[^"]*"', "@emulated_to_bfloat"),
     (r'@"__nv_', '@"'),  # libdevice has libm's functions
-    # A GPU faults on a misaligned 16-byte access.
-    (r'^.*addrspace\(1\)\* (%"[^"]+"), align 16$', r"  call void @emulated_wide_access(ptr addrspace(1) \1)\n\g<0>"),
+    # A GPU faults on a misaligned access.
+    (
+        r'^.*addrspace\(1\)\* (%"[^"]+"), align (\d+)$',
+        r"  call void @emulated_wide_access(ptr addrspace(1) \1, i32 \2)\n\g<0>",
+    ),
 ]
 _DECLARATIONS = """
 declare float @emulated_from_half(i16)
 declare i16 @emulated_to_half(float)
 declare i16 @emulated_to_bfloat(float)
-declare void @emulated_wide_access(ptr addrspace(1))
+declare void @emulated_wide_access(ptr addrspace(1), i32)
 """
-
-
-def check_for_gpus(plan, ptx):
-    if plan.single:
-        assert ".f64" not in ptx, f"float64 arithmetic in a float32 kernel: {plan}"
-    for capability in CAPABILITIES:
-        cubin, report = _compiler.assemble(ptx, capability)
-        assert cubin.startswith(b"\x7fELF")
-        spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", report)
-        assert spills and set(spills) == {"0"}, f"{plan} on {capability}: {report}"
 
 
 def compile_image(plan):
@@ -84,13 +79,13 @@ def compile_image(plan):
 
     with global_compiler_lock:
         code, _ = _compile_pyfunc_with_fixup(
-            *_compiler.numba_kernel(plan, CAPABILITIES[0]),
+            *_compiler.numba_kernel(plan, assembly.AMPERE),
             device=False,
             abi="numba",
-            cc=CAPABILITIES[0],
+            cc=assembly.AMPERE,
             launch_bounds=_compiler.BLOCK,
         )
-        check_for_gpus(plan, code.get_asm_str(cc=CAPABILITIES[0]))
+        assembly.check_quickly(plan, code)
     name, slots = code._entry_name, range(plan.slot_count)
     entry = "\n".join(
         [

@@ -9,7 +9,6 @@ from ..._rules import masked as masked_rules
 from ..._runtime import edges
 from ..._runtime.scalars import narrowed
 from .declaration import Declaration, Term, to_float_like
-from .norms import per_channel
 
 _TENSORS = Step, Tensor
 
@@ -65,7 +64,8 @@ def _activation(name: str, rule: Rule, *, smooth: bool) -> Declaration:
 def _prelu(op: Op, input: Term, weight: Term) -> Step | None:
     if op.autocast is not None or not isinstance(weight, Tensor):
         return None
-    return Step(masked_rules.leaky_relu.forward, (input, per_channel(weight, op.result)), op.result)
+    slopes = weight.reshape(-1, *[1] * (len(op.result.shape) - 2))
+    return Step(masked_rules.leaky_relu.forward, (input, slopes), op.result)
 
 
 DECLARATIONS = [

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from ..._host.conversion import Op, Place, Step
+from ..._host.conversion import Op, Step
+from ..._lanes.values import Rule
 from ..._ops.norms import local_batch_norm
-from ..._rules.norms import normalise
+from ..._rules.arithmetic import affine
+from ..._rules.norms import normalise, scale_and_shift, scale_and_shift_by_variance
 from ..._runtime import broadcast, devices, gate
 from .declaration import Declaration, Term, to_float_like
 
@@ -44,23 +46,31 @@ def _agrees(step: Step, result: Tensor) -> bool:
     return bool((found - expected).norm() < tolerance * expected.norm())
 
 
-def per_channel(vector: Tensor | None, like: Place) -> Tensor | None:
-    return None if vector is None else vector.reshape(-1, *[1] * (len(like.shape) - 2))
+def _viewed(shape: Sequence[int], *tensors: Tensor | None) -> list[Tensor | None]:
+    return [each if each is None or each.shape == shape else each.reshape(shape) for each in tensors]
 
 
-def _by_channel(op: Op, input: Term, mean: Term, rstd: Term, weight: Tensor | None, bias: Tensor | None) -> Step:
-    return Step(normalise, (input, mean, rstd, per_channel(weight, op.result), per_channel(bias, op.result)), op.result)
+def _affine(op: Op, input: Term, samples: int, shape: Sequence[int], fold: Rule, *operands: broadcast.Operand) -> Step:
+    """`fold(*operands)`, in this shape, gives a scale and a shift for each channel of so many samples."""
+    place = op.result
+    dtype = torch.promote_types(place.dtype, torch.float32)
+    scale, shift = (torch.empty(shape, dtype=dtype, device=place.device) for _ in range(2))
+    broadcast.run(fold, [scale, shift], *operands)
+    beside_input = samples, -1, *[1] * (len(place.shape) - 2)
+    return Step(affine, (input, scale.view(beside_input), shift.view(beside_input)), place)
 
 
 def _batch_norm(
     op: Op, input: Term, running_mean: Tensor, running_var: Tensor, weight: Tensor | None = None,
     bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> Step | None:  # fmt: skip
-    statistics = op.statistics[-2:] if training else [running_mean, (broadcast.widened(running_var) + eps).rsqrt()]
-    if len(statistics) < 2:
+    shape = op.result.shape[1:2]
+    if not training:
+        operands = *_viewed(shape, running_mean, running_var, weight, bias), float(eps)
+        return _affine(op, input, 1, shape, scale_and_shift_by_variance, *operands)
+    if len(op.statistics) < 2:
         return None
-    mean, rstd = (per_channel(each, op.result) for each in statistics)
-    return _by_channel(op, input, mean, rstd, weight, bias)
+    return _affine(op, input, 1, shape, scale_and_shift, *_viewed(shape, *op.statistics[-2:], weight, bias))
 
 
 def _batch_norm_is_frozen(
@@ -74,10 +84,10 @@ def _by_group(op: Op, input: Term, groups: int, weight: Tensor | None, bias: Ten
     """The statistics are those of each group of channels, in each sample."""
     if len(op.statistics) < 2:
         return None
-    samples, channels, *plane = op.result.shape
-    shape = samples, channels, *[1] * len(plane)
-    mean, rstd = (each.repeat_interleave(channels // groups).view(shape) for each in op.statistics[-2:])
-    return _by_channel(op, input, mean, rstd, weight, bias)
+    samples, channels = op.result.shape[:2]
+    shape = samples, groups, channels // groups
+    operands = *_viewed((samples, groups, 1), *op.statistics[-2:]), *_viewed(shape[1:], weight, bias)
+    return _affine(op, input, samples, shape, scale_and_shift, *operands)
 
 
 def _group_norm(

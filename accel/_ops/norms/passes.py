@@ -17,6 +17,10 @@ from ..._rules import norms
 from ..._runtime import broadcast, gate
 from ..._runtime.layout import Layout
 
+# A warp that takes one small plane at a time leaves most lanes idle. Summing over the samples first does not, but its
+# partial results are as large as a few samples.
+_SMALL_PLANE, _FEWEST_SAMPLES = 128, 32
+
 
 def real_type(batch: Tensor) -> torch.dtype:
     return torch.float64 if batch.dtype == torch.float64 else torch.float32
@@ -81,12 +85,17 @@ def fold(rule: channels.Rule, results: int, *operands: Any, combine: channels.Co
     count = batch.shape[1]
     inner = batch.stride(1) if count > 1 else batch.numel()
     outer = batch.numel() // (count * inner)
-    block = channels.BLOCK if inner == 1 else min(max(channels.PIECE // inner, 1), outer)
+    if not gate.backend_of(batch).on_host and (inner == 1 or (inner < _SMALL_PLANE and outer >= _FEWEST_SAMPLES)):
+        blocks, width = -(-outer // channels.PATCH_ROWS), count * inner
+        partials = batch.new_empty((blocks, results, count, inner), dtype=real_type(batch))
+        launch = channels.patches(rule, combine, results, len(full), inner > 1)
+        launch(blocks * -(-width // channels.PATCH_COLUMNS), width, partials, outer, inner, *args)
+        return reduce(partials, (0, 3))
+    block = channels.ROWS if inner == 1 else min(max(channels.PIECE // inner, 1), outer)
     blocks, pieces = -(-outer // block), -(-inner // channels.PIECE)
     partials = batch.new_empty((blocks * pieces, results, count), dtype=real_type(batch))
     if inner == 1:
-        band = channels.CPU_BAND if gate.backend_of(batch).on_host else block
-        channels.columns(rule, combine, results, len(full), band)(blocks, count, partials, outer, *args)
+        channels.columns(rule, combine, results, len(full))(blocks, count, partials, outer, *args)
     else:
         launch = channels.planes(rule, combine, results, len(full))
         work = block * min(inner, channels.PIECE)

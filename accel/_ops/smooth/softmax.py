@@ -8,13 +8,15 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ..._host import views
+from ..._host.launch import Launcher
 from ..._kernels import softmax as kernels
+from ..._lanes.kernel import BLOCK, WARP
 from ..._runtime import gate
 from ..._runtime.scalars import plain
 
 # Below this size, the Python around the kernel costs more than the kernel gains.
 _FEWEST_ELEMENTS = 1 << 16
-# One warp takes a row. torch's CUDA kernels do the same up to this width, and use a whole block beyond it.
+# On CUDA a warp takes a row up to this width, and a whole block beyond it, as in torch's kernels.
 _WIDEST_FOR_A_WARP = 1024
 
 
@@ -23,11 +25,17 @@ class _Kind(NamedTuple):
     negated: bool
 
 
+def _launch(kernel: Callable[..., Launcher], kind: _Kind, *tensors: Tensor) -> None:
+    first, width = tensors[0], tensors[0].shape[-1]
+    is_wide = width > _WIDEST_FOR_A_WARP and not gate.backend_of(first).on_host
+    kernel(*kind, cuda_team=BLOCK if is_wide else WARP)(first.numel() // width, width, *tensors)
+
+
 class Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, kind: _Kind) -> Tensor:
-        output, width = views.result_like(input), input.shape[-1]
-        kernels.softmax(*kind)(input.numel() // width, width, output, input)
+        output = views.result_like(input)
+        _launch(kernels.softmax, kind, output, input)
         ctx.save_for_backward(output)
         ctx.kind = kind
         return output
@@ -37,8 +45,8 @@ class Softmax(torch.autograd.Function):
         (output,), (logarithmic, negated) = ctx.saved_tensors, ctx.kind
         if gate.serves_backward(grad, output):
             output = output.contiguous()
-            result, width = views.empty_like(output), output.shape[-1]
-            kernels.softmax_backward(*ctx.kind)(output.numel() // width, width, result, grad.contiguous(), output)
+            result = views.empty_like(output)
+            _launch(kernels.softmax_backward, ctx.kind, result, grad.contiguous(), output)
             return result, None
         output = output.to(torch.promote_types(output.dtype, torch.float32))
         if logarithmic:
@@ -51,7 +59,7 @@ class Softmax(torch.autograd.Function):
 def _kernel_is_faster(input: Tensor, dim: object) -> bool:
     if not isinstance(dim, int) or dim not in (-1, input.dim() - 1) or input.numel() < _FEWEST_ELEMENTS:
         return False
-    return input.shape[-1] >= 32 and (input.is_cpu or input.shape[-1] <= _WIDEST_FOR_A_WARP)
+    return input.shape[-1] >= 32
 
 
 def _softmax(

@@ -1,0 +1,29 @@
+"""Checks what a CUDA kernel becomes on real GPUs."""
+
+import re
+
+from accel.cuda import _compiler
+
+CAPABILITIES = TURING, AMPERE, HOPPER, BLACKWELL = (7, 5), (8, 0), (9, 0), (12, 0)
+MOST_REGISTERS = 128  # with more, a multiprocessor runs a single block
+
+
+def check(plan, ptx, capability):
+    """Returns the registers of a thread."""
+    assert not (plan.single and ".f64" in ptx), f"float64 arithmetic in a float32 kernel: {plan}"
+    cubin, report = _compiler.assemble(ptx, capability)
+    assert cubin.startswith(b"\x7fELF")
+    spills = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", report)
+    registers = int(re.search(r"Used (\d+) registers", report)[1])
+    assert set(spills) == {"0"} and registers <= MOST_REGISTERS, f"{plan} on {capability}: {report}"
+    return registers
+
+
+def check_quickly(plan, code):
+    """Later GPUs take an earlier one's PTX, which spares compiling. `code` is Numba's library, made for AMPERE."""
+    if any("cvt.rn.bf16" in text for text in code.llvm_strs):
+        oldest, later = _compiler.compile_ptx(plan, TURING), code.get_asm_str(cc=AMPERE)
+    else:
+        oldest = later = code.get_asm_str(cc=TURING)
+    for capability in CAPABILITIES:
+        check(plan, oldest if capability == TURING else later, capability)
