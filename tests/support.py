@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -75,8 +76,17 @@ def run_python(code, timeout=240, **environment):
     return result
 
 
-def peak_bytes(run):
-    """The most that torch's CPU allocator holds during `run`, beyond what it held before."""
+def peak_bytes(run, device="cpu"):
+    """The most that torch's allocator holds during `run`, beyond what it held before.
+
+    On a GPU each block counts as a multiple of 512 bytes, and a thread's first matrix product adds cuBLAS's workspace.
+    """
+    if torch.device(device).type == "cuda":
+        gc.collect()  # garbage that is freed during `run` would hide as much
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -64,8 +64,10 @@ def test_a_scaled_autocast_step_never_waits_for_the_gpu():
         torch.nn.ReLU(),
         torch.nn.Linear(128, 1),
     )
-    model, x = accel.convert(torch.nn.Sequential(*layers).cuda()), torch.randn(256, 128, device="cuda")
-    optimizer, scaler = accel.optim.FusedSGD(model.parameters(), momentum=0.9), torch.amp.GradScaler(init_scale=8)
+    model, x = accel.convert(torch.nn.Sequential(*layers).cuda()), torch.randn(4096, 128, device="cuda")
+    # Without that option, GradScaler itself reads whether a gradient overflowed.
+    optimizer = accel.optim.FusedSGD(model.parameters(), momentum=0.9, unscale_in_step=True)
+    scaler = torch.amp.GradScaler(init_scale=8)
     try:
         for mode in ("default", "error"):  # the first step checks the kernels, which does wait
             torch.cuda.set_sync_debug_mode(mode)

@@ -183,4 +183,6 @@ def test_what_kernels_cannot_read_is_refused(monkeypatch):
 
 def test_nothing_is_copied(device):
     x = torch.randn(200, 300, device=device)
-    assert peak_bytes(lambda: [verify(each, take(each), "changed") for each in (x, x.T, x[:, 1:], x[:, ::2])]) < 256
+    views = x, x.T, x[:, 1:], x[:, ::2]
+    peak = peak_bytes(lambda: [verify(each, take(each), "changed") for each in views], device)
+    assert peak < (8 * 512 if x.is_cuda else 256)  # a few scalars

@@ -65,7 +65,8 @@ def test_gradients_by_finite_differences(device, op, regularization):
         with pytest.raises(NotImplementedError, match="double backward"):
             torch.autograd.grad(op(x, "kl").sum(), x, create_graph=True)
     else:
-        assert torch.autograd.gradgradcheck(lambda x: op(x, regularization, 0.8), x, fast_mode=True)
+        jitter = 1e-12 if x.is_cuda else 0  # there `scatter_add` adds in any order
+        assert torch.autograd.gradgradcheck(lambda x: op(x, regularization, 0.8), x, fast_mode=True, nondet_tol=jitter)
 
 
 @both

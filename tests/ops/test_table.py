@@ -40,12 +40,13 @@ def assert_like_torch(case, inputs, function=None, grad_layout=lambda grad: grad
     with kernels_run():
         found = (function or case.ours)(*inputs)
     grads = torch.autograd.grad(found, inputs, grad, retain_graph=True)
-    assert_close(torch.autograd.grad(found, inputs, grad), grads, rtol=0, atol=0)
+    adds_atomically = grad.is_cuda and grad.is_neg() and case.name == "max_pool2d_overlapping"  # by `scatter_add`
+    assert_close(torch.autograd.grad(found, inputs, grad), grads, rtol=0, atol=1e-5 if adds_atomically else 0)
     assert torch.equal(grad, untouched)
     if case.exact:
         assert_close((found, *grads), (expected, *expected_grads), rtol=0, atol=0)
     elif found.dtype.itemsize > 2:
-        assert_close((found, *grads), (expected, *expected_grads), **tolerance(found.dtype))
+        assert_close((found, *grads), (expected, *expected_grads), **tolerance(case, found))
     else:  # torch rounds its steps to the half type, so ours must be about as near to the float32 result as it is
         wide = [x.detach().float().requires_grad_() for x in inputs]
         precise = case.torch(*wide)
@@ -57,8 +58,12 @@ def assert_like_torch(case, inputs, function=None, grad_layout=lambda grad: grad
     return found, expected
 
 
-def tolerance(dtype):
-    return {"rtol": 1e-5, "atol": 1e-5} if dtype == torch.float32 else {"rtol": 1e-12, "atol": 1e-12}
+def tolerance(case, result):
+    if result.dtype == torch.float32:
+        return {"rtol": 1e-5, "atol": 1e-5}
+    if result.is_cuda and case.name == "hardsigmoid":  # there torch multiplies by a float32 sixth, in float64 too
+        return {"rtol": 1e-7, "atol": 1e-12}
+    return {"rtol": 1e-12, "atol": 1e-12}
 
 
 @every_case
