@@ -27,8 +27,10 @@ bench: $(VENV)/built $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks $(BENCH)
 
 # With no network: in .venv if `make test` has filled it, else with whatever $(PYTHON) has installed.
+# For example: make gpu-check REPORT=h100.txt CHECK="--only kernels"
+REPORT ?= gpu-report.txt
 gpu-check:
-	$(if $(wildcard $(VENV)/dev.installed),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py
+	$(if $(wildcard $(VENV)/dev.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --report "$(REPORT)" $(CHECK)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

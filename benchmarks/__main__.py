@@ -6,14 +6,15 @@ from pathlib import Path
 
 import torch
 
-from . import budgets, host, losses, models, ops, planning
+from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning
 
 GROUPS = "ops", "models", "budgets", "losses", "host", "planning", "collectives"
+FOR_A_GPU = {"bandwidth": bandwidth.run, "autocast": mixed_precision.run}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
-    parser.add_argument("group", nargs="?", choices=GROUPS, help="all of them by default")
+    parser.add_argument("group", nargs="?", choices=(*GROUPS, *FOR_A_GPU), help="by default all that suit the device")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--only", default="", help="the rows whose name has this in it; budgets takes several: BERT,ViT"
@@ -42,6 +43,11 @@ def main() -> None:
         host.run_optimizers(args.device, args.only, args.rounds or host.ROUNDS)
     if args.group in (None, "planning"):
         planning.run(args.device, args.only, args.rounds or planning.ROUNDS)
+    for group, run in FOR_A_GPU.items():
+        if (args.group == group or (args.group is None and args.device.type == "cuda")) and not run(
+            args.device, args.only
+        ):
+            sys.exit(1)
     if args.group in (None, "collectives"):
         subprocess.run([sys.executable, Path(__file__).with_name("collectives.py")], check=True)
 

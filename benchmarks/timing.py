@@ -4,11 +4,14 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
 Run = Callable[[], object]
+T = TypeVar("T")
 
 
 def seconds(run: Run, repeats: int = 1) -> float:
@@ -44,3 +47,15 @@ def interleaved(runs: Mapping[str, Run], rounds: int, warm_ups: int = 2) -> dict
 
 def ratio(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
+def each_in_turn(measure: Callable[[T], None], rows: Iterable[T]) -> bool:
+    """One row's failure does not cost the others. Returns whether there was none."""
+    succeeded = True
+    for row in rows:
+        try:
+            measure(row)
+        except Exception:
+            traceback.print_exc()
+            succeeded = False
+    return succeeded

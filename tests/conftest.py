@@ -10,6 +10,8 @@ pytest.register_assert_rewrite(
     "tests.optim.support",
 )  # fmt: skip
 os.environ.setdefault("ACCEL_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # or one ulp in an input would move a product by many
+torch.backends.cudnn.deterministic = True
 with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests it can
     import hypothesis
 
@@ -34,8 +36,11 @@ def running_on(target):
     if target == "cpu":
         yield torch.device("cpu")
     elif target == "cuda":
+        from accel._runtime import gate
+
         from .support import following_small_tensors
 
+        assert gate.is_open(0), gate.refusals.get(0)  # or a test would count the launches of the known answers
         with following_small_tensors("cuda"):
             yield torch.device("cuda", 0)
     else:

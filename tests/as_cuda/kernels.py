@@ -37,6 +37,31 @@ def _widened(tensor):
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _with_float_statistics(name, narrow_results, updated=()):
+    """The CPU's kernel on widened tensors. With half-type weights, it would save its statistics rounded."""
+    original = torch.library.get_kernel(f"aten::{name}", "CPU")
+
+    def kernel(keys, *args):
+        wide = [_widened(each) if isinstance(each, torch.Tensor) else each for each in args]
+        results = list(original.call_boxed(keys, *wide))
+        for at in updated:
+            if args[at] is not None:
+                args[at].data.copy_(wide[at])
+        for at, like in enumerate(narrow_results):
+            if results[at] is not None and args[like] is not None:
+                results[at] = results[at].to(args[like].dtype)
+        return tuple(results)
+
+    return kernel
+
+
+# For each result that is narrowed again, the argument whose dtype it has; and the arguments that are updated.
+_NORMS = {
+    "native_layer_norm": ((0,),), "native_layer_norm_backward": ((1, 5, 6),),
+    "native_batch_norm": ((0,), (3, 4)), "native_batch_norm_backward": ((1, 2, 2),),
+}  # fmt: skip
+
+
 def _fused_rms_norm(input, shape, weight, eps):
     x, dims = _widened(input.contiguous()), tuple(range(-len(shape), 0))
     rstd = (x.square().mean(dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
@@ -120,4 +145,6 @@ def register(library):
         _scaled_dot_product_efficient_attention_backward,
     ):  # fmt: skip
         library.impl(kernel.__name__, kernel, "CPU")
+    for name, traits in _NORMS.items():
+        library.impl(name, _with_float_statistics(name, *traits), "CPU", with_keyset=True)
     library.impl("hardshrink_backward", softshrink_backward, "CPU")

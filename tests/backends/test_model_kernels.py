@@ -21,7 +21,6 @@ from ..convert.support import Lambda, assert_follows, shaken
 from ..emulator import assembly
 
 pytestmark = [pytest.mark.emulator, pytest.mark.as_cuda]
-transformers = pytest.importorskip("transformers")
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 _checked = set()
 
@@ -72,6 +71,8 @@ def train(model, batch, autocast):
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_resnet_50(plans, layout, autocast):
+    import transformers
+
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 128, 256])
     model = transformers.ResNetForImageClassification(config).to(memory_format=LAYOUTS[layout])
     train(model, torch.randn(2, 3, 224, 224).contiguous(memory_format=LAYOUTS[layout]), autocast)
@@ -81,6 +82,8 @@ def test_resnet_50(plans, layout, autocast):
 
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 def test_llama(plans, precision):
+    import transformers
+
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=8192, use_cache=False, **sizes)
     model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if precision == "bfloat16" else torch.float32)

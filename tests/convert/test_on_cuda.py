@@ -137,6 +137,18 @@ def test_batch_norm_stays_cudnns(gpu, training, layout):
     assert_follows(model, x, most=0.53)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(64), lambda: nn.RMSNorm(64), lambda: nn.BatchNorm1d(8)])
+def test_a_norm_with_half_type_weights_is_rebuilt_by_its_formula(gpu, norm, training):
+    """Unlike the CPU's, its statistics are float32."""
+    model = shaken(Lambda(lambda m, x: m.last(m.norm(x)), norm=norm(), last=nn.Linear(64, 64))).train(training)
+    model, x = model.to(gpu, torch.bfloat16), torch.randn(64, 8, 64, device=gpu).add(5).bfloat16()
+    loss = accel.convert(copy.deepcopy(model))(x.clone().requires_grad_()).sum()
+    with kernels_run():
+        loss.backward()
+    assert_follows(model, x, most=0.1, **TO_HALF_ROUNDING)
+
+
 @pytest.mark.parametrize("budget", [None, 0])
 def test_attention_with_dropout_stays_fused(gpu, budget):
     layers = [nn.TransformerEncoderLayer(32, 4, 128, 0.2, "gelu", batch_first=True) for _ in range(3)]

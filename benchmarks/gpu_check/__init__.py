@@ -1,0 +1,1 @@
+"""`make gpu-check`. Until its first step has built accel, nothing here may import it."""
