@@ -43,15 +43,15 @@ def chains_among(plans):
 
 
 def check(plans):
+    """The emulator has assembled each for every generation. For the newest, NVVM has another compiler too."""
     from accel.cuda import _compiler
 
     for plan in plans - _checked:
-        for capability in assembly.CAPABILITIES:
-            ptx = _compiler.compile_ptx(plan, capability)
-            assembly.check(plan, ptx, capability)
-            if plan in chains_among(plans):
-                assert not re.search(r"\b(div|rem)\.[su]", ptx), f"an integer division in {plan}"
-                assert set(re.findall(r"(ld|st)\.global\.(?:v4\..32|v2\..64)", ptx)) == {"ld", "st"}, plan
+        ptx = _compiler.compile_ptx(plan, assembly.BLACKWELL)
+        assembly.check(plan, ptx, assembly.BLACKWELL)
+        if plan in chains_among(plans):
+            assert not re.search(r"\b(div|rem)\.[su]", ptx), f"an integer division in {plan}"
+            assert set(re.findall(r"(ld|st)\.global\.(?:v4\..32|v2\..64)", ptx)) == {"ld", "st"}, plan
         _checked.add(plan)
 
 
@@ -73,9 +73,9 @@ def train(model, batch, autocast):
 def test_resnet_50(plans, layout, autocast):
     import transformers
 
-    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 128, 256])
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 256, 512])
     model = transformers.ResNetForImageClassification(config).to(memory_format=LAYOUTS[layout])
-    train(model, torch.randn(2, 3, 224, 224).contiguous(memory_format=LAYOUTS[layout]), autocast)
+    train(model, torch.randn(2, 3, 112, 112).contiguous(memory_format=LAYOUTS[layout]), autocast)
     assert len(chains_among(plans)) >= 4
     check(plans)
 

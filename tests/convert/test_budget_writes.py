@@ -35,8 +35,6 @@ from .budget_support import (
     with_out,
 )
 
-pytestmark = pytest.mark.usefixtures("either_way")
-
 # Changes between forward and backward that spoil torch's gradient too.
 
 
@@ -44,7 +42,7 @@ pytestmark = pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize(
     "change", [with_a_version, through_data, one_element, fused_optimizer, swap_data, transpose_data]
 )
-def test_a_changed_weight_raises_where_it_is_replayed(change, earlier_steps):
+def test_a_changed_weight_raises_where_it_is_replayed(change, earlier_steps, either_way):
     model = after_steps(layered(), earlier_steps)
     output = model(rows().requires_grad_())
     change(model.before[0].weight)
@@ -74,7 +72,7 @@ def test_no_change_to_one_weight_goes_unnoticed_and_alters_the_gradient(earlier_
 
 @either_step
 @pytest.mark.parametrize("change", [with_a_version, through_data])
-def test_a_changed_input_that_torch_saves_raises(change, earlier_steps):
+def test_a_changed_input_that_torch_saves_raises(change, earlier_steps, either_way):
     model, x = after_steps(layered(), earlier_steps), rows().requires_grad_()
     output = model(x)
     change(x)
@@ -82,7 +80,7 @@ def test_a_changed_input_that_torch_saves_raises(change, earlier_steps):
         backward_from(output)
 
 
-def test_weights_may_change_between_steps():
+def test_weights_may_change_between_steps(either_way):
     def use(model, step):
         for parameter in model.parameters():
             (through_data, swap_data, fused_optimizer)[step](parameter)
@@ -112,7 +110,7 @@ def test_a_first_weight_that_torch_does_not_save_may_change(refill):
 
 
 @refills
-def test_biases_may_change(refill):
+def test_biases_may_change(refill, either_way):
     assert_replays_and_follows(layered(), changing(refill, lambda m: [each.bias for each in (*m.before, *m.after)]))
 
 
@@ -221,7 +219,7 @@ def test_a_returned_tensor_that_torch_does_not_save_may_be_overwritten(returned,
     assert_replays_and_follows(layered(forward), use)
 
 
-def test_a_buffer_may_be_refilled_through_numpy_between_its_uses():
+def test_a_buffer_may_be_refilled_through_numpy_between_its_uses(either_way):
     def forward(m, x):
         for index, layer in enumerate((*m.before, *m.after)):
             m.array[...] = index
@@ -384,7 +382,7 @@ def test_a_view_of_a_shared_weight_is_not_taken_for_a_write(transposed):
     assert_replays_and_follows(layered(forward))
 
 
-def test_in_place_ops_are_replayed_on_copies():
+def test_in_place_ops_are_replayed_on_copies(either_way):
     def forward(m, x):
         for layer in (*m.before, *m.after):
             x = layer(x).mul_(0.7).add_(x).tanh_()

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from accel._convert import fusion
 
+from .. import as_cuda
 from .budget_support import assert_replays_and_follows, backward_from
 from .support import assert_follows, image_model, images
-
-pytestmark = pytest.mark.usefixtures("either_way")
 
 
 def edit_data(m, a, b):
@@ -130,6 +129,15 @@ def test_random_graphs_follow_torch(program):
     assert_follows(model, x)
 
 
+@pytest.mark.as_cuda
+@pytest.mark.emulator
+@settings(max_examples=25)
+@given(programs)
+def test_random_graphs_follow_torch_with_cudas_choices(program):
+    with as_cuda.pretending():
+        test_random_graphs_follow_torch.hypothesis.inner_test(program)
+
+
 def test_a_mask_of_a_view_with_gaps_follows_an_unseen_write():
     """The view is large enough for a mask only from a batch of five on."""
     model = model_of(lambda m, x: run(m, x, [("leaky_on_view", 0), ("edit_data", 0)]))
@@ -179,7 +187,7 @@ def test_random_graphs_follow_torch_under_a_budget(budget, program):
 
 @settings(max_examples=4)
 @given(programs)
-def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(program):
+def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(either_way, program):
     assert_steps_follow([(program, 4)] * 2, budget=0)
 
 

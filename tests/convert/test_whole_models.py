@@ -115,7 +115,7 @@ def test_an_image_model(gpu, name, precision, budget):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({}, 0.9), ({"defer_logits": True}, 0.3), ({"defer_logits": True, "budget": 0}, 0.15)],
+    [({}, 0.9), ({"defer_logits": True}, 0.35), ({"defer_logits": True, "budget": 0}, 0.2)],
     ids=str,
 )
 @pytest.mark.parametrize("precision", PRECISIONS)

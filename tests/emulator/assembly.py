@@ -9,14 +9,12 @@ MOST_REGISTERS = 128  # with more, a multiprocessor runs a single block
 
 
 def check(plan, ptx, capability):
-    """Returns the registers of a thread."""
     assert not (plan.single and ".f64" in ptx), f"float64 arithmetic in a float32 kernel: {plan}"
     cubin, report = _compiler.assemble(ptx, capability)
     assert cubin.startswith(b"\x7fELF")
     spills = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", report)
     registers = int(re.search(r"Used (\d+) registers", report)[1])
     assert set(spills) == {"0"} and registers <= MOST_REGISTERS, f"{plan} on {capability}: {report}"
-    return registers
 
 
 def check_quickly(plan, code):

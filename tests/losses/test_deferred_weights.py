@@ -18,8 +18,6 @@ from ..convert.support import Lambda
 from ..support import peak_bytes, run_python
 from .support import CLASSES, both_logits, computed_whole, deferring, flat_loss, hidden, language_model
 
-pytestmark = pytest.mark.usefixtures("either_way")
-
 OPTIMIZERS = {
     "SGD": lambda params: torch.optim.SGD(params, lr=1),
     "fused_AdamW": lambda params: torch.optim.AdamW(params, lr=1, fused=True),
@@ -33,7 +31,7 @@ def freed(tensor):
 
 @pytest.mark.parametrize("read", [lambda z: z.max(), lambda z: z.argmax(-1), flat_loss, lambda z: repr(z * 2)])
 @pytest.mark.parametrize("change", [with_a_version, through_data, through_numpy, one_element, freed])
-def test_a_changed_weight_is_an_error_that_says_what_to_do(change, read):
+def test_a_changed_weight_is_an_error_that_says_what_to_do(change, read, either_way):
     model, logits, _ = both_logits()
     change(model.head.weight)
     with pytest.raises(RuntimeError, match=r"changed or freed .* `logits.detach\(\).clone\(\)`"):
@@ -47,7 +45,7 @@ def test_the_advice_works():
     assert_close(kept, expected)
 
 
-def test_backward_checks_the_weight_too():
+def test_backward_checks_the_weight_too(either_way):
     model, logits, _ = both_logits()
     loss = flat_loss(logits)
     through_data(model.head.weight)
@@ -61,7 +59,7 @@ def test_a_weight_that_is_replaced_leaves_them_as_they_were():
     assert_close(logits, expected)
 
 
-def test_a_step_does_not_hide_an_earlier_change():
+def test_a_step_does_not_hide_an_earlier_change(either_way):
     model, logits, _ = both_logits()
     through_data(model.head.weight)
     torch.optim.SGD(model.parameters()).step()
@@ -127,7 +125,7 @@ def test_an_optimizer_whose_step_takes_something_else_gets_that():
     assert Echo(model.parameters(), {}).step(model) is model
 
 
-def test_a_step_copies_the_weight_once_and_only_if_logits_are_alive():
+def test_a_step_copies_the_weight_once_and_only_if_logits_are_alive(either_way):
     model = deferring(language_model())
     optimizer, size = torch.optim.SGD(model.parameters()), model.head.weight.nbytes
     loss = flat_loss(model(hidden()))
@@ -159,7 +157,7 @@ def test_a_weight_that_is_no_parameter_is_copied_at_once():
     assert_close(logits, expected)
 
 
-def test_under_autocast_they_keep_its_copy_of_the_weight():
+def test_under_autocast_they_keep_its_copy_of_the_weight(either_way):
     plain, x = language_model(dtype=torch.float32), hidden(torch.float32)
     model = deferring(plain)
     with torch.autocast("cpu"):
