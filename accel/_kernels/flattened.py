@@ -16,7 +16,7 @@ LIMIT = 2**31  # of an index, and of an offset in a tensor
 
 
 class Divisor(NamedTuple):
-    """Ints on the host, and their values in a kernel. The method is Granlund and Montgomery's (1994)."""
+    """Ints on the host, and their values in a kernel. The factor is too large by too little to show below LIMIT."""
 
     size: Value
     factor: Value
