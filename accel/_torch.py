@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -100,7 +101,7 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 push_saved_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 current_backward: Callable[[], int] = _C._current_graph_task_id  # a number for each backward pass; -1 outside one
-redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+_redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 DispatchMode: Any = TorchDispatchMode
 NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
 top_saved_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
@@ -108,6 +109,15 @@ saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_
 
 
 is_retaining_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def call_past_modes(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """Runs the body of one of torch's Python functions, so that a mode sees the calls inside it rather than itself."""
+    if _redispatch is not None:
+        return _redispatch(function, (Tensor,), args, kwargs)
+    # In torch 2.10 and 2.11, only by a copy of the function for which its opening check finds no mode.
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
 
 
 def outside_batched_backward() -> Any:

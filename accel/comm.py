@@ -66,7 +66,7 @@ def broadcast_coalesced(
     As in torch, if the tensors are on the first device, its list holds the tensors themselves.
     """
     originals = _coalesce.as_list("tensors", tensors)
-    if isinstance(_plain(devices), _Device):
+    if isinstance(_plain(devices), (_torch.device, str, int)):  # the compiler of torch 2.10 takes no union
         raise TypeError(f"devices must be a sequence of devices, not {devices!r}")
     places = [_device(f"devices[{index}]", device) for index, device in enumerate(devices)]
     if not places:

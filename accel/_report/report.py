@@ -106,6 +106,6 @@ def memory_report(model: torch.nn.Module, args: Any = (), kwargs: Mapping[str, A
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     plain, _ = held_after_forward(model, args, dict(kwargs or {}), slim=False)
     return MemoryReport(plain, *held_after_forward(model, args, dict(kwargs or {}), slim=True))

@@ -44,9 +44,12 @@ def compile_ptx(plan: Plan, capability: tuple[int, int]) -> str:
     return cuda.compile_ptx(*numba_kernel(plan, capability), cc=capability, launch_bounds=BLOCK)[0]
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """A cubin, which a driver older than the compiler still loads; and the assembler's report."""
-    options = ["-arch=sm_{}{}".format(*capability), "-verbose", "-Xptxas=-v", "-no-cache"]
+def assemble(ptx: str, capability: tuple[int, int], verbose: bool = False) -> tuple[bytes, str]:
+    """A cubin, which a driver older than the compiler still loads; and if `verbose`, the assembler's report.
+
+    That of CUDA 12 then also writes to the terminal.
+    """
+    options = ["-arch=sm_{}{}".format(*capability), "-no-cache", *["-verbose", "-Xptxas=-v"] * verbose]
     handle = nvjitlink.create(len(options), options)
     try:
         source = ptx.encode() + b"\0"

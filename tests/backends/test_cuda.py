@@ -25,7 +25,7 @@ def relu_plan(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_wide_access_and_warp_level_packing(dtype):
+def test_wide_access_and_warp_level_packing(dtype, capfd):
     from accel.cuda import _compiler
 
     ptx = _compiler.compile_ptx(relu_plan(dtype), (8, 0))
@@ -33,6 +33,7 @@ def test_wide_access_and_warp_level_packing(dtype):
     assert "shfl.sync.bfly" in ptx and ".local" not in ptx
     name, cubin = _compiler.compile_image(relu_plan(dtype), (9, 0))
     assert cubin.startswith(b"\x7fELF") and b".text." + name.encode() + b"\0" in cubin
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0)])

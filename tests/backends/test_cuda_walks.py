@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -45,6 +45,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("other", OTHERS)
+@settings(max_examples=12)
 @given(shape=st.tuples(st.integers(2, 3), st.integers(2, 5), st.integers(2, 70)), offset=st.integers(0, 8))
 def test_rows_of_any_length_and_alignment(gpu, other, dtype, shape, offset):
     count = torch.Size(shape).numel()

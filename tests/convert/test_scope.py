@@ -175,8 +175,10 @@ def test_set_replace_torch_follows_torch():
         assert_follows(model, x, use, converted=copy.deepcopy(model))
 
 
-@pytest.mark.skipif(_torch.redispatch is None, reason="this torch cannot show a mode the calls inside a function")
-def test_the_dropout_in_multihead_attention_is_packed():
+@pytest.mark.parametrize("as_in_older_torch", [False, True])
+def test_the_dropout_in_multihead_attention_is_packed(as_in_older_torch, monkeypatch):
+    if as_in_older_torch:
+        monkeypatch.setattr(_torch, "_redispatch", None)
     model = Lambda(lambda m, x: m.attention(x, x, x)[0], attention=nn.MultiheadAttention(8, 2, dropout=0.5))
     x = torch.randn(128, 2, 8)
     assert_follows(model, x)

@@ -268,6 +268,6 @@ def test_the_example_follows_one_process():
         optimizer.zero_grad()
         expected[-1].backward()
         optimizer.step()
-    losses = torch.tensor([float(line.split()[-1]) for line in output.splitlines()])
+    losses = torch.tensor([float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")])
     assert_close(losses, torch.stack(expected))
     assert losses[-1] < losses[0] / 2

@@ -10,7 +10,7 @@ MOST_REGISTERS = 128  # with more, a multiprocessor runs a single block
 
 def check(plan, ptx, capability):
     assert not (plan.single and ".f64" in ptx), f"float64 arithmetic in a float32 kernel: {plan}"
-    cubin, report = _compiler.assemble(ptx, capability)
+    cubin, report = _compiler.assemble(ptx, capability, verbose=True)
     assert cubin.startswith(b"\x7fELF")
     spills = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", report)
     registers = int(re.search(r"Used (\d+) registers", report)[1])

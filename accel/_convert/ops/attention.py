@@ -17,6 +17,8 @@ from ..._runtime import devices, draws, gate
 from . import settings
 from .declaration import Declaration, to_half
 
+_MULTI_HEAD = TF.multi_head_attention_forward  # torch's own, whatever takes its name later
+
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
@@ -96,10 +98,8 @@ def _attends_as_torch(dtype: torch.dtype) -> bool:
         return draws.agree(lambda: sample(_attend), lambda: sample(TF.scaled_dot_product_attention))
 
 
-def _looked_into(*args: object, **kwargs: object) -> Callable[[], object] | None:
-    if _torch.redispatch is None:
-        return None
-    return functools.partial(_torch.redispatch, TF.multi_head_attention_forward, (Tensor,), args, kwargs)
+def _looked_into(*args: object, **kwargs: object) -> Callable[[], object]:
+    return functools.partial(_torch.call_past_modes, _MULTI_HEAD, args, kwargs)
 
 
 def _two_products(query: Tensor, key: Tensor, *_: object, **__: object) -> int:

@@ -178,7 +178,7 @@ def _spread(pooling: Pooling, grad: Tensor, indices: Tensor) -> Tensor:
 
 
 def _per_dim(sizes: object, dims: int) -> Dims | None:
-    given = tuple(map(plain, sizes if isinstance(sizes, tuple | list) else (sizes,)))
+    given = tuple(map(plain, sizes if isinstance(sizes, (tuple, list)) else (sizes,)))
     valid = len(given) in (1, dims) and all(isinstance(size, int) and not isinstance(size, bool) for size in given)
     return given * (dims // len(given)) if valid else None
 
@@ -232,7 +232,7 @@ def _max_pool(
     ceil_mode: bool, return_indices: bool,
 ) -> Any:  # fmt: skip
     if gate.saves(input):
-        steps = kernel_size if stride is None or (isinstance(stride, tuple | list) and not stride) else stride
+        steps = kernel_size if stride is None or (isinstance(stride, (tuple, list)) and not stride) else stride
         values = input.detach()
         pooling = _pooling_of(values, dims, ceil_mode, kernel_size, steps, padding, dilation)
         if pooling is not None:

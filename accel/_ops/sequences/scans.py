@@ -50,7 +50,7 @@ def scan(
     hidden, rows, y_structure = init, [], None
     for x in reversed(slices) if reverse else slices:
         result = f(pytree.tree_unflatten(list(x), structure), hidden)
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"f must return a pair (y, hidden), not {result!r}")
         y, hidden = result
         y_structure = pytree.tree_structure(y) if y_structure is None else y_structure
