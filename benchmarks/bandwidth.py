@@ -31,7 +31,9 @@ def rebuilt(name: str, layers: Callable[[], list[nn.Module]], shape: tuple[int, 
     """What the next layer's backward waits for, beside running the layers again as checkpointing does."""
     x, plain = prepare(torch.randn(shape)).requires_grad_(), nn.Sequential(*layers())
     reader = nn.Linear(shape[-1], 1) if len(shape) == 2 else nn.Conv2d(shape[1], 1, 1)
-    node = accel.convert(nn.Sequential(*layers(), reader.to(x.dtype)))(x).grad_fn
+    converted = accel.convert(nn.Sequential(*layers(), reader.to(x.dtype)))
+    torch.autograd.grad(converted(x).sum(), reader.weight)  # the chains of a first backward are fused at once
+    node = converted(x).grad_fn
     saved = "_saved_mat1" if len(shape) == 2 else "_saved_input"
     return Row(name, lambda: getattr(node, saved), {"torch": torch.no_grad()(lambda: plain(x))}, 2 * x.nbytes)
 

@@ -9,9 +9,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
-from accel._host.launch import launch_count
+from accel._host.launch import backends, launch_count
+from accel._lanes.kernel import Plan
 from accel._runtime import devices
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +28,17 @@ def kernels_run(at_least=1, at_most=None):
     launched = launch_count() - before
     assert launched >= at_least, f"only {launched} kernels ran"
     assert at_most is None or launched <= at_most, f"{launched} kernels ran"
+
+
+@contextlib.contextmanager
+def cuda_plans(device):
+    """A set that gets the plan of each CUDA kernel that the block launches."""
+    found, backend = set(), backends[-1 if device.index is None else device.index]
+    load = backend.load
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "variants", {})
+        patch.setattr(backend, "load", lambda *call: (found.add(Plan.of(*call, cuda=True)), load(*call))[1])
+        yield found
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ class Scope:
             budgeted, heads = self._budgeted, None if self.mode is None else self.mode.heads
             was_idle = self.mode is not None and self.mode.recorder.is_idle()
             self.update()
-            if was_idle and (weight := next(module.parameters(), None)) is not None:
+            if was_idle and (weight := next(torch.nn.Module.parameters(module), None)) is not None:
                 devices.warn_once_if_foreign(weight.device)
             if heads is not None:
                 heads.learn(output)

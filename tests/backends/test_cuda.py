@@ -10,7 +10,7 @@ from accel._host.launch import backends
 from accel._kernels.elementwise import flat
 from accel._lanes.kernel import Plan
 from accel._rules import masked as rules
-from accel._runtime import gate
+from accel._runtime import edges, gate
 
 from .. import emulator
 from ..support import FLOATS, kernels_run
@@ -72,6 +72,14 @@ class Miscompiling(emulator.EmulatedBackend):
         if kernel.statics[:1] == (rules.gated,):
             kernel = flat(lambda grad, passes: grad).kernel
         return super().load(kernel, arguments)
+
+
+def test_a_devices_edges_are_read_when_it_is_admitted(monkeypatch):
+    with emulator.emulating():
+        monkeypatch.setattr(edges, "_by_device", {})
+        gate.admit(gate.CPU, torch.device("cpu"), emulator.EmulatedBackend)
+        with kernels_run():
+            F.hardtanh(torch.ones(9, requires_grad=True))
 
 
 def missing_extra():

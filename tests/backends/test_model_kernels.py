@@ -13,12 +13,12 @@ from torch import nn
 import accel
 from accel._convert import fusion
 from accel._host.launch import backends
-from accel._lanes.kernel import Plan
 from accel._runtime import gate
 
 from .. import as_cuda
 from ..convert.support import Lambda, assert_follows, shaken
 from ..emulator import assembly
+from ..support import cuda_plans
 
 pytestmark = [pytest.mark.emulator, pytest.mark.as_cuda]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
@@ -26,15 +26,9 @@ _checked = set()
 
 
 @pytest.fixture
-def plans():
-    """Those of the kernels that the test launches."""
-    found = set()
-    with as_cuda.pretending(), pytest.MonkeyPatch.context() as patch:
-        backend = backends[gate.CPU]
-        load = backend.load
-        patch.setattr(backend, "variants", {})
-        patch.setattr(backend, "load", lambda *call: (found.add(Plan.of(*call, cuda=True)), load(*call))[1])
-        patch.setattr(fusion, "_COMPILING_BYTES", 0)  # so that no chain runs step by step
+def plans(monkeypatch):
+    monkeypatch.setattr(fusion, "_COMPILING_BYTES", 0)  # so that no chain runs step by step
+    with as_cuda.pretending(), cuda_plans(torch.device("cpu")) as found:
         yield found
 
 

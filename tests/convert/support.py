@@ -66,7 +66,8 @@ def assert_follows(model, x, use=train_step, converted=None, most=0.99, **tolera
         torch.manual_seed(7)
         given = x.clone().requires_grad_()
         result = use(subject, given)
-        return result, given.grad, [p.grad for p in subject.parameters()], subject.state_dict(), torch.rand(3)
+        later_draws = torch.rand(3, device=x.device)
+        return result, given.grad, [p.grad for p in subject.parameters()], subject.state_dict(), later_draws
 
     if x.dtype == torch.float64 and not tolerance:
         tolerance = {"rtol": 1e-9, "atol": 1e-11}

@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel
-from accel._runtime import devices
+from accel._convert.ops import attention
+from accel._runtime import autocast, devices
 
 from ..support import kernels_run, with_habits
 from .support import Lambda, assert_follows, image_model, images, shaken, share, train_step
@@ -83,8 +84,10 @@ def test_a_widening_cast_of_a_kept_tensor_is_rebuilt(gpu):
     assert_follows(model, x, most=0.6, **TO_HALF_ROUNDING)
 
 
-def test_autocast_leaves_an_op_in_place_alone(gpu):
-    model = under_autocast(Lambda(lambda m, x: [h := m.first(x), h.sinh_()][0], first=nn.Linear(64, 64)), gpu)
+@pytest.mark.parametrize("write", [torch.Tensor.sinh_, lambda h: TF.elu(h, inplace=True)])
+def test_what_an_op_writes_to_is_never_cast(gpu, write, monkeypatch):
+    monkeypatch.setattr(autocast, "widens", lambda *_: True)
+    model = under_autocast(Lambda(lambda m, x: [h := m.first(x), write(h)][0], first=nn.Linear(64, 64)), gpu)
     assert_follows(model, torch.randn(512, 64, device=gpu), most=None, rtol=0, atol=0)
 
 
@@ -150,7 +153,8 @@ def test_a_norm_with_half_type_weights_is_rebuilt_by_its_formula(gpu, norm, trai
 
 
 @pytest.mark.parametrize("budget", [None, 0])
-def test_attention_with_dropout_stays_fused(gpu, budget):
+def test_attention_with_dropout_stays_fused(gpu, budget, monkeypatch):
+    monkeypatch.setattr(attention, "_attends_as_torch", lambda _: True)  # as it does on the CPU beside a real GPU
     layers = [nn.TransformerEncoderLayer(32, 4, 128, 0.2, "gelu", batch_first=True) for _ in range(3)]
     model, x = shaken(nn.Sequential(*layers)).to(gpu), torch.randn(8, 160, 32, device=gpu)
     converted = accel.convert(copy.deepcopy(model), budget=budget)

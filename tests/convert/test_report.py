@@ -1,7 +1,6 @@
 import copy
 import random
 
-import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -48,7 +47,7 @@ def test_text_html_and_plot_name_modules_and_reasons():
     for form in (str(report), report._repr_html_()):
         assert "early.conv" in form and "needed by batch_norm" in form
         assert "late: saved-tensor hooks are active" in form
-    matplotlib.use("agg")
+    pytest.importorskip("matplotlib").use("agg")
     bars = report.plot().patches
     assert sum(bar.get_width() for bar in bars) * 2**20 == pytest.approx(report.torch_bytes + report.accel_bytes)
 

@@ -185,6 +185,15 @@ def test_the_dropout_in_multihead_attention_is_packed(as_in_older_torch, monkeyp
     assert share(model, x) < 0.45
 
 
+def test_a_model_may_override_parameters():
+    class OnlyItsHead(nn.Sequential):
+        def parameters(self):
+            return [self[-1].weight]
+
+    model, x = OnlyItsHead(nn.Linear(4, 4)), torch.ones(4)
+    assert torch.equal(accel.convert(copy.deepcopy(model))(x), model(x))
+
+
 def test_revert_removes_hooks_that_were_registered_anew():
     model = accel.convert(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU()))
     fused = accel.revert(torch.ao.quantization.fuse_modules(model, [["0", "1"]]))

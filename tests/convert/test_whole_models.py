@@ -85,7 +85,8 @@ def gradients(model, batch, precision, seed):
     torch.manual_seed(seed)
     with autocast(batch[0].device, precision):
         loss = model(*batch)
-    return [loss.detach(), *torch.autograd.grad(loss * 256, list(model.parameters()))]  # float16 needs a scale
+    grads = torch.autograd.grad(loss * 256, list(model.parameters()))  # float16 needs a scale
+    return [loss.detach(), *grads, torch.rand(8, device=loss.device)]  # a replay must leave the generator as it was
 
 
 def assert_near(found, expected, tolerance):

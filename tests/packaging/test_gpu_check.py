@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
@@ -14,6 +15,9 @@ from benchmarks.gpu_check import card, plan, runner
 from benchmarks.gpu_check.runner import Step
 
 from ..support import ROOT
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.gpu_check.at_once"]
+NO_OTHER_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def python(title, code, **traits):
@@ -29,15 +33,33 @@ def test_a_step_that_hangs_keeps_its_tracebacks_and_leaves_time_for_the_next(tmp
     (tmp_path / "test_two.py").write_text(
         "import time\ndef test_wrong(): assert 1 + 1 == 3\ndef test_endless(): time.sleep(600)\n"
     )
-    plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.gpu_check.at_once", str(tmp_path)]
+    command = [*PYTEST, str(tmp_path)]
     start = time.monotonic()
     succeeded, report = outcome(
-        Step("tests", command, 1, environment=plugins), python("next", "print('ran')"), seconds=16
+        Step("tests", command, 1, environment=NO_OTHER_PLUGINS), python("next", "print('ran')"), seconds=16
     )
     assert not succeeded and time.monotonic() - start < 16 and capsys.readouterr().out == report
     assert "assert (1 + 1) == 3" in report and "line 3 in test_endless" in report
     assert "tests: STOPPED" in report and "\nran\n" in report and "next: ok" in report
+
+
+def test_a_test_that_breaks_the_gpu_does_not_fail_the_others(tmp_path):
+    (tmp_path / "test_two.py").write_text(
+        textwrap.dedent("""
+            import sys
+            from unittest import mock
+
+            def test_illegal_access():
+                sys.modules["torch"] = mock.Mock(**{"cuda.synchronize.side_effect": RuntimeError("illegal access")})
+
+            def test_later():
+                assert "torch" not in sys.modules
+        """)
+    )
+    command = [*PYTEST, "-p", "xdist.plugin", "-n", "1", "-v", str(tmp_path)]
+    succeeded, report = outcome(Step("tests", command, 1, environment=NO_OTHER_PLUGINS))
+    assert not succeeded and "test_illegal_access has left the GPU unusable: illegal access" in report
+    assert "1 failed, 2 passed" in report  # its call passed, and its worker is replaced
 
 
 def test_lines_are_passed_on_as_they_come(tmp_path):
