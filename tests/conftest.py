@@ -61,7 +61,7 @@ def device(request):
 def either_way(request):
     """For a test that makes CPU tensors: runs it as it is, and with CUDA's choices."""
     with running_on(request.param):
-        yield
+        yield request.param
 
 
 @pytest.fixture(params=[AS_CUDA, *GPU])

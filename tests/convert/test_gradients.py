@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel._runtime import draws
 
+from ..conftest import EMULATOR, running_on
 from ..support import kernels_run
 from .support import (
     Lambda,
@@ -392,7 +393,7 @@ def test_checkpointing_with_dropout_inside(reentrant, part, either_way):
 
     model = image_model(forward)
     model.inner = image_model(residual)
-    with kernels_run(2):
+    with kernels_run(4 if either_way == "cpu" else 2):  # on CUDA, batch norm is torch's
         assert_follows(model, images(), most=None)
 
 
@@ -554,11 +555,13 @@ def test_logging_in_inference_mode():
     assert_edit_is_followed(forward, lambda h: h.data.abs().max())
 
 
-def test_attention_layers():
+@pytest.mark.parametrize("target", ["cpu", EMULATOR])  # both compose attention with dropout, as CUDA does not
+def test_attention_layers(target):
     layer = nn.TransformerEncoderLayer(32, 4, 128, dropout=0.2, batch_first=True, activation="gelu")
     model, x = shaken(layer.double()), torch.randn(4, 40, 32, dtype=torch.float64)
-    assert_follows(model, x)
-    assert share(model, x) < 0.75
+    with running_on(target):
+        assert_follows(model, x)
+        assert share(model, x) < 0.75
 
 
 def test_tensor_methods_with_their_own_argument_order():
