@@ -44,9 +44,8 @@ def main() -> None:
     if args.group in (None, "planning"):
         planning.run(args.device, args.only, args.rounds or planning.ROUNDS)
     for group, run in FOR_A_GPU.items():
-        if (args.group == group or (args.group is None and args.device.type == "cuda")) and not run(
-            args.device, args.only
-        ):
+        is_wanted = args.group == group or (args.group is None and args.device.type == "cuda")
+        if is_wanted and not run(args.device, args.only):
             sys.exit(1)
     if args.group in (None, "collectives"):
         subprocess.run([sys.executable, Path(__file__).with_name("collectives.py")], check=True)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import accel
 from accel._runtime import fingerprints
 
-from .ops import F, Row, differentiated, twin
+from .ops import F, Row, differentiated, stepper, twin
 from .timing import each_in_turn, interleaved, ratio
 
 ELEMENTS = 1 << 27  # 256 MiB in bfloat16, and five times an H100's cache
@@ -39,13 +39,9 @@ def rebuilt(name: str, layers: Callable[[], list[nn.Module]], shape: tuple[int, 
 
 
 def stepped(name: str, ours: Any, theirs: Any, count: int, passes: int, **options: Any) -> Row:
-    def stepper(kind: Any, **more: Any) -> Callable[[], object]:
-        params = [torch.randn(count // 128, requires_grad=True) for _ in range(64)]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        return kind(params, lr=1e-3, **options, **more).step
-
-    return Row(name, stepper(ours), {"fused": stepper(theirs, fused=True)}, passes * 4 * count // 2)
+    shapes: list[tuple[int, ...]] = [(count // 128,)] * 64
+    peers = {"fused": stepper(theirs, shapes, fused=True, **options)}
+    return Row(name, stepper(ours, shapes, **options), peers, passes * 4 * count // 2)
 
 
 def cross_entropy(count: int, classes: int) -> Row:

@@ -109,14 +109,15 @@ def resnet50_shapes() -> list[tuple[int, ...]]:
     return [each for shape in shapes for each in (shape, shape[:1], shape[:1])]
 
 
-def many_tensors() -> Iterator[Row]:
-    def stepper(kind: Any, shapes: list[tuple[int, ...]], clips: bool = False, **options: Any) -> Run:
-        params = [torch.randn(shape, requires_grad=True) for shape in shapes]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        step = kind(params, lr=1e-3, weight_decay=1e-4, **options).step
-        return (lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())) if clips else step
+def stepper(kind: Any, shapes: list[tuple[int, ...]], clips: bool = False, **options: Any) -> Run:
+    params = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    step = kind(params, lr=1e-3, weight_decay=1e-4, **options).step
+    return (lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())) if clips else step
 
+
+def many_tensors() -> Iterator[Row]:
     def torchs(kind: Any, shapes: list[tuple[int, ...]], **options: Any) -> dict[str, Run]:
         return {way: stepper(kind, shapes, **options, **{way: True}) for way in ("fused", "foreach")}
 

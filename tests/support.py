@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from accel._host.launch import backends, launch_count
+from accel._host.launch import launch_count
 from accel._lanes.kernel import Plan
-from accel._runtime import devices
+from accel._runtime import devices, gate
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -33,7 +33,7 @@ def kernels_run(at_least=1, at_most=None):
 @contextlib.contextmanager
 def cuda_plans(device):
     """A set that gets the plan of each CUDA kernel that the block launches."""
-    found, backend = set(), backends[-1 if device.index is None else device.index]
+    found, backend = set(), gate.backend_of(torch.empty(0, device=device))
     load = backend.load
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "variants", {})

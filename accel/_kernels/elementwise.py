@@ -127,6 +127,13 @@ def ordered(
                 team.store(first, step, lanes, team.encode(results[at], first.dtype).spread(team.width))
 
 
+def element_at(pointer: Pointer, offset: Lanes) -> Lanes:
+    """In packed bits, the offset counts bits."""
+    if pointer.dtype == WORDS:
+        return pointer[offset >> 5] >> (offset & 31).to(I32) & 1 != 0
+    return pointer[offset]
+
+
 def split_index(index: Lanes, sizes: Sequence[Value]) -> list[Lanes]:
     """The coordinates of a flat index. The first size is not read."""
     coordinates = []
@@ -144,9 +151,7 @@ class _Row:
     def constant_or_self(self) -> "Lanes | _Row":
         if not isinstance(self.step, int) or self.step:
             return self
-        if self.pointer.dtype == WORDS:
-            return self.pointer[self.offset >> 5] >> (self.offset & 31) & 1 != 0
-        return self.pointer[self.offset]
+        return element_at(self.pointer, self.offset)
 
     def load(self, tile: Tile) -> Lanes:
         if self.pointer.dtype != WORDS:

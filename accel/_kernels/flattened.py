@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile
 from .._lanes.values import I32, I64, Lanes, Rule, Value, constant, where
-from .elementwise import WORDS, results_of
+from .elementwise import WORDS, element_at, results_of
 
 LIMIT = 2**31  # of an index, and of an offset in a tensor
 
@@ -57,10 +57,7 @@ class _Tensor(NamedTuple):
         return sum(terms[1:], terms[0]).to(I64)
 
     def read(self, element: _Element) -> Lanes:
-        offset = self.offset_of(element)
-        if self.pointer.dtype == WORDS:
-            return self.pointer[offset >> 5] >> (offset & 31).to(I32) & 1 != 0
-        return self.pointer[offset]
+        return element_at(self.pointer, self.offset_of(element))
 
     def along_a_row(self, first: _Element) -> tuple[Tile, Pointer, Value]:
         """The arguments with which a tile reaches its elements from `first` on."""

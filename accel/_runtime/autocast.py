@@ -6,16 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _torch
+from . import gate
 
 Sample = Callable[[Tensor], object]  # calls an op on a small tensor of five dims
 
 
 def widens(sample: Sample, tensor: Tensor) -> bool:
     """Whether that op would now get this tensor as float32."""
-    if tensor.dtype not in (torch.bfloat16, torch.float16) or _torch.autocast_dtype(tensor.device) is None:
-        return False
-    return _widens(sample, tensor.dtype, tensor.device)
+    return gate.is_autocasting(tensor) and tensor.is_floating_point() and _widens(sample, tensor.dtype, tensor.device)
 
 
 @functools.cache

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._host.launch import Launcher, backends
+from .._host.launch import Launcher
 from .._kernels import flattened
 from .._kernels.elementwise import WORDS, flat, ordered, strided
 from .._lanes.values import Rule
+from . import gate
 from .bits import Bits
 from .layout import Dims, Geometry, Layout, Walk, expanded_strides, strides_in_order, walk
 
@@ -43,8 +44,8 @@ def launch_for(rule: Rule, outputs: Sequence[Tensor | None], inputs: Sequence[Op
         elif isinstance(operand, Tensor):
             geometries.append((operand.shape, operand.stride()))
     way = walk(tuple(geometries))
-    device = next(each for each in outputs if each is not None).get_device()
-    if not backends[device].on_host and (launch := _flattened(rule, len(outputs), way)) is not None:
+    backend = gate.backend_of(next(each for each in outputs if each is not None))
+    if not backend.on_host and (launch := _flattened(rule, len(outputs), way)) is not None:
         return launch
     return Launch(strided(rule, len(outputs), way.dims, way.steps), way.rows, way.columns, way.numbers)
 

@@ -23,14 +23,14 @@ CLAMP_PASSES_AT_A_TENSOR = _slope_at_zero(lambda x: x.clamp(x.detach())) == 1
 class Edges(NamedTuple):
     """Of one device. To round a number is to make it a half type before it meets a tensor of that type."""
 
-    threshold_rounds: bool = False
-    softshrink_rounds: bool = False  # for its value; for its gradient it always does
-    sums_round: bool = False
-    hardtanh_passes_nan: bool = False  # an input that is NaN gets its gradient
-    shrinks_pass_nan: bool = False
+    threshold_rounds: bool
+    softshrink_rounds: bool  # for its value; for its gradient it always does
+    sums_round: bool
+    hardtanh_passes_nan: bool  # an input that is NaN gets its gradient
+    shrinks_pass_nan: bool
 
 
-_by_device: dict[int, Edges] = {}
+_by_device: dict[torch.device, Edges] = {}
 
 
 def read(device: torch.device) -> None:
@@ -40,7 +40,7 @@ def read(device: torch.device) -> None:
         return torch.full((256,), number, dtype=dtype, device=device)  # the CPU's scalar path has edges of its own
 
     aten, rounded_up, ones, nans = torch.ops.aten, full(0.3, torch.bfloat16), full(1), full(torch.nan)
-    _by_device[ones.get_device()] = Edges(
+    _by_device[ones.device] = Edges(
         threshold_rounds=not aten.threshold(rounded_up, 0.3, 0)[0],
         softshrink_rounds=not aten.softshrink(rounded_up, 0.3)[0],
         sums_round=not aten.add(rounded_up, -0.3)[0],
@@ -50,8 +50,8 @@ def read(device: torch.device) -> None:
 
 
 def of(device: torch.device) -> Edges:
-    """For a device that has kernels."""
-    return _by_device[-1 if device.index is None else device.index]
+    """For the device of a tensor that has passed the gate."""
+    return _by_device[device]
 
 
 read(torch.device("cpu"))

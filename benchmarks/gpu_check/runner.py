@@ -35,15 +35,11 @@ def run(steps: Sequence[Step], seconds: float, environment: Mapping[str, str], r
     end, verdicts = time.monotonic() + seconds, dict.fromkeys((step.title for step in steps), "not run")
     for index, step in enumerate(steps):
         start = time.monotonic()
-        share = (
-            1
-            if step.essential
-            else step.weight / sum(each.weight for each in steps[index:] if not each.lacks or each is step)
-        )
         say(f"\n## {step.title}\n")
         if step.lacks:
             verdict = f"not run: it needs {', '.join(step.lacks)}"
         else:
+            share = 1 if step.essential else step.weight / sum(each.weight for each in steps[index:] if not each.lacks)
             verdict = _attempt(step, share * (end - start) - _TO_SHOW_STACKS, environment, say)
         verdicts[step.title] = verdict
         say(f"\n{step.title}: {verdict} ({time.monotonic() - start:.0f} s)")

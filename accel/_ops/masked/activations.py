@@ -10,8 +10,6 @@ from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats, narrowed
 from . import function as masked
 
-_ANY_EDGES = edges.Edges()
-
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0). Keeps 1 bit per element.
@@ -27,45 +25,39 @@ def relu_(input: Tensor) -> Tensor:
     return relu(input, inplace=True)
 
 
-def _edges(input: Tensor) -> edges.Edges:
-    """Where torch serves the call, they do not matter."""
-    return edges.of(input.device) if gate.saves(input) else _ANY_EDGES
-
-
-def _hardtanh_rule(input: Tensor) -> rules.Masked:
-    return rules.hardtanhs[_edges(input).hardtanh_passes_nan]
+def _hardtanh_rule(here: edges.Edges) -> rules.Masked:
+    return rules.hardtanhs[here.hardtanh_passes_nan]
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """min(max(x, 0), 6). Keeps 1 bit per element."""
-    return masked.unary(_hardtanh_rule(input), lambda x, *_: TF.relu6(x, inplace), input, inplace, 0.0, 6.0)
+    return masked.unary(_hardtanh_rule, lambda x, *_: TF.relu6(x, inplace), input, inplace, 0.0, 6.0)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """Clamps x, with no gradient at the bounds. Keeps 1 bit per element."""
     if min_val > max_val:
         raise ValueError(f"min_val cannot be greater than max_val, but they are {min_val} and {max_val}")
-    return masked.unary(_hardtanh_rule(input), TF.hardtanh, input, inplace, min_val, max_val)
+    return masked.unary(_hardtanh_rule, TF.hardtanh, input, inplace, min_val, max_val)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh` in place."""
-    return masked.unary(_hardtanh_rule(input), lambda *args: TF.hardtanh_(*args[:-1]), input, True, min_val, max_val)
+    return masked.unary(_hardtanh_rule, lambda *args: TF.hardtanh_(*args[:-1]), input, True, min_val, max_val)
 
 
-def _threshold(input: Tensor, limit: float, value: float, inplace: bool) -> Tensor:
-    rule = rules.rounding_threshold if _edges(input).threshold_rounds else rules.threshold
-    return masked.unary(rule, TF.threshold, input, inplace, limit, value)
+def _threshold_rule(here: edges.Edges) -> rules.Masked:
+    return rules.rounding_threshold if here.threshold_rounds else rules.threshold
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x where it exceeds `threshold`, else `value`. Keeps 1 bit per element."""
-    return _threshold(input, threshold, value, inplace)
+    return masked.unary(_threshold_rule, TF.threshold, input, inplace, threshold, value)
 
 
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """`threshold` in place."""
-    return _threshold(input, threshold, value, inplace=True)
+    return masked.unary(_threshold_rule, TF.threshold, input, True, threshold, value)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -83,10 +75,13 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return masked.unary(rules.hardsigmoid, TF.hardsigmoid, input, inplace)
 
 
+def _hardshrink_rule(here: edges.Edges) -> rules.Masked:
+    return rules.hardshrinks[here.shrinks_pass_nan]
+
+
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x where |x| > lambd, else 0. Keeps 1 bit per element."""
-    rule = rules.hardshrinks[_edges(input).shrinks_pass_nan]
-    return masked.unary(rule, lambda x, lambd, _: TF.hardshrink(x, lambd), input, False, lambd)
+    return masked.unary(_hardshrink_rule, lambda x, lambd, _: TF.hardshrink(x, lambd), input, False, lambd)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
