@@ -1,9 +1,10 @@
 """Every private call into torch."""
 
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -270,6 +271,10 @@ def is_default_device_mode(mode: object) -> bool:
     return isinstance(mode, _device.DeviceContext) and _device.CURRENT_DEVICE is not None
 
 
+def has_first_hook(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
+    return any(each is hook for each in module._forward_pre_hooks.values())
+
+
 def remove_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> None:
     """Under any key: `fuse_modules`, for one, registers the hooks of a module anew on its replacement."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -326,17 +331,74 @@ def is_lasting_parameter(tensor: Tensor) -> bool:
     return not (_fsdp2_states() and is_shared(base))
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The module's own dict, which also has the buffers that are None."""
-    return module._buffers
-
-
 _LONGEST_ASSERTION = 254  # bytes; on CUDA, torch refuses a longer message even where the condition holds
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails without a synchronisation: on a GPU, at some later call, and the process cannot use that GPU again."""
     torch._assert_async(condition, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))
+
+
+# What measuring a step needs.
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dict, which also has the buffers that are None."""
+    return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    return module._parameters
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def hooks_after_accumulation(leaf: Tensor, node: Any) -> list[dict[int, Any]]:
+    """The live dicts of those that were added from Python, but for FSDP1's, which free its weights."""
+    with node.register_hook(lambda *_: None) as handle:  # torch shows a node's hooks only to one who adds another
+        of_node = None if getattr(leaf, "_is_flat_param", False) else handle.hooks_dict_ref()
+    return [hooks for hooks in (leaf._post_accumulate_grad_hooks, of_node) if hooks]
+
+
+def newest_node() -> int:
+    """This thread's later nodes have at least this `number_of`."""
+    return _C._autograd._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+
+
+class Event(NamedTuple):
+    """The start of a named range, or an allocation; a negative one frees."""
+
+    name: str
+    cpu_bytes: int
+    cuda_bytes: int
+
+
+@contextlib.contextmanager
+def allocator_events() -> Iterator[list[Event]]:
+    """Fills the list when the block ends, in the order of time.
+
+    This is the older of torch's profilers. The newer one writes to the terminal, and on a GPU needs CUPTI.
+    """
+    profiler, found = _C._profiler, []  # type: ignore[var-annotated]
+    switches = False, True, False, False, False  # the second is for memory
+    _C._autograd._enable_profiler_legacy(
+        profiler.ProfilerConfig(profiler.ProfilerState.CPU, *switches, profiler._ExperimentalConfig())
+    )
+    try:
+        yield found
+    finally:
+        events = [event for thread in _C._autograd._disable_profiler_legacy() for event in thread]
+    events.sort(key=events[0].cpu_elapsed_us)
+    found += [Event(event.name(), event.cpu_memory_usage(), event.cuda_memory_usage()) for event in events]
 
 
 # What stepping in backward needs.

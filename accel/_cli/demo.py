@@ -84,8 +84,12 @@ def run() -> None:
         "accel": Run(converted, accel.optim.FusedSGD(converted.parameters(), **SETTINGS)),  # and the second
         f"budget={BUDGET}": Run(limited, accel.optim.FusedSGD(limited.parameters(), **SETTINGS)),
     }
-    report, limited_report = (accel.memory_report(model, (images[:BATCH],)) for model in (plain, limited))
-    sizes = report.torch_bytes, report.accel_bytes, limited_report.accel_bytes
+    report = accel.memory_report(plain, images[:BATCH], budgets=[BUDGET])
+    sizes: Any = (
+        (report.torch_bytes, report.torch_peak),
+        (report.accel_bytes, report.accel_peak),
+        report.budgets[0][1:3],
+    )
 
     batches = [batch for _ in range(EPOCHS) for batch in train[torch.randperm(len(train))].split(BATCH)]
     turns = itertools.cycle(itertools.permutations(runs))  # so that none always finds the caches warm
@@ -95,7 +99,7 @@ def run() -> None:
             losses = {name: runs[name].step(images[batch], labels[batch], lr) for name in next(turns)}
             progress.set_postfix(losses=" ".join(f"{losses[name]:.3f}" for name in runs), refresh=False)
 
-    print(f"\n{'':12}{'test accuracy':>15}{'held for backward':>20}{'median step':>14}")
-    for (name, each), held in zip(runs.items(), sizes, strict=True):
+    print(f"\n{'':12}{'test accuracy':>15}{'held after forward':>21}{'peak':>12}{'median step':>14}")
+    for (name, each), (held, peak) in zip(runs.items(), sizes, strict=True):
         accuracy, milliseconds = each.accuracy(images[test], labels[test]), 1e3 * statistics.median(each.seconds)
-        print(f"{name:12}{accuracy:>15.1%}{held / 2**20:>16.1f} MiB{milliseconds:>11.1f} ms")
+        print(f"{name:12}{accuracy:>15.1%}{held / 2**20:>17.1f} MiB{peak / 2**20:>8.1f} MiB{milliseconds:>11.1f} ms")

@@ -2,6 +2,8 @@
 
 import warnings
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -13,18 +15,21 @@ from .logits.heads import Verdicts
 from .repeat import call_again, call_with_autograd
 from .sizes import readable
 
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]  # of each of torch's calls that is replayed
 
-def new_replayer(free_backwards: int = 1) -> Replayer:
-    return Replayer(Fuser(free_backwards), call_again, call_with_autograd)
+
+def new_replayer(free_backwards: int = 1, wrap: Wrapper = lambda replay: replay) -> Replayer:
+    return Replayer(Fuser(free_backwards), wrap(call_again), wrap(call_with_autograd))
 
 
 class History:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, wrap: Wrapper = lambda replay: replay) -> None:
         self.options, limit = options.of(model), options.limit_of(model)
-        self.replayer = new_replayer(1 if limit is None else 2)
+        self.replayer = new_replayer(1 if limit is None else 2, wrap)
         self.allowance = None if limit is None else Allowance(limit.share, limit.size)
         self.verdicts: Verdicts | None = {} if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
+        self.is_silent = False
 
     def allowance_for_a_forward(self) -> Allowance | None:
         """None where checkpointing runs a part again, whose backward follows at once."""
@@ -50,7 +55,7 @@ class History:
             )
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned:
+        if topic not in self.warned and not self.is_silent:
             self.warned.add(topic)
             warnings.warn(message, stacklevel=2)
 

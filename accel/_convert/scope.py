@@ -3,11 +3,12 @@
 import threading
 import weakref
 from types import FrameType
+from typing import Protocol
 
 import torch
 
 from .. import _torch
-from .._host.conversion import Demand, Forward, Replayer, Value
+from .._host.conversion import Demand, Forward, Ledger, Replayer, Value
 from .._runtime import devices, watch
 from .history import History, history_of, new_replayer
 from .logits.heads import Heads
@@ -16,10 +17,20 @@ from .mode import Recording
 _outside_models = new_replayer()
 
 
+class Audit(Protocol):
+    """Looks on while a model is measured."""
+
+    def history_of(self, model: torch.nn.Module) -> History:
+        """In place of the model's own, which must not learn from this step."""
+
+    def before_close(self, ledger: Ledger) -> None: ...
+
+
 class Scope:
     def __init__(self) -> None:
         self.demand = Demand()
         self.mode: Recording | None = None
+        self.audit: Audit | None = None
         self._budgeted: History | None = None  # the model whose forward runs under a budget
         self._orphans: list[weakref.ref[Value]] = []
 
@@ -32,10 +43,9 @@ class Scope:
         frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.demand.set_inputs(args)
-        if self.demand.forced is None:
-            self.begin(history_of(model))
+        self._begin(history_of(model) if self.audit is None else self.audit.history_of(model))
 
-    def begin(self, history: History) -> None:
+    def _begin(self, history: History) -> None:
         self.update(history.replayer)
         if history.verdicts is not None and self.mode is not None:
             self.mode.heads = Heads(history.verdicts)
@@ -64,7 +74,7 @@ class Scope:
         """Makes torch's stack of modes match what is wanted."""
         if not self.demand.on_own_thread():
             return
-        is_over = not (self.demand.in_forward() or self.demand.forced)
+        is_over = not self.demand.in_forward()
         if is_over and self.mode is not None:
             self.mode.heads = None
         try:
@@ -83,6 +93,8 @@ class Scope:
         if wanted and self.mode is not None:
             return
         if self.mode is not None:
+            if self.audit is not None:
+                self.audit.before_close(self.mode.recorder.ledger)
             self.mode.recorder.close()
         modes = [mode for mode in _torch.function_modes() if not isinstance(mode, Recording)]
         self.mode = Recording(self.demand, self._orphans, replayer) if wanted else None

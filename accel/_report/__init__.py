@@ -1,1 +1,1 @@
-"""What a model keeps for backward, measured and shown."""
+"""Looking at a model of the user's: what its step needs, and whether its gradients stay the same."""

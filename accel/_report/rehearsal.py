@@ -1,69 +1,130 @@
-"""A forward pass that leaves no trace in the model's tensors, nor in the random state."""
+"""Running a model without a trace in its tensors, its attributes or the random state."""
 
+import collections
 import contextlib
+import operator
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
-from .._host.conversion import tensors_in
+
+_CONTAINERS = dict, collections.OrderedDict, list, set, collections.deque
 
 
-class _Backups(_torch.DispatchMode):
-    """Copies a parameter just before it is written, as `Embedding(max_norm=...)` does. All would double the memory."""
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage() if is_ordinary else None
 
-    def __init__(self, params: list[Tensor]) -> None:
-        super().__init__()
-        self.unwritten = {id(storage): storage for storage in map(_storage_of, params) if storage is not None}
-        self.copies: list[tuple[Any, Any]] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.outside_torch_function():
-            for tensor in tensors_in(_torch.written_by(func, args, kwargs or {})):
-                if (storage := self.unwritten.pop(id(_storage_of(tensor)), None)) is not None:
-                    self.copies.append((storage, storage.clone()))
-            return func(*args, **(kwargs or {}))
+class Backups:
+    """Copies a weight just before it is first written, as by `Embedding(max_norm=...)`. All would double the memory."""
+
+    def __init__(self) -> None:
+        self._unwritten: dict[int, torch.UntypedStorage] = {}
+        self._copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+
+    def watch(self, tensor: Tensor) -> None:
+        if (storage := storage_of(tensor)) is not None and id(storage) not in self._copies:
+            self._unwritten[id(storage)] = storage
+
+    def before_write(self, tensor: Tensor) -> None:
+        if (storage := self._unwritten.pop(id(storage_of(tensor)), None)) is not None:
+            self._copies[id(storage)] = storage, storage.clone()
 
     def restore(self) -> None:
-        for storage, copy in self.copies:
+        for storage, copy in self._copies.values():
             storage.copy_(copy)
 
 
-def _storage_of(tensor: Tensor) -> Any:
-    return (
-        tensor.untyped_storage() if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided else None
-    )
+class Rehearsal(contextlib.ExitStack):
+    """At its end, the random state and each module that it has protected are as they were."""
+
+    def __init__(self, backups: Backups) -> None:
+        super().__init__()
+        self.backups = backups
+        self.originals: dict[int, Tensor] = {}  # by the id of a parameter that stands in
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the original, and with it
+        self._protected: set[int] = set()
+
+    def __enter__(self) -> "Rehearsal":
+        self.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+        self.callback(random.setstate, random.getstate())
+        self.callback(np.random.set_state, np.random.get_state())
+        self.callback(self.backups.restore)
+        return self
+
+    def protect(self, model: nn.Module) -> None:
+        modules = [module for module in nn.Module.modules(model) if id(module) not in self._protected]
+        self._protected.update(map(id, modules))
+        for module in modules:
+            self._protect_attributes(module)
+            # Copies stand in, so not even the versions of the originals change: a pending backward may have saved them.
+            self._stand_in(_torch.buffers_of(module), lambda buffer: buffer.clone())
+        for module in modules:
+            if isinstance(module, DistributedDataParallel):
+                self._isolate(module)
+
+    def _protect_attributes(self, module: nn.Module) -> None:
+        """Hooks and submodules are among them, so this also undoes `convert`."""
+        parameters = _torch.parameters_of(module)
+        is_sharded = _torch.is_managed_by_fsdp(module)  # which swaps and frees the parameters, and keeps books of it
+        for name, tensor in (*parameters.items(), *_torch.buffers_of(module).items()):
+            if tensor is not None and nn.parameter.is_lazy(tensor):
+                raise ValueError(f"model has the uninitialised tensor {name}: run one forward pass first")
+        if is_sharded:
+            self.callback(_restore, vars(module), dict(vars(module)), unless=lambda value: isinstance(value, Tensor))
+        else:
+            self.callback(_restore, vars(module), dict(vars(module)))
+        for value in vars(module).values():
+            if type(value) in _CONTAINERS and not (is_sharded and value is parameters):
+                self.callback(_restore, value, value.copy())
+            elif isinstance(value, torch.Generator):
+                self.callback(value.set_state, value.get_state())
+        if not is_sharded:
+            for tensor in (*(param for _, param in parameters.items()), *vars(module).values()):
+                if isinstance(tensor, Tensor) and storage_of(tensor) is not None:
+                    self.backups.watch(tensor)
+                    self.callback(setattr, tensor, "data", tensor.data)
+
+    def _stand_in(self, tensors: dict[str, Any], make: Callable[[Tensor], Tensor]) -> None:
+        for name, original in list(tensors.items()):
+            if original is not None:
+                if id(original) not in self._stand_ins:
+                    self._stand_ins[id(original)] = make(original), original
+                self.callback(operator.setitem, tensors, name, original)
+                tensors[name] = self._stand_ins[id(original)][0]
+
+    def _isolate(self, wrapper: Any) -> None:
+        """DDP then makes no collective, and its reducer, which hooks into each parameter, counts no backward."""
+
+        def alias(param: Tensor) -> Tensor:
+            if type(param) is not nn.Parameter:
+                return param
+            stand_in = nn.Parameter(param.data, param.requires_grad)
+            vars(stand_in).update(vars(param))
+            self.originals[id(stand_in)] = param
+            return stand_in
+
+        wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        wrapper.static_graph = wrapper.find_unused_parameters = False
+        for module in wrapper.modules():
+            self._stand_in(_torch.parameters_of(module), alias)
 
 
-@contextlib.contextmanager
-def unchanged(model: nn.Module) -> Iterator[None]:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(f"model has the uninitialised tensor {name}: run one forward pass first")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        # Copies stand in, so not even the versions of the originals change: a pending backward may have saved them.
-        copies: dict[int, Tensor] = {id(buffer): buffer.clone() for buffer in model.buffers()}
-        for buffers in map(_torch.buffers_of, model.modules()):
-            stack.callback(_assign, buffers, dict(buffers.items()))
-            _assign(buffers, {name: copies.get(id(buffer)) for name, buffer in buffers.items()})
-        params: list[Tensor] = [param for param in model.parameters() if _storage_of(param) is not None]
-        for param in params:
-            stack.callback(setattr, param, "data", param.data)
-        backups = _Backups(params)
-        stack.callback(backups.restore)
-        with backups:
-            yield
+def _members(container: Any) -> Iterable[object]:
+    return (*container, *container.values()) if isinstance(container, dict) else container
 
 
-def _assign(buffers: dict[str, Any], values: dict[str, Any]) -> None:
-    for name in [name for name, _ in buffers.items() if name not in values]:
-        del buffers[name]
-    for name, value in values.items():
-        buffers[name] = value
+def _restore(container: Any, copy: Any, unless: Callable[[object], bool] | None = None) -> None:
+    if unless is not None:
+        copy = {name: value for name, value in copy.items() if not unless(value)}
+        copy |= {name: value for name, value in container.items() if unless(value)}
+    if len(container) != len(copy) or not all(map(operator.is_, _members(container), _members(copy))):
+        container.clear()
+        (container.update if isinstance(container, (dict, set)) else container.extend)(copy)

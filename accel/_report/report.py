@@ -1,111 +1,194 @@
-"""The memory report, as text, as HTML and as a plot."""
+"""The memory report."""
 
 import collections
-import html
-from collections.abc import Mapping
-from typing import Any
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
+from .._convert import options
 from .._convert.sizes import readable
-from .measure import Held, held_after_forward
+from . import notes, plots, totals
+from .advice import Advice, advice_for
+from .census import Allocation
+from .objective import Loss
+from .subject import Subject
+from .survey import Survey, survey
+from .tables import Page, Table
+from .totals import Row, bytes_of
 
-_MOST_ROWS = 24
-_LARGEST = 5
-
-
-def _by_module(plain: list[Held], slim: list[Held]) -> dict[str, list[int]]:
-    """Bytes with torch and with accel, at the deepest level of the module tree that still fits a screen."""
-    chosen: dict[str, list[int]] = {}
-    for depth in range(1, 2 + max((held.module.count(".") for held in plain + slim), default=0)):
-        rows: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
-        for column, tensors in enumerate((plain, slim)):
-            for held in tensors:
-                rows[".".join(held.module.split(".")[:depth]) or "(model)"][column] += held.nbytes
-        if chosen and len(rows) > _MOST_ROWS:
-            break
-        chosen = rows
-    return dict(chosen)
+Budget = float | str | None
+_NOTABLE = 0.2  # of an op's bytes, for a remedy to get a line of its own
 
 
-class MemoryReport:
-    """The bytes that one forward pass allocates and keeps for backward, as `torch_bytes` and `accel_bytes`."""
+class BudgetRow(NamedTuple):
+    """All figures are None if the step ran out of memory."""
 
-    def __init__(self, plain: list[Held], slim: list[Held], asides: dict[str, str]) -> None:
-        self.torch_bytes = sum(held.nbytes for held in plain)
-        self.accel_bytes = sum(held.nbytes for held in slim)
-        self._modules = _by_module(plain, slim)
-        self._largest = sorted(slim, key=lambda held: -held.nbytes)[:_LARGEST]
-        self._asides = asides
+    budget: Budget
+    held: int | None
+    peak: int | None
+    extra_flops: float | None  # as a share of the step's FLOPs without a budget
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        sizes = [*self._modules.items(), ("total", [self.torch_bytes, self.accel_bytes])]
-        rows = [
-            (name, readable(plain), readable(slim), f"{slim / plain:.2f}" if plain else "")
-            for name, (plain, slim) in sizes
+
+def _size(count: int | None) -> str:
+    return "" if count is None else readable(count)
+
+
+def _compared(name: str, plain: int | None, converted: int | None) -> list[str]:
+    return [name, _size(plain), _size(converted), f"{converted / plain:.2f}" if plain and converted is not None else ""]
+
+
+class MemoryReport(Page):
+    """What a step holds after forward (`torch_bytes`, `accel_bytes`) and at most (`torch_peak`, `accel_peak`)."""
+
+    def __init__(
+        self, subject: Subject, plain: Survey | None, converted: Survey, tried: list[tuple[Budget, Survey | None]],
+        depth: int | None,
+    ) -> None:  # fmt: skip
+        self.torch_bytes = None if plain is None else plain.held
+        self.torch_peak = None if plain is None else plain.peak
+        self.accel_bytes, self.accel_peak = converted.held, converted.peak
+        self.budgets = [
+            BudgetRow(budget, *((None, None, None) if found is None else (found.held, found.peak, found.extra_flops)))
+            for budget, found in tried
         ]
-        return [("module", "torch", "accel", "share"), *rows]
-
-    def _notes(self) -> dict[str, list[str]]:
-        notes = {
-            "The largest tensors that stay": [
-                f"{readable(held.nbytes)} {list(held.shape)} in {held.module or '(model)'}: {held.reason}"
-                for held in self._largest
-            ],
-            "Where accel stepped aside": [f"{name or '(model)'}: {why}" for name, why in self._asides.items()],
+        self._first_peaks = [None if found is None else found.first_peak for _, found in tried]
+        everything = Row([] if plain is None else plain.census.held, converted.census.held)
+        if converted.is_compiled:  # the census was of uncompiled code
+            everything = Row([], [])
+        modules, ops = totals.by_module(everything, depth), totals.by_op(everything)
+        self._modules = {name: (bytes_of(row.plain), bytes_of(row.converted)) for name, row in modules.items()}
+        self._ops = {name: (bytes_of(row.plain), bytes_of(row.converted)) for name, row in ops.items()}
+        self._advice = {
+            name: _advice(row.converted, converted) for name, row in ops.items() if name != totals.OTHER_OPS
         }
-        return {title: lines for title, lines in notes.items() if lines}
+        self._warnings = list(notes.why_nothing_is_saved(converted))
+        self._notes = [
+            *notes.about_the_weights(subject, converted),
+            *notes.about_the_peak(converted),
+            *_failures(plain, converted),
+        ]
 
-    def __repr__(self) -> str:
-        rows = self._rows()
-        width = max(len(row[0]) for row in rows)
-        lines = [f"{name:{width}}  {plain:>11}  {slim:>11}  {share:>5}" for name, plain, slim, share in rows]
-        for title, notes in self._notes().items():
-            lines += ["", f"{title}:", *(f"  {note}" for note in notes)]
-        return "\n".join(lines)
+    def _parts(self) -> Iterator[Table | str]:
+        unknown = ("torch", "share") if self.torch_bytes is None else ()
+        columns = "torch", "accel", "share"
+        yield from self._warnings
+        summary = [_compared("held after forward", self.torch_bytes, self.accel_bytes)]
+        if self.accel_peak is not None:
+            summary.append(_compared("peak of forward and backward", self.torch_peak, self.accel_peak))
+        yield Table(("", *columns), summary, "<>>>").without(*unknown)
+        yield from self._notes
+        if self.budgets:
+            yield Table(("budget", "held", "peak", "first step's peak", "extra FLOPs"), self._budget_rows(), "<>>>>")
+        if self._ops:
+            header = "held, by op", *columns, "why it stays", "what would remove it"
+            yield Table(header, self._op_rows(), "<>>><<").without(*unknown)
+            rows = [_compared(name, *sizes) for name, sizes in self._modules.items()]
+            yield Table(("held, by module", *columns), rows, "<>>>").without(*unknown)
 
-    def _repr_html_(self) -> str:
-        def tagged(tag: str, texts: Any) -> str:
-            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+    def _budget_rows(self) -> list[list[str]]:
+        return [
+            [str(row.budget), "out of memory", "", "", ""]
+            if row.extra_flops is None
+            else [str(row.budget), _size(row.held), _size(row.peak), _size(first), f"{row.extra_flops:.0%}"]
+            for row, first in zip(self.budgets, self._first_peaks, strict=True)
+        ]
 
-        head, *body = self._rows()
-        rows = f"<tr>{tagged('th', head)}</tr>" + "".join(f"<tr>{tagged('td', row)}</tr>" for row in body)
-        notes = "".join(
-            f"{tagged('p', [title])}<ul>{tagged('li', lines)}</ul>" for title, lines in self._notes().items()
-        )
-        return f"<table>{rows}</table>{notes}"
+    def _op_rows(self) -> list[list[str]]:
+        rows = []
+        for name, sizes in self._ops.items():
+            first, *others = self._advice.get(name) or [Advice("", "")]
+            rows += [[*_compared(name, *sizes), *first], *(["", "", "", "", *other] for other in others)]
+        return rows
 
     def plot(self) -> Any:
-        """Draws torch and accel side by side for each module, and returns the matplotlib Axes."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("plot() needs matplotlib: pip install matplotlib") from error
-        places = range(len(self._modules))
-        _, axes = pyplot.subplots(figsize=(7, 1.4 + 0.35 * len(places)), layout="constrained")
-        for column, (label, colour) in enumerate((("torch", "#9aa0a6"), ("accel", "#1a73e8"))):
-            widths = [sizes[column] / 2**20 for sizes in self._modules.values()]
-            axes.barh([place + 0.4 * column - 0.2 for place in places], widths, 0.4, label=label, color=colour)
-        axes.set_yticks(places, list(self._modules))
-        axes.invert_yaxis()
-        axes.set_xlabel("MiB kept for backward")
-        axes.set_title(f"{readable(self.torch_bytes)} with torch, {readable(self.accel_bytes)} with accel")
-        axes.legend(frameon=False)
-        return axes
+        """Draws what is held by module and by op, and the budgets. Returns the matplotlib Axes of the modules."""
+
+        def phrase(plain: int | None, converted: int) -> str:
+            return readable(converted) if plain is None else f"{readable(plain)} → {readable(converted)}"
+
+        title = f"held: {phrase(self.torch_bytes, self.accel_bytes)}"
+        if self.accel_peak is not None:
+            title += f"      peak: {phrase(self.torch_peak, self.accel_peak)}"
+        points = [
+            plots.Point("no budget" if budget is None else str(budget), held, peak, extra_flops)
+            for budget, held, peak, extra_flops in self.budgets
+            if held is not None and peak is not None and extra_flops is not None
+        ]
+        modules = self._modules or {"(model)": (self.torch_bytes or 0, self.accel_bytes)}
+        return plots.draw(title, modules, self._ops, points, self.torch_bytes is not None, self.torch_peak)
 
 
-def memory_report(model: torch.nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> MemoryReport:
-    """Runs `model(*args, **kwargs)` without accel and with it, and reports what each pass keeps for backward.
+def _advice(tensors: list[Allocation], found: Survey) -> list[Advice]:
+    """Each notable remedy, with its commonest cause."""
+    by_advice: collections.Counter[Advice] = collections.Counter()
+    by_remedy: collections.Counter[str] = collections.Counter()
+    for tensor in tensors:
+        advice = advice_for(tensor, found.census)
+        by_advice[advice] += tensor.nbytes
+        by_remedy[advice.remedy] += tensor.nbytes
+    return [
+        next(advice for advice, _ in by_advice.most_common() if advice.remedy == remedy)
+        for rank, (remedy, nbytes) in enumerate(by_remedy.most_common())
+        if not rank or nbytes >= _NOTABLE * by_remedy.total()
+    ]
 
-    The model may be converted or not. It is left as it was, and so are its buffers and the random state.
+
+def _failures(plain: Survey | None, converted: Survey) -> Iterator[str]:
+    for name, found in (("torch", plain), ("accel", converted)):
+        if found is not None and found.census.failure is not None:
+            message = f"There is no peak with {name}, since backward raised: {found.census.failure}"
+            warnings.warn(message, stacklevel=4)
+            yield message
+
+
+def _checked_budgets(budgets: object) -> list[Any]:
+    listed = list(budgets) if isinstance(budgets, Iterable) and not isinstance(budgets, str) else [budgets]
+    for budget in listed:
+        options.checked(budget=budget, defer_logits=False)
+    return listed
+
+
+def _try_budget(subject: Subject, budget: Budget) -> Survey | None:
+    try:
+        found = survey(subject, budget=budget)
+    except torch.OutOfMemoryError:
+        return None
+    if found.census.failure is not None and "out of memory" not in found.census.failure:
+        raise RuntimeError(f"backward raised with budget={budget!r}: {found.census.failure}")
+    return None if found.census.failure else found
+
+
+def memory_report(
+    model: Callable[..., object], args: Any = (), kwargs: Mapping[str, Any] | None = None, *, loss: Loss | None = None,
+    budgets: Iterable[Budget] = (), depth: int | None = None, compare: bool = True,
+) -> MemoryReport:  # fmt: skip
+    """Runs `model(*args, **kwargs)` forward and backward, without accel and with it, and reports the memory of each.
+
+    The model is a module or a function. If it is converted, it runs with its own options. Its parameters, gradients and
+    buffers, its conversion and the random state are left as they were. No figure counts weights or their gradients.
+
+    - `loss` turns the output into a scalar. By default that is the output's `loss`, or else a fixed random projection.
+    - Each of `budgets` is tried as well, for its memory and its extra FLOPs.
+    - `depth` is the level of the module tree that gets a row each. By default it is chosen to fit a screen.
+    - With `compare=False` there is no plain pass, so the batch need fit only with accel.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
     >>> report = accel.memory_report(model, (torch.randn(128, 64),))
     >>> report.accel_bytes / report.torch_bytes
     0.5
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-    args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
-    plain, _ = held_after_forward(model, args, dict(kwargs or {}), slim=False)
-    return MemoryReport(plain, *held_after_forward(model, args, dict(kwargs or {}), slim=True))
+    subject, listed = Subject(model, args, kwargs, loss), _checked_budgets(budgets)
+    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral)):
+        raise TypeError(f"depth must be an int or None, not {depth!r}")
+    if depth is not None and depth < 0:
+        raise ValueError(f"depth must be 0 or more, not {depth!r}")
+    try:
+        plain = survey(subject, is_plain=True) if compare else None
+    except torch.OutOfMemoryError as error:
+        error.add_note("This was memory_report's pass without accel. compare=False leaves it out.")
+        raise
+    converted = survey(subject)
+    return MemoryReport(subject, plain, converted, [(each, _try_budget(subject, each)) for each in listed], depth)

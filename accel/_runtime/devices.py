@@ -44,10 +44,14 @@ def is_large(elements: int, itemsize: int, device: torch.device) -> bool:
     return elements >= conversion.FEWEST_ELEMENTS and elements * itemsize >= habits_of(device).fewest_bytes
 
 
-def warn_once_if_foreign(device: torch.device) -> None:
-    """An AMD GPU goes by the name of "cuda" too."""
+def foreign_name(device: torch.device) -> str | None:
+    """None for a device that accel serves. An AMD GPU goes by the name of "cuda" too."""
     name = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
-    if name not in (*_by_type, "meta", *_warned_of):
+    return None if name in _by_type else name
+
+
+def warn_once_if_foreign(device: torch.device) -> None:
+    if (name := foreign_name(device)) is not None and name not in ("meta", *_warned_of):
         _warned_of.add(name)
         warnings.warn(
             f"accel.convert saves no memory on {name}: it serves the CPU and NVIDIA GPUs. The model runs as in plain "

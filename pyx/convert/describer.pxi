@@ -15,7 +15,6 @@ cdef class Describer:
     cdef object services
     cdef int device  # the last one that was found to have kernels
     cdef bint on_host  # it is the CPU
-    cdef object refusal  # why the last call got no Op
 
     def __init__(self, Ledger ledger, Demand demand, Replayer replayer, services):
         self.ledger, self.demand, self.replayer, self.services = ledger, demand, replayer, services
@@ -40,9 +39,8 @@ cdef class Describer:
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
         if op is None and self.ledger.budget is not None:
             if is_worth_a_record(call) and fills_its_storage(call.result, made):
-                freezer.costly, freezer.refusal, freezer.loans = True, None, []
+                freezer.costly, freezer.refused, freezer.loans = True, False, []
                 op = self.frozen_op(call, formula, freezer, arguments, keywords)
-        self.refusal = freezer.refusal or NOT_KEPT
         return op
 
     cdef Op frozen_op(self, Call call, Formula formula, Freezer freezer, arguments, dict keywords):
@@ -71,12 +69,10 @@ cdef class Describer:
             op.copied += operand.nbytes
         if freezer.costly:
             op.costly, op.loans = True, freezer.loans or None
-        elif op.steps > MOST_STEPS:
-            freezer.refusal = TOO_SLOW
-        elif 2 * op.copied > op.result.nbytes:
-            freezer.refusal = TOO_LARGE
+        elif op.steps > MOST_STEPS or 2 * op.copied > op.result.nbytes:
+            return None
         # A tracer would see the copies.
-        if freezer.refusal is not None or (freezer.small and not call.slots and why_aside() is not None):
+        if freezer.refused or (freezer.small and not call.slots and why_aside() is not None):
             return None
         if freezer.small:
             freezer.take_copies()

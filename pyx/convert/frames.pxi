@@ -28,7 +28,7 @@ cdef class Demand:
 
     cdef public object forward  # a weak reference to the Forward of the outermost converted module, or None
     cdef public bint replacing  # `set_replace_torch` is on
-    cdef public object forced  # True or False where the report overrules both, else None
+    cdef public bint barred  # a plain pass is being measured, which overrules both
     cdef set inputs  # the storages of the outermost module's arguments
     cdef unsigned long thread
 
@@ -50,4 +50,4 @@ cdef class Demand:
     cpdef bint is_wanted(self) except -1:
         if not self.on_own_thread():  # autograd hands the stack of modes to its own threads
             return False
-        return (self.replacing or self.in_forward()) if self.forced is None else self.forced
+        return (self.replacing or self.in_forward()) and not self.barred

@@ -104,7 +104,8 @@ cdef class Value:
     cdef readonly int readers  # inputs of dropped Values that lie in it
     cdef readonly bint dropped  # backward will replay `op`
     cdef readonly bint exact  # a Slot or a reader needs its very bits
-    cdef readonly object keeper, refusal  # for the report: the op that saved it, and why it stays
+    cdef readonly object keeper  # for the report: the op that saved it
+    cdef readonly object refusal  # why the Planner did not drop it
     cdef bint approximate  # it is kept, but as a rebuilt tensor
     cdef bint awaited  # a kept Value could be dropped if this one were kept
     cdef int64_t first_saved  # the number of the call that gave it its first Slot

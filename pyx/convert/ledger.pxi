@@ -101,7 +101,6 @@ cdef class Ledger:
             if was_ours:
                 self.live.add(value)
             value.escaped = True
-            value.refusal = "it went to code that may change it unseen, such as .data, numpy or a custom op"
 
     cdef forget_ops(self):
         """Call before code whose writes go unseen. What is already dropped stays so."""

@@ -37,7 +37,7 @@ cdef class Freezer:
     cdef bint missing, sliced  # one of them is neither kept nor can be rebuilt; it is not even dense
     cdef list inputs  # the Operands that lie in Values
     cdef list small  # the others. Until `take_copies`, their `copy` is the original
-    cdef object refusal  # why the call cannot be replayed
+    cdef bint refused  # the call cannot be replayed
     cdef bint on_host  # all the small tensors are there, and so is their back end
     cdef bint uniform  # a kernel can read all the tensors, in the precision of the result
     cdef Call call
@@ -68,14 +68,14 @@ cdef class Freezer:
             return [self.freeze(each) for each in argument]
         if argument is None or isinstance(argument, CONSTANTS):
             return argument
-        self.refusal = "an argument of it may change"
+        self.refused = True  # it may change
 
     cdef Operand operand(self, tensor):
         cdef View view
         cdef Value value = None
         cdef Operand operand = Operand.__new__(Operand)
         if not read_plain(api, plain_types, tensor, &view) or not count_of(&view):
-            self.refusal = "an input of it is no ordinary tensor"
+            self.refused = True
             return None
         cdef bint beside = device_of(&view) == device_of(&self.view)
         self.uniform &= beside and is_real(&view) and (view.bits == 64) == (self.view.bits == 64)
@@ -100,7 +100,7 @@ cdef class Freezer:
         elif self.costly or not is_weight(tensor):
             value = self.source_of(tensor, &view)
         if value is None:
-            self.refusal = NOT_KEPT
+            self.refused = True
             return None
         cdef bint is_like_result = self.place.fits(tensor, &view)
         operand.value = value

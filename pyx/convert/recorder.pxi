@@ -100,8 +100,7 @@ cdef class Recorder:
         adopt_orphans(self.ledger.orphans)
         self.planner.finish()
         self.ledger.values.clear()
-        if self.demand.forced is None:  # the report follows storages, and has no backward
-            self.copy_for_stand_ins()
+        self.copy_for_stand_ins()
 
     cdef copy_for_stand_ins(self):
         cdef Value value
@@ -398,8 +397,6 @@ cdef class Recorder:
                 self.accountant.note_op(call, op, value)
         elif self.accountant is not None:
             self.accountant.note_unrecorded(call.result, call.args, call.kwargs, False)
-        elif self.demand.forced:  # the report shows why
-            self.ledger.begin(call.result, made).refusal = self.describer.refusal
 
     cdef tie_masks(self, Call call, Formula formula):
         cdef Slot slot

@@ -5,6 +5,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel
+from accel._report.census import take_census
+from accel._report.subject import Subject, Way
+from accel._report.totals import bytes_of
 
 
 class Lambda(nn.Module):
@@ -80,6 +83,8 @@ def assert_edit_is_followed(forward, edit):
     assert_follows(image_model(lambda m, x: forward(m, x, edit)), images(), most=None)
 
 
-def share(model, x):
-    report = accel.memory_report(model, (x,))
-    return report.accel_bytes / report.torch_bytes
+def share(model, x, beside=0):
+    """The report's share of held bytes, from two forward passes alone, and `beside` so many of accel's."""
+    subject = Subject(model, (x,), None, None)
+    plain, converted = (take_census(subject, Way(is_plain), with_backward=False) for is_plain in (True, False))
+    return (bytes_of(converted.held) - beside) / bytes_of(plain.held)

@@ -160,7 +160,8 @@ def test_attention_with_dropout_stays_fused(gpu, budget, monkeypatch):
     converted = accel.convert(copy.deepcopy(model), budget=budget)
     assert "ScaledDotProductEfficientAttentionBackward0" in nodes_of(converted(x))
     assert_follows(model, x, converted=converted, most=None)
-    assert share(converted, x) < (0.65 if budget is None else 0.2)
+    copy_of_input = 0 if budget is None else x.nbytes  # which replays read
+    assert share(converted, x, beside=copy_of_input) < (0.65 if budget is None else 0.2)
 
 
 def test_a_label_out_of_range_is_asserted_on_the_device(either_way):

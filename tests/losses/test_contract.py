@@ -44,7 +44,7 @@ def deferred(hidden, weight, bias, target, /, **settings):
 @pytest.fixture(params=[cross_entropy, linear_cross_entropy, converted, deferred], ids=lambda way: way.__name__)
 def way(request, monkeypatch):
     """With no least sizes, so that the emulator can keep up. No test may need the logits whole."""
-    for name in ("_SURE_CLASSES", "_SURE_WIDENING", "_FEWEST_CLASSES", "_FEWEST_LOGITS"):
+    for name in ("_SURE_CLASSES", "_SURE_WIDENING", "FEWEST_CLASSES", "FEWEST_LOGITS"):
         monkeypatch.setattr(heads, name, 1)
     monkeypatch.setattr(losses, "_FEWEST_LOGITS", 1)
 

@@ -15,7 +15,9 @@ def accel_command(name, python=sys.executable, **options):
 
 def assert_demo_succeeded(output):
     (plain_accuracy, plain_held), (accuracy, held), (limited_accuracy, limited_held) = (
-        map(float, re.search(rf"^{name} +([\d.]+)% +([\d.]+) MiB +[\d.]+ ms", output, re.MULTILINE).groups())
+        map(
+            float, re.search(rf"^{name} +([\d.]+)% +([\d.]+) MiB +[\d.]+ MiB +[\d.]+ ms", output, re.MULTILINE).groups()
+        )
         for name in ("torch", "accel", r"budget=0\.25")
     )
     assert min(plain_accuracy, accuracy, limited_accuracy) > 95

@@ -10,7 +10,8 @@ from ..support import ROOT
 LAYERS = [
     "__init__ __main__",
     "_cli",
-    "nn optim comm distributed _models _report",
+    "_report",
+    "nn optim comm distributed _models",
     "_entry",
     "_convert",
     "_ops",

@@ -23,8 +23,8 @@ from .tensor import deferred, matrix_of
 
 # A head at first sight. The inner layers of transformers widen by up to 5.3 times, or twice that if fused with a gate.
 _SURE_CLASSES, _SURE_WIDENING = 8192, 6
-_FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
-_FEWEST_LOGITS = 1 << 17
+FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
+FEWEST_LOGITS = 1 << 17
 # Without gradients, unless the logits outweigh the weight. To generate a token, hashing that would outlast using it.
 _FEWEST_ROWS_TO_EVALUATE = 256
 _LONGEST_WAIT = 256
@@ -68,7 +68,7 @@ class _Layer(NamedTuple):
 
     def is_worth_deferring(self, rows: int) -> bool:
         is_generating = not torch.is_grad_enabled() and rows < min(self.features, _FEWEST_ROWS_TO_EVALUATE)
-        return rows * self.classes >= _FEWEST_LOGITS and not is_generating
+        return rows * self.classes >= FEWEST_LOGITS and not is_generating
 
 
 @dataclasses.dataclass
@@ -79,11 +79,11 @@ class _Verdict:
 
 Verdicts = dict[_Layer, _Verdict]
 
-_PRODUCTS = {TF.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
-_LOSSES = {
+PRODUCTS = {TF.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
+LOSSES = {
     TF.cross_entropy, TF.log_softmax, torch.log_softmax, Tensor.log_softmax, torch.logsumexp, Tensor.logsumexp,
 }  # fmt: skip
-WATCHED = frozenset(_PRODUCTS | _LOSSES)
+WATCHED = frozenset(PRODUCTS | LOSSES)
 
 
 class Heads:
@@ -97,7 +97,7 @@ class Heads:
 
     def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Those of `deferred_linear`, if that is to be called instead of one of the `WATCHED` functions."""
-        if func in _LOSSES:
+        if func in LOSSES:
             self._sizes_in_losses |= _class_counts(tensors_in((args, kwargs))[:1])
             return None
         if func is TF.linear:
@@ -144,7 +144,7 @@ def _class_counts(tensors: list[Tensor]) -> set[int]:
 
 
 def _is_wide(weight: Any, dim: int) -> bool:
-    return gate.serves(weight) and weight.dim() == 2 and weight.shape[dim] >= _FEWEST_CLASSES
+    return gate.serves(weight) and weight.dim() == 2 and weight.shape[dim] >= FEWEST_CLASSES
 
 
 def _fit(input: Any, weight: Any, bias: Any) -> bool:

@@ -1,0 +1,61 @@
+"""What a reader must know to trust the figures of a survey."""
+
+import collections
+from collections.abc import Iterator
+
+from .._convert.sizes import readable
+from .._runtime import devices, gate
+from .subject import Subject
+from .survey import Survey
+
+_OVERSHOOT = 1.05
+
+
+def why_nothing_is_saved(found: Survey) -> Iterator[str]:
+    if found.is_compiled:
+        yield (
+            "The model is compiled, and convert saves nothing in compiled code: there the compiler decides what is "
+            "kept. These are the figures of the compiled model. To see what accel would save, pass the uncompiled one."
+        )
+    for device in sorted(found.census.devices, key=str):
+        if device.type == "meta":
+            yield "The model is on the meta device, where convert does nothing. To see its saving, use a real device."
+        elif (name := devices.foreign_name(device)) is not None:
+            yield f"convert saves nothing on {name}."
+        elif device.type == "cuda" and device.index in gate.refusals:
+            yield f"convert saves nothing on {device}. {gate.refusals[device.index]}"
+    places = collections.defaultdict(list)
+    for module, reason in found.census.asides.items():
+        places[reason].append(module or "(model)")
+    for reason, (first, *others) in places.items():
+        yield f"convert is off in {first}{f' and {len(others)} more' * bool(others)}: {reason}."
+
+
+def about_the_weights(subject: Subject, found: Survey) -> Iterator[str]:
+    sizes = {key: weight.numel() * weight.itemsize for key, weight in subject.parameters.items()}
+    gradients = {key: size for key, size in sizes.items() if subject.parameters[key].requires_grad}
+    if sizes:
+        yield (
+            f"On top of these come the weights ({readable(sum(sizes.values()))}), their gradients "
+            f"({readable(sum(gradients.values()))}), the optimizer's state and the inputs."
+        )
+    if gradients and found.peak and gradients[key := max(gradients, key=gradients.__getitem__)] > found.peak / 4:
+        yield (
+            f"The peak does count a gradient while backward makes it, twice if its weight is tied, and no budget "
+            f"lowers that. The largest is that of {subject.names[key]}, {readable(gradients[key])}."
+        )
+
+
+def about_the_peak(found: Survey) -> Iterator[str]:
+    census = found.census
+    if not census.needs_gradient:
+        yield "Nothing needs a gradient, so there is no backward and no peak."
+    if found.is_estimate:
+        yield (
+            "The peaks leave out what ops allocate inside, and compiled code ran uncompiled: torch's allocator cannot "
+            "be followed on this device, or while a profiler runs."
+        )
+    if found.peak is not None and found.first_peak is not None and found.first_peak > _OVERSHOOT * found.peak:
+        yield f"A first step, and one with new shapes, peaks at {readable(found.first_peak)}."
+    if census.returns_logits:
+        yield "The output looks like logits, and their loss is not counted. Pass loss=, or give the model its labels."

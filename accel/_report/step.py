@@ -1,0 +1,174 @@
+"""One forward and backward of a subject, which changes nothing."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from .. import _torch
+from .._convert import options, scope
+from .._convert.history import History
+from .._convert.replace import set_replace_torch
+from .._host.conversion import Ledger
+from .._models import convert, revert
+from . import objective
+from .rehearsal import Rehearsal
+from .subject import OWN_BUDGET, Subject, Way
+
+
+class BackwardError(RuntimeError):
+    """Its cause was raised in backward, and it has the same message."""
+
+
+class Step:
+    """Call `forward` and then `backward`. Each gradient goes to `on_gradient`, and none to a `.grad`."""
+
+    def __init__(self, subject: Subject, way: Way, rehearsal: Rehearsal) -> None:
+        self.subject, self.way, self.rehearsal = subject, way, rehearsal
+        self.on_gradient: Callable[[str, Tensor], None] = lambda name, grad: None
+        self.on_results: Callable[[list[Tensor]], None] = lambda results: None
+        self.on_close: Callable[[Ledger], None] = lambda ledger: None
+        self.is_in_loss = False
+        self.scalar: Tensor | None = None  # None if nothing needs a gradient
+        self._graph: list[object] = []
+        self._intercepted: dict[int, object] = {}  # by the id of a leaf, its node
+        self._first_node = _torch.newest_node()
+        for model in subject.models:
+            self.admit(model)
+        for leaf in subject.hidden_leaves.values():
+            self.intercept(leaf)
+        self._args, self._kwargs = self._inputs()
+
+    def admit(self, model: nn.Module) -> None:
+        """Sets up a model for this way. The rehearsal undoes it."""
+        self.rehearsal.protect(model)
+        for param in nn.Module.parameters(model):
+            if param.requires_grad and param.is_leaf:
+                self.intercept(param)
+        if self.way.is_plain:
+            revert(model)
+        elif self.subject.is_explored and not self.subject.is_converted and model is self.subject.root:
+            convert(model)
+
+    def history_of(self, model: nn.Module) -> History:
+        if id(model) not in self.way.histories:
+            if self.way.budget is not OWN_BUDGET:
+                options.store(model, options.with_budget(options.of(model), self.way.budget))
+            history = self.way.histories[id(model)] = History(model, self.way.marking)
+            history.is_silent = True
+        return self.way.histories[id(model)]
+
+    def before_close(self, ledger: Ledger) -> None:
+        self.on_close(ledger)
+
+    def intercept(self, leaf: Tensor, name: str | None = None, *, lasting: bool = False) -> None:
+        """A node that is handed None accumulates nothing. The hooks after it, which may step an optimizer, are muted.
+
+        A `lasting` leaf is intercepted in later steps too.
+        """
+
+        def take(name: str, grads: tuple[Tensor | None]) -> tuple[None]:
+            if grads[0] is not None:
+                self.on_gradient(name, grads[0])
+            return (None,)
+
+        if id(leaf) not in self._intercepted:
+            if lasting:
+                self.subject.hidden_leaves[id(leaf)] = leaf
+            with _torch.outside_torch_function():
+                node = self._intercepted[id(leaf)] = get_gradient_edge(leaf).node
+                self.rehearsal.enter_context(node.register_prehook(functools.partial(take, name or self._name(leaf))))
+                for hooks in _torch.hooks_after_accumulation(leaf, node):
+                    self.rehearsal.callback(hooks.update, dict(hooks))
+                    hooks.clear()
+
+    def _name(self, leaf: Tensor) -> str:
+        key = id(self.rehearsal.originals.get(id(leaf), leaf))
+        if key not in self.subject.names:
+            key = next((sharded for sharded, each in _torch.gathered_by_fsdp2().items() if each is leaf), key)
+        return self.subject.names.get(key) or f"tensors of shape {list(leaf.shape)}"
+
+    def _inputs(self) -> Any:
+        """Copies with no history: the model may overwrite them, and backward must end at them."""
+        copies: dict[int, Tensor] = {}
+
+        def copy_of(value: Tensor) -> Tensor:
+            if id(value) not in copies:
+                leaf = value.detach()
+                if value.requires_grad:
+                    self.intercept(leaf.requires_grad_(), f"input {len(copies)}")
+                copies[id(value)] = leaf.clone()
+            return copies[id(value)]
+
+        return _torch.pytree.tree_map_only(Tensor, copy_of, (self.subject.args, self.subject.kwargs))
+
+    def forward(self) -> None:
+        # Until it is known whether a function calls converted modules, this saves memory and leaves them their options.
+        is_exploring = not (self.subject.is_explored or self.way.is_plain)
+        with set_replace_torch() if is_exploring else contextlib.nullcontext():
+            output = self.subject.root(*self._args, **self._kwargs)
+        self.is_in_loss = True
+        results = objective.results_of(output, self.subject.loss)
+        self.on_results(results)
+        self.scalar = objective.scalar_of(results) if results else None
+        self._graph = [tensor.grad_fn for tensor in objective.tensors_of(output)]  # but not the output itself
+
+    def backward(self) -> None:
+        self._graph.clear()
+        torch.clear_autocast_cache()  # as the end of an autocast block does
+        if self.scalar is None:
+            return
+        # An earlier graph, as behind a hidden state, is the user's to free.
+        is_shared = self._intercept_leaves(get_gradient_edge(self.scalar).node)
+        try:
+            with _torch.outside_autocast():
+                self.scalar.backward(retain_graph=is_shared)
+        except RuntimeError as error:
+            raise BackwardError(str(error)) from error
+        finally:
+            self.scalar = self.scalar.detach()
+
+    def _intercept_leaves(self, root: Any) -> bool:
+        """Returns whether the graph has nodes from before this step."""
+        seen, waiting, has_older = {root}, [root], False
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, _torch.AccumulateGrad):
+                self.intercept(node.variable)
+            else:
+                has_older |= not self._first_node <= _torch.number_of(node) < _torch.newest_node()
+            new = [each for each, _ in node.next_functions if each is not None and each not in seen]
+            seen.update(new)
+            waiting += new
+        return has_older
+
+
+@contextlib.contextmanager
+def step_of(subject: Subject, way: Way) -> Iterator[Step]:
+    own = scope.current.scope
+    with torch.inference_mode(False), torch.enable_grad(), Rehearsal(subject.backups) as rehearsal:
+        rehearsal.callback(own.update)
+        rehearsal.callback(setattr, own.demand, "barred", own.demand.barred)
+        rehearsal.callback(setattr, own, "audit", own.audit)
+        rehearsal.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()  # or this step would not pay for the casts that an earlier one has made
+        step = Step(subject, way, rehearsal)
+        rehearsal.callback(
+            vars(step).clear
+        )  # its observers refer back to it, and no tensor should wait for the collector
+        own.demand.barred, own.audit = way.is_plain, step
+        own.update()
+        yield step
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Dynamo would trace the hooks and modes that watch."""
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+        yield

@@ -1,0 +1,90 @@
+"""A model with its inputs and its loss, and the ways in which it can be run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._convert.history import History
+from .._entry import forward_hook
+from .objective import Loss
+from .rehearsal import Backups
+
+OWN_BUDGET = object()
+
+
+@dataclasses.dataclass
+class Way:
+    """How a run of steps uses accel. Its first step is a model's first, whatever the model has done before."""
+
+    is_plain: bool = False
+    budget: object = OWN_BUDGET
+    histories: dict[int, History] = dataclasses.field(default_factory=dict)  # by the id of a module
+    is_replaying: bool = False
+
+    def marking(self, replay: Callable[..., Any]) -> Callable[..., Any]:
+        def marked(*args: object) -> object:
+            before, self.is_replaying = self.is_replaying, True
+            try:
+                return replay(*args)
+            finally:
+                self.is_replaying = before
+
+        return marked
+
+    @property
+    def learns(self) -> bool:
+        """Whether a second step may differ from the first."""
+        return any(history.options for history in self.histories.values())
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__()
+        vars(self)["forward"] = function
+
+
+class Subject:
+    """Which modules a function or a loss calls is known only once a step has been watched."""
+
+    def __init__(
+        self, model: Callable[..., object], args: object, kwargs: Mapping[str, Any] | None, loss: Loss | None
+    ) -> None:
+        if not callable(model) or isinstance(model, type):
+            raise TypeError(f"model must be a torch.nn.Module or a function, not {model!r}")
+        if not (kwargs is None or isinstance(kwargs, Mapping)):
+            raise TypeError(f"kwargs must be a dict, not {kwargs!r}")
+        if not (loss is None or callable(loss)):
+            raise TypeError(f"loss must be a function of the model's output, not {loss!r}")
+        self.root = model if isinstance(model, nn.Module) else _Function(model)
+        self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
+        self.kwargs, self.loss = dict(kwargs or {}), loss
+        self.models: list[nn.Module] = []  # the root, and then whatever else is called
+        self.is_converted = False  # in some part
+        self.is_explored = isinstance(model, nn.Module)  # it is known whether any part is converted
+        self.names: dict[int, str] = {}  # by the id of a module or a parameter
+        self.parameters: dict[int, Tensor] = {}  # by id
+        self.hidden_leaves: dict[int, Tensor] = {}  # by id: other tensors that get a gradient
+        self.backups = Backups()
+        self._add(self.root, "")
+        if isinstance(owner := getattr(model, "__self__", None), nn.Module):
+            self._add(owner, "")
+
+    def discover(self, model: nn.Module, is_in_loss: bool) -> None:
+        """For a module outside the root's tree. Without weights it gets no name, and is counted with its caller."""
+        name = ""
+        if next(nn.Module.parameters(model), None) is not None:
+            alike = sum(type(each) is type(model) for each in self.models)
+            name = type(model).__name__ + (f"#{alike + 1}" if alike else "")
+        self._add(model, name, is_in_loss)
+
+    def _add(self, model: nn.Module, name: str, is_in_loss: bool = False) -> None:
+        self.models.append(model)
+        for path, module in nn.Module.named_modules(model, prefix=name):
+            self.names.setdefault(id(module), path)
+            self.is_converted |= not is_in_loss and _torch.has_first_hook(module, forward_hook)
+        for path, param in nn.Module.named_parameters(model, prefix=name):
+            self.names.setdefault(id(param), path)
+            self.parameters[id(param)] = param

@@ -1,0 +1,67 @@
+"""Adds up what is held, by module and by op."""
+
+import collections
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .advice import op_of
+from .census import Allocation
+
+_MOST_MODULES = 40  # unless one row would then hide the layers
+_LEAST_OP = 0.01  # of either total; smaller ones share a row
+OTHER_OPS = "(others)"
+
+
+class Row(NamedTuple):
+    plain: list[Allocation]
+    converted: list[Allocation]
+
+
+def bytes_of(tensors: list[Allocation]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _grouped(everything: Row, key: Callable[[Allocation], str]) -> dict[str, Row]:
+    rows: dict[str, Row] = collections.defaultdict(lambda: Row([], []))
+    for column, tensors in enumerate(everything):
+        for tensor in tensors:
+            rows[key(tensor)][column].append(tensor)
+    return dict(rows)
+
+
+def _at_depth(everything: Row, depth: int) -> dict[str, Row]:
+    def name_of(tensor: Allocation) -> str:
+        return ".".join(tensor.module.split(".")[:depth]) or ("(loss)" if tensor.is_in_loss else "(model)")
+
+    return _grouped(everything, name_of)
+
+
+def by_module(everything: Row, depth: int | None) -> dict[str, Row]:
+    """By default at the deepest level of the module tree that fits a screen, or that no longer has one huge row."""
+    if depth is not None:
+        return _at_depth(everything, depth)
+    total, chosen = bytes_of(everything.plain + everything.converted), _at_depth(everything, 1)
+    for level in range(
+        1, 1 + max((each.module.count(".") for each in everything.plain + everything.converted), default=0)
+    ):
+        rows = _at_depth(everything, level + 1)
+        hidden = (bytes_of([*row.plain, *row.converted]) for name, row in chosen.items() if name not in rows)
+        if len(rows) > _MOST_MODULES and max(hidden, default=0) <= total / 3:
+            break
+        chosen = rows
+    return chosen
+
+
+def by_op(everything: Row) -> dict[str, Row]:
+    """First the one of which most is left."""
+    rows, least = _grouped(everything, op_of), [max(1.0, _LEAST_OP * bytes_of(column)) for column in everything]
+    large = {
+        name for name, row in rows.items() if bytes_of(row.plain) >= least[0] or bytes_of(row.converted) >= least[1]
+    }
+    rows = _grouped(everything, lambda tensor: name if (name := op_of(tensor)) in large else OTHER_OPS)
+    return dict(
+        sorted(
+            rows.items(),
+            key=lambda item: (item[0] == OTHER_OPS, -bytes_of(item[1].converted), -bytes_of(item[1].plain)),
+        )
+    )

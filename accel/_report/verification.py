@@ -1,0 +1,138 @@
+"""Whether a model's gradients stay the same when it is converted."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._convert.sizes import readable
+from . import notes
+from .differences import Difference, Outcome, differences, outcome_of
+from .objective import Loss
+from .step import BackwardError, step_of
+from .subject import Subject, Way
+from .survey import Survey, survey
+from .tables import Page, Table
+
+_TOO_NOISY = 0.25  # of a gradient's norm
+_MOST_ROWS = 5
+_MOST_ROUNDS, _SECONDS = 5, 1.0  # of timing
+_UNSEEN_WRITE = (
+    "The usual cause is a write to an activation that accel cannot see: in TorchScript or a C++ extension, or through "
+    ".data once forward has returned, as in a forward hook that was added after convert. Until that is mended, train "
+    "without convert."
+)
+
+
+def _seconds(subject: Subject, way: Way) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    with step_of(subject, way) as step:
+        wait()
+        start = time.perf_counter()
+        step.forward()
+        step.backward()
+        wait()
+        return time.perf_counter() - start
+
+
+def _step_times(subject: Subject, converted: Way) -> list[float]:
+    """With torch and with accel, whose `Way` has taken its first steps."""
+    ways = Way(is_plain=True), converted
+    times: tuple[list[float], ...] = [], []
+    while len(times[0]) < _MOST_ROUNDS and sum(map(sum, times)) < _SECONDS:
+        for place in (0, 1) if len(times[0]) % 2 else (1, 0):
+            times[place].append(_seconds(subject, ways[place]))
+    return [statistics.median(each) for each in times]
+
+
+class Verification(Page):
+    """True if `ok` is."""
+
+    def __init__(self, ok: bool, parts: list[Table | str]) -> None:
+        self.ok, self._shown = ok, parts
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def _parts(self) -> list[Table | str]:
+        return self._shown
+
+
+def _costs(plain: Survey, converted: Survey, seconds: list[float]) -> Table:
+    rows = [["step time", *(f"{1e3 * each:.1f} ms" for each in seconds), f"{seconds[1] / seconds[0]:.2f}"]]
+    if plain.peak and converted.peak:
+        rows.insert(0, ["peak", readable(plain.peak), readable(converted.peak), f"{converted.peak / plain.peak:.2f}"])
+    return Table(("", "torch", "accel", "share"), rows, "<>>>")
+
+
+def _worst(found: list[Difference]) -> Table:
+    """A gradient that is zero but for rounding, as of a bias before a norm, has a huge error that means nothing."""
+    found = sorted(found, key=lambda each: (each.excess <= 1 and each.rounding > _TOO_NOISY, -each.excess))
+    rows = [
+        [each.name, f"{each.error:.1e}", f"{each.rounding:.1e}", "ok" if each.excess <= 1 else "WRONG"]
+        for each in found[:_MOST_ROWS]
+    ]
+    return Table(("the worst", "relative error", "rounding alone", ""), rows, "<>><")
+
+
+def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
+    gradients = {name: tensor for name, tensor in expected.items() if not name.startswith("(")}
+    if broken := [name for name, gradient in gradients.items() if not gradient.isfinite().all()]:
+        return False, f"NOT OK: the gradient of {broken[0]} is not finite in plain torch, so it cannot be compared."
+    if wrong := sum(each.excess > 1 for each in found):
+        return (
+            False,
+            f"NOT OK: {wrong} of {len(found)} tensors differ from torch's by more than rounding. {_UNSEEN_WRITE}",
+        )
+    return True, f"OK: {len(gradients)} gradients and the result are torch's, to rounding."
+
+
+def _blind_spots(found: list[Difference], expected: Outcome, plain: Survey, converted: Survey) -> Iterator[str]:
+    if plain.held == converted.held and not (converted.is_compiled or converted.census.asides):
+        yield "convert saved nothing here, so this shows little. It leaves small tensors to torch: try a larger batch."
+    if (noisy := sum(each.rounding > _TOO_NOISY for each in found)) > len(found) / 3:
+        yield (
+            f"Rounding alone moves {noisy} of the tensors by over {_TOO_NOISY:.0%}, which could hide a fault. In a "
+            "wider dtype, or with trained weights, the check is sharper."
+        )
+    if zero := sum(not tensor.any() for tensor in expected.values()):
+        yield f"{zero} gradients are zero, as those of a new LoRA adapter are. Verify again after a few steps."
+
+
+def verify(
+    model: Callable[..., object], args: Any = (), kwargs: Mapping[str, Any] | None = None, *, loss: Loss | None = None
+) -> Verification:
+    """Runs `model(*args, **kwargs)` plain and converted from the same seed, and compares the results and gradients.
+
+    The result is true, and has `ok` set, if they differ by no more than rounding moves torch's own. It prints as the
+    worst parameters with their errors, and both peaks and step times. The arguments are those of `memory_report`, and
+    the model is likewise left as it was. It takes a dozen steps or more, and the batch must fit without accel.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+    >>> accel.verify(model, (torch.randn(128, 64),)).ok
+    True
+    """
+    subject = Subject(model, args, kwargs, loss)
+    try:
+        plain = survey(subject, is_plain=True)
+    except torch.OutOfMemoryError as error:
+        error.add_note("verify also runs the model without accel: give it a smaller batch.")
+        raise
+    if not plain.census.needs_gradient:
+        raise ValueError("model has no gradients to verify: nothing that its loss depends on requires grad")
+    if any(device.type == "meta" for device in plain.census.devices):
+        raise ValueError("model is on the meta device, which has no values to verify")
+    try:
+        expected = outcome_of(subject, Way(is_plain=True))
+    except BackwardError as error:
+        raise (error.__cause__ or error) from None
+    converted, way = survey(subject), Way()
+    try:
+        found = differences(subject, way, expected)
+    except BackwardError as error:
+        return Verification(False, [f"NOT OK: backward raised with accel, and not in plain torch: {error}"])
+    ok, verdict = _verdict(found, expected)
+    caveats = *notes.why_nothing_is_saved(converted), *_blind_spots(found, expected, plain, converted)
+    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(subject, way)), *caveats])
