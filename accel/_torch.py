@@ -209,10 +209,15 @@ def tags_of(name: str) -> set[str]:
     return {tag.name for overload in _overloads_of(name) for tag in overload.tags}
 
 
+def _may_be_written(argument: Any) -> bool:
+    """Schemas keep quiet about running statistics."""
+    return argument.name.startswith("running_") or bool(argument.alias_info and argument.alias_info.is_write)
+
+
 def updates_other_arguments(name: str) -> bool:
-    """Whether the op writes to more than its first argument and `out`. Schemas keep quiet about running statistics."""
+    """Whether the op writes to more than its first argument and `out`."""
     later = [each for overload in _overloads_of(name) for each in overload._schema.arguments[1:] if not each.kwarg_only]
-    return any(each.name.startswith("running_") or (each.alias_info and each.alias_info.is_write) for each in later)
+    return any(map(_may_be_written, later))
 
 
 def saving_is_customised() -> bool:
@@ -249,10 +254,10 @@ def set_twister(state: Tensor, words: Any, used: int) -> None:
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen op declares that it writes."""
+    """The arguments that an ATen op may write."""
     declared = op._schema.arguments if hasattr(op, "_schema") else ()
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return [given.get(each.name) for each in declared if _may_be_written(each)]
 
 
 def function_modes() -> list[Any]:
@@ -371,6 +376,7 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()
 
 
+keeping_version: Callable[[Tensor], Any] = torch.autograd._unsafe_preserve_version_counter
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from .._convert import scope
 from .._convert.logits import heads
-from .._convert.logits.tensor import DeferredLogits
 from .._host.conversion import Ledger, tensors_in, why_aside
 from .flops import flops_of
 from .step import BackwardError, Step, step_of, uncompiled
@@ -52,6 +51,7 @@ class Census:
     has_budget: bool = False
     defers_logits: bool = False
     returns_logits: bool = False
+    retains_graph: bool = False
     failure: str | None = None  # of backward
 
 
@@ -112,8 +112,8 @@ class _Watch(_torch.DispatchMode):
         self._thread = threading.get_ident()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DeferredLogits in types:
-            return NotImplemented  # so that what they allocate comes by here
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # so that what a subclass allocates, such as deferred logits, comes by here
         kwargs = kwargs or {}
         with _torch.outside_torch_function():
             for tensor in tensors_in(_torch.written_by(func, args, kwargs)):
@@ -224,5 +224,6 @@ def take_census(subject: Subject, way: Way, with_backward: bool = True) -> Censu
                 step.backward()
         except BackwardError as error:
             census.failure = str(error)
+        census.retains_graph = step.retains_graph
     subject.is_explored = True
     return census

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .objective import is_loss
+from .objective import flat, is_loss
 from .rounding import OtherRounding
 from .step import step_of, uncompiled
 from .subject import Subject, Way
@@ -26,11 +26,12 @@ class Difference(NamedTuple):
     name: str
     error: float
     rounding: float
+    drift: float  # from one plain step to another
     floor: float
 
     @property
     def excess(self) -> float:
-        return self.error / (_MARGIN * self.rounding + self.floor)
+        return self.error / (_MARGIN * max(self.rounding, self.drift) + self.floor)
 
 
 def outcome_of(subject: Subject, way: Way, mode: Any = None) -> Outcome:
@@ -39,8 +40,7 @@ def outcome_of(subject: Subject, way: Way, mode: Any = None) -> Outcome:
     def add(name: str, tensor: Tensor) -> None:
         """Reentrant checkpointing sends a shared weight's gradient in parts."""
         tensor = tensor.detach()
-        if tensor.is_nested:
-            tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+        tensor = flat(tensor) if tensor.is_nested else tensor
         tensor = getattr(tensor, "to_local", lambda: tensor)().to_dense().clone().cpu()
         found[name] = found[name] + tensor if name in found else tensor
 
@@ -75,20 +75,27 @@ def _rounding(subject: Subject, ulps: int, seed: int) -> dict[str, float]:
     return {name: distance for name, distance in distances.items() if math.isfinite(distance)}
 
 
-def differences(subject: Subject, way: Way, expected: Outcome) -> list[Difference]:
+def errors_of(subject: Subject, way: Way, expected: Outcome, steps: int) -> dict[str, float]:
+    """For each tensor, its greatest distance from the expected one."""
     errors: dict[str, float] = {}
-    for _ in range(2):  # a budget's second step follows a plan, and later kernels may be fused
+    for _ in range(steps):
         found = outcome_of(subject, way)
         for name in dict.fromkeys([*expected, *found]):
             errors[name] = max(errors.get(name, 0.0), _distance(found.get(name), expected.get(name)))
         del found
+    return errors
+
+
+def differences(subject: Subject, expected: Outcome, errors: dict[str, float]) -> list[Difference]:
+    drifts = errors_of(subject, Way(is_plain=True), expected, steps=1)
     sizes = {name: _norm(tensor.nan_to_num(0, 0, 0)) for name, tensor in expected.items()}
     rounding = dict.fromkeys(errors, 0.0)
 
     def difference(name: str) -> Difference:
         size = sizes.get(name) or rounding[name] or 1.0
         epsilon = torch.finfo(expected[name].dtype if name in expected else torch.float64).eps
-        return Difference(name, errors[name] / size, rounding[name] / size, _FLOOR * epsilon)
+        drift = drifts[name] if math.isfinite(drifts.get(name, math.inf)) else 0.0
+        return Difference(name, errors[name] / size, rounding[name] / size, drift / size, _FLOOR * epsilon)
 
     for seed, ulps in enumerate(_ULPS):
         moved = _rounding(subject, ulps, seed)

@@ -14,8 +14,8 @@ _OVERSHOOT = 1.05
 def why_nothing_is_saved(found: Survey) -> Iterator[str]:
     if found.is_compiled:
         yield (
-            "The model is compiled, and convert saves nothing in compiled code: there the compiler decides what is "
-            "kept. These are the figures of the compiled model. To see what accel would save, pass the uncompiled one."
+            "The model is compiled, in whole or in part, and convert saves nothing in compiled code. The figures are "
+            "the real ones, so any saving comes from the other parts. For those of each part, pass it uncompiled."
         )
     for device in sorted(found.census.devices, key=str):
         if device.type == "meta":
@@ -57,5 +57,10 @@ def about_the_peak(found: Survey) -> Iterator[str]:
         )
     if found.peak is not None and found.first_peak is not None and found.first_peak > _OVERSHOOT * found.peak:
         yield f"A first step, and one with new shapes, peaks at {readable(found.first_peak)}."
+    if census.retains_graph:
+        yield (
+            "The step seems to reach a graph from before it, as through a hidden state that is not detached. To leave "
+            "that whole, backward freed nothing, so the peaks are too high."
+        )
     if census.returns_logits:
         yield "The output looks like logits, and their loss is not counted. Pass loss=, or give the model its labels."

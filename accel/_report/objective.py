@@ -56,6 +56,10 @@ class _Projection(torch.autograd.Function):
         return tuple(weights(0xACCE1 + index, *kind) for index, kind in enumerate(ctx.kinds))
 
 
+def flat(nested: Tensor) -> Tensor:
+    return nested.values() if nested.layout == torch.jagged else torch.cat([part.flatten() for part in nested.unbind()])
+
+
 def results_of(output: object, loss: Loss | None) -> list[Tensor]:
     """What backward starts from: the loss, or without one every tensor of the output that needs a gradient."""
     if loss is not None:
@@ -67,7 +71,7 @@ def results_of(output: object, loss: Loss | None) -> list[Tensor]:
     else:
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         candidates = [own] if isinstance(own, Tensor) else tensors_of(output)
-    return [tensor for tensor in candidates if tensor.requires_grad]
+    return [flat(tensor) if tensor.is_nested else tensor for tensor in candidates if tensor.requires_grad]
 
 
 def is_loss(results: list[Tensor]) -> bool:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 
-_CONTAINERS = dict, collections.OrderedDict, list, set, collections.deque
+_CONTAINERS = dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -87,10 +87,23 @@ class Rehearsal(contextlib.ExitStack):
             elif isinstance(value, torch.Generator):
                 self.callback(value.set_state, value.get_state())
         if not is_sharded:
-            for tensor in (*(param for _, param in parameters.items()), *vars(module).values()):
-                if isinstance(tensor, Tensor) and storage_of(tensor) is not None:
-                    self.backups.watch(tensor)
-                    self.callback(setattr, tensor, "data", tensor.data)
+            attributes = [value for value in vars(module).values() if value is not _torch.buffers_of(module)]
+            members = [each for value in attributes if type(value) in _CONTAINERS for each in _members(value)]
+            for each in (*(param for _, param in parameters.items()), *attributes, *members):
+                if isinstance(each, Tensor) and storage_of(each) is not None and id(each) not in self._protected:
+                    self._protect_tensor(each)
+
+    def _protect_tensor(self, tensor: Tensor) -> None:
+        self._protected.add(id(tensor))
+        self.backups.watch(tensor)
+        if tensor.is_inference():
+            return
+        self.enter_context(_torch.keeping_version(tensor))  # its values come back too
+        if tensor.is_leaf:
+            self.callback(setattr, tensor, "grad", tensor.grad)
+            self.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
+            tensor.grad = None  # out of the reach of a `zero_grad` in forward
+        self.callback(setattr, tensor, "data", tensor.data)
 
     def _stand_in(self, tensors: dict[str, Any], make: Callable[[Tensor], Tensor]) -> None:
         for name, original in list(tensors.items()):

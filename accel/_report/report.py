@@ -156,7 +156,7 @@ def _try_budget(subject: Subject, budget: Budget) -> Survey | None:
         found = survey(subject, budget=budget)
     except torch.OutOfMemoryError:
         return None
-    if found.census.failure is not None and "out of memory" not in found.census.failure:
+    if found.census.failure is not None and not found.census.failure.startswith("OutOfMemoryError"):
         raise RuntimeError(f"backward raised with budget={budget!r}: {found.census.failure}")
     return None if found.census.failure else found
 

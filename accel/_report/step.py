@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +17,13 @@ from .._convert.history import History
 from .._convert.replace import set_replace_torch
 from .._host.conversion import Ledger
 from .._models import convert, revert
-from . import objective
+from . import inputs, objective
 from .rehearsal import Rehearsal
 from .subject import OWN_BUDGET, Subject, Way
 
 
 class BackwardError(RuntimeError):
-    """Its cause was raised in backward, and it has the same message."""
+    """Its cause was raised in backward, and its message names it."""
 
 
 class Step:
@@ -33,7 +34,7 @@ class Step:
         self.on_gradient: Callable[[str, Tensor], None] = lambda name, grad: None
         self.on_results: Callable[[list[Tensor]], None] = lambda results: None
         self.on_close: Callable[[Ledger], None] = lambda ledger: None
-        self.is_in_loss = False
+        self.is_in_loss = self.retains_graph = False
         self.scalar: Tensor | None = None  # None if nothing needs a gradient
         self._graph: list[object] = []
         self._intercepted: dict[int, object] = {}  # by the id of a leaf, its node
@@ -42,7 +43,8 @@ class Step:
             self.admit(model)
         for leaf in subject.hidden_leaves.values():
             self.intercept(leaf)
-        self._args, self._kwargs = self._inputs()
+        self._input_numbers = itertools.count()
+        self._args, self._kwargs = inputs.copied((subject.args, subject.kwargs), self._stand_in)
 
     def admit(self, model: nn.Module) -> None:
         """Sets up a model for this way. The rehearsal undoes it."""
@@ -93,27 +95,22 @@ class Step:
             key = next((sharded for sharded, each in _torch.gathered_by_fsdp2().items() if each is leaf), key)
         return self.subject.names.get(key) or f"tensors of shape {list(leaf.shape)}"
 
-    def _inputs(self) -> Any:
-        """Copies with no history: the model may overwrite them, and backward must end at them."""
-        copies: dict[int, Tensor] = {}
-
-        def copy_of(value: Tensor) -> Tensor:
-            if id(value) not in copies:
-                leaf = value.detach()
-                if value.requires_grad:
-                    self.intercept(leaf.requires_grad_(), f"input {len(copies)}")
-                copies[id(value)] = leaf.clone()
-            return copies[id(value)]
-
-        return _torch.pytree.tree_map_only(Tensor, copy_of, (self.subject.args, self.subject.kwargs))
+    def _stand_in(self, input: Tensor) -> Tensor:
+        """It has no history, so that backward ends at it."""
+        leaf = input.detach()
+        if input.requires_grad:
+            self.intercept(leaf.requires_grad_(), f"input {next(self._input_numbers)}")
+        return leaf.clone()
 
     def forward(self) -> None:
         # Until it is known whether a function calls converted modules, this saves memory and leaves them their options.
         is_exploring = not (self.subject.is_explored or self.way.is_plain)
-        with set_replace_torch() if is_exploring else contextlib.nullcontext():
-            output = self.subject.root(*self._args, **self._kwargs)
-        self.is_in_loss = True
-        results = objective.results_of(output, self.subject.loss)
+        # On a GPU's own thread, the nodes of a gradient penalty would be numbered apart, and taken for older ones.
+        with torch.autograd.set_multithreading_enabled(False):
+            with set_replace_torch() if is_exploring else contextlib.nullcontext():
+                output = self.subject.root(*self._args, **self._kwargs)
+            self.is_in_loss = True
+            results = objective.results_of(output, self.subject.loss)
         self.on_results(results)
         self.scalar = objective.scalar_of(results) if results else None
         self._graph = [tensor.grad_fn for tensor in objective.tensors_of(output)]  # but not the output itself
@@ -124,12 +121,12 @@ class Step:
         if self.scalar is None:
             return
         # An earlier graph, as behind a hidden state, is the user's to free.
-        is_shared = self._intercept_leaves(get_gradient_edge(self.scalar).node)
+        self.retains_graph = self._intercept_leaves(get_gradient_edge(self.scalar).node)
         try:
             with _torch.outside_autocast():
-                self.scalar.backward(retain_graph=is_shared)
-        except RuntimeError as error:
-            raise BackwardError(str(error)) from error
+                self.scalar.backward(retain_graph=self.retains_graph)
+        except Exception as error:
+            raise BackwardError(f"{type(error).__name__}: {error}") from error
         finally:
             self.scalar = self.scalar.detach()
 

@@ -1,10 +1,14 @@
 """A model with its inputs and its loss, and the ways in which it can be run."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
 from .._convert.history import History
@@ -46,6 +50,20 @@ class _Function(nn.Module):
         vars(self)["forward"] = function
 
 
+def _modules_named_by(function: object) -> Iterator[tuple[str, nn.Module]]:
+    """Of these it may call other methods than forward, which no hook would show."""
+    values: dict[str, object] = {"self": getattr(function, "__self__", None)}
+    if isinstance(function, functools.partial):
+        yield from _modules_named_by(function.func)
+        values = {"self": function.func} | {f"args[{place}]": each for place, each in enumerate(function.args)}
+        values |= function.keywords
+    elif inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # a variable that it closes over has no value yet
+            variables = inspect.getclosurevars(function)
+            values = {**variables.globals, **variables.nonlocals}
+    yield from ((name, value) for name, value in values.items() if isinstance(value, nn.Module))
+
+
 class Subject:
     """Which modules a function or a loss calls is known only once a step has been watched."""
 
@@ -59,7 +77,7 @@ class Subject:
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss must be a function of the model's output, not {loss!r}")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
-        self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
+        self.args = tuple(args) if isinstance(args, (tuple, list)) and not isinstance(args, PackedSequence) else (args,)
         self.kwargs, self.loss = dict(kwargs or {}), loss
         self.models: list[nn.Module] = []  # the root, and then whatever else is called
         self.is_converted = False  # in some part
@@ -69,8 +87,10 @@ class Subject:
         self.hidden_leaves: dict[int, Tensor] = {}  # by id: other tensors that get a gradient
         self.backups = Backups()
         self._add(self.root, "")
-        if isinstance(owner := getattr(model, "__self__", None), nn.Module):
-            self._add(owner, "")
+        if not isinstance(model, nn.Module):
+            named = {id(module): (name, module) for name, module in _modules_named_by(model)}
+            for name, module in named.values():
+                self._add(module, name if len(named) > 1 else "")
 
     def discover(self, model: nn.Module, is_in_loss: bool) -> None:
         """For a module outside the root's tree. Without weights it gets no name, and is counted with its caller."""

@@ -9,14 +9,17 @@ import torch
 
 from .._convert.sizes import readable
 from . import notes
-from .differences import Difference, Outcome, differences, outcome_of
+from .differences import Difference, Outcome, differences, errors_of, outcome_of
 from .objective import Loss
 from .step import BackwardError, step_of
 from .subject import Subject, Way
 from .survey import Survey, survey
 from .tables import Page, Table
 
-_TOO_NOISY = 0.25  # of a gradient's norm
+# Shares of a gradient's norm.
+_NOTABLE = 0.002
+_MOST_DRIFT = 0.02  # a GPU's atomic sums stay below it, even in bfloat16
+
 _MOST_ROWS = 5
 _MOST_ROUNDS, _SECONDS = 5, 1.0  # of timing
 _UNSEEN_WRITE = (
@@ -69,7 +72,8 @@ def _costs(plain: Survey, converted: Survey, seconds: list[float]) -> Table:
 
 def _worst(found: list[Difference]) -> Table:
     """A gradient that is zero but for rounding, as of a bias before a norm, has a huge error that means nothing."""
-    found = sorted(found, key=lambda each: (each.excess <= 1 and each.rounding > _TOO_NOISY, -each.excess))
+    noise = max(0.25, 3 * statistics.median(each.rounding for each in found))
+    found = sorted(found, key=lambda each: (each.excess <= 1 and each.rounding > noise, -each.excess))
     rows = [
         [each.name, f"{each.error:.1e}", f"{each.rounding:.1e}", "ok" if each.excess <= 1 else "WRONG"]
         for each in found[:_MOST_ROWS]
@@ -77,10 +81,19 @@ def _worst(found: list[Difference]) -> Table:
     return Table(("the worst", "relative error", "rounding alone", ""), rows, "<>><")
 
 
+def _drifts(found: list[Difference]) -> bool:
+    return statistics.median(each.drift for each in found) > _MOST_DRIFT
+
+
 def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
     gradients = {name: tensor for name, tensor in expected.items() if not name.startswith("(")}
     if broken := [name for name, gradient in gradients.items() if not gradient.isfinite().all()]:
         return False, f"NOT OK: the gradient of {broken[0]} is not finite in plain torch, so it cannot be compared."
+    if _drifts(found):
+        return False, (
+            "NOT OK: two steps of plain torch differ from each other, so nothing can be compared. The model has state "
+            "that verify cannot put back, such as a generator of its own, or an object that forward changes."
+        )
     if wrong := sum(each.excess > 1 for each in found):
         return (
             False,
@@ -92,13 +105,32 @@ def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
 def _blind_spots(found: list[Difference], expected: Outcome, plain: Survey, converted: Survey) -> Iterator[str]:
     if plain.held == converted.held and not (converted.is_compiled or converted.census.asides):
         yield "convert saved nothing here, so this shows little. It leaves small tensors to torch: try a larger batch."
-    if (noisy := sum(each.rounding > _TOO_NOISY for each in found)) > len(found) / 3:
+    if (rounding := statistics.median(each.rounding for each in found)) > _NOTABLE and not _drifts(found):
         yield (
-            f"Rounding alone moves {noisy} of the tensors by over {_TOO_NOISY:.0%}, which could hide a fault. In a "
+            f"Rounding alone moves a typical gradient by {rounding:.1%}, which could hide a fault of twice that. In a "
             "wider dtype, or with trained weights, the check is sharper."
         )
     if zero := sum(not tensor.any() for tensor in expected.values()):
         yield f"{zero} gradients are zero, as those of a new LoRA adapter are. Verify again after a few steps."
+
+
+def _verify(subject: Subject) -> Verification:
+    plain = survey(subject, is_plain=True)
+    if not plain.census.needs_gradient:
+        raise ValueError("model has no gradients to verify: nothing that its loss depends on requires grad")
+    if any(device.type == "meta" for device in plain.census.devices):
+        raise ValueError("model is on the meta device, which has no values to verify")
+    expected, converted, way = outcome_of(subject, Way(is_plain=True)), survey(subject), Way()
+    try:
+        errors = errors_of(subject, way, expected, steps=2)  # a budget's second step follows a plan
+    except BackwardError as error:
+        if isinstance(error.__cause__, torch.OutOfMemoryError):
+            raise
+        return Verification(False, [f"NOT OK: backward raised with accel, and not in plain torch. {error}"])
+    found = differences(subject, expected, errors)
+    ok, verdict = _verdict(found, expected)
+    caveats = *notes.why_nothing_is_saved(converted), *_blind_spots(found, expected, plain, converted)
+    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(subject, way)), *caveats])
 
 
 def verify(
@@ -114,25 +146,10 @@ def verify(
     >>> accel.verify(model, (torch.randn(128, 64),)).ok
     True
     """
-    subject = Subject(model, args, kwargs, loss)
     try:
-        plain = survey(subject, is_plain=True)
-    except torch.OutOfMemoryError as error:
-        error.add_note("verify also runs the model without accel: give it a smaller batch.")
-        raise
-    if not plain.census.needs_gradient:
-        raise ValueError("model has no gradients to verify: nothing that its loss depends on requires grad")
-    if any(device.type == "meta" for device in plain.census.devices):
-        raise ValueError("model is on the meta device, which has no values to verify")
-    try:
-        expected = outcome_of(subject, Way(is_plain=True))
-    except BackwardError as error:
-        raise (error.__cause__ or error) from None
-    converted, way = survey(subject), Way()
-    try:
-        found = differences(subject, way, expected)
-    except BackwardError as error:
-        return Verification(False, [f"NOT OK: backward raised with accel, and not in plain torch: {error}"])
-    ok, verdict = _verdict(found, expected)
-    caveats = *notes.why_nothing_is_saved(converted), *_blind_spots(found, expected, plain, converted)
-    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(subject, way)), *caveats])
+        return _verify(Subject(model, args, kwargs, loss))
+    except (BackwardError, torch.OutOfMemoryError) as error:
+        cause = error.__cause__ if isinstance(error, BackwardError) and error.__cause__ else error
+        if isinstance(cause, torch.OutOfMemoryError):
+            cause.add_note("verify also runs the model without accel, and needs some room: give it a smaller batch.")
+        raise cause from None

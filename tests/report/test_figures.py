@@ -100,6 +100,20 @@ def test_the_default_loss_finds_the_outputs_and_keeps_nothing(wrap):
     assert figures(accel.memory_report(lambda x: wrap(model(x)), x)) == figures(accel.memory_report(model, x))
 
 
+def test_packed_and_jagged_sequences():
+    parts = [torch.randn(length, 32) for length in (300, 212)]
+    assert accel.memory_report(nn.GRU(32, 8), nn.utils.rnn.pack_sequence(parts)).torch_peak
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+    jagged = accel.memory_report(model, torch.nested.nested_tensor(parts, layout=torch.jagged))
+    assert jagged.torch_peak > jagged.torch_bytes >= accel.memory_report(model, torch.cat(parts)).torch_bytes
+
+
+def test_a_peak_that_an_older_graph_raises_is_flagged():
+    model, code = mlp(1), mlp(1)(rows())
+    assert "a graph from before" in str(accel.memory_report(lambda: model(code)))
+    assert "a graph from before" not in str(accel.memory_report(model, code))
+
+
 def test_without_gradients_there_is_no_peak():
     report = accel.memory_report(mlp().requires_grad_(False), rows())
     assert figures(report) == (0, 0, None, None) and "Nothing needs a gradient" in str(report)
@@ -114,9 +128,10 @@ def test_it_turns_gradients_on(context):
 
 
 def test_a_backward_that_raises_leaves_the_held_bytes():
-    model = Lambda(lambda m, x: m.body(x).exp().add_(1), body=mlp(2))
-    with pytest.warns(UserWarning, match="no peak.*inplace operation"):
-        report = accel.memory_report(model, rows())
+    model = mlp(2)
+    model[0].register_full_backward_hook(lambda *_: {}["mine"])
+    with pytest.warns(UserWarning, match="no peak.*KeyError: 'mine'"):
+        report = accel.memory_report(model, rows().requires_grad_())
     assert report.torch_peak is report.accel_peak is None and 0 < report.accel_bytes < report.torch_bytes
 
 

@@ -1,8 +1,12 @@
 """`memory_report` and `verify` leave everything as it was."""
 
+import collections
 import copy
+import dataclasses
+import functools
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
@@ -85,6 +89,49 @@ def test_what_forward_does_to_parameters_buffers_attributes_and_generators(look)
     assert_close(tensors(), before, **EXACTLY)
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), states)
     assert (model.calls, model.log) == (0, [])
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.steps, self.totals = mlp(1), 0, collections.defaultdict(list, a=torch.zeros(()))
+        self.mean, self.variance = (nn.Parameter(torch.ones(32), requires_grad=False) for _ in range(2))
+
+    def step(self, x, index=0):
+        self.zero_grad(set_to_none=False)
+        self.steps += 1
+        self.totals["a"] += 1
+        self.totals["b"].append(index)
+        self.body[0].up.bias.requires_grad_(False)
+        return self.body(nn.functional.batch_norm(x, self.mean, self.variance, training=True))
+
+
+@pytest.mark.parametrize("reach", ["bound", "closure", "partial", "partial_of_class"])
+def test_a_method_other_than_forward(look, reach):
+    model = Stateful()
+    squares(model.body(rows())).backward()
+    pending, gradient = (model.body(rows()) * model.totals["a"]).sum(), model.body[0].up.weight.grad.clone()
+    functions = {
+        "bound": model.step, "closure": lambda x: model.step(x), "partial": functools.partial(model.step, index=1),
+        "partial_of_class": functools.partial(Stateful.step, model),
+    }  # fmt: skip
+    look(functions[reach], rows())
+    assert (model.steps, model.totals) == (0, {"a": 0}) and model.mean.eq(1).all()
+    assert model.body[0].up.bias.requires_grad and model.body[0].up.weight.grad.equal(gradient)
+    pending.backward()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    data: dict
+
+
+@pytest.mark.parametrize("kind", [Batch, collections.UserDict, lambda data: types.SimpleNamespace(data=data)])
+def test_a_batch_that_the_model_takes_apart(look, kind):
+    batch = kind({"x": (x := rows())})
+    before = x.clone()
+    look(Lambda(lambda m, batch: m.body(batch.data.pop("x").mul_(2)), body=mlp(1)), batch)
+    assert batch.data["x"] is x and x.equal(before)
 
 
 def test_no_hook_steps_an_optimizer(look):

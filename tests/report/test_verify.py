@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -127,7 +128,7 @@ def raising(*_):
         (lambda grad, _: None, "inf"),
         (lambda grad, is_planned: grad * (1 + is_planned), "1.0e+00"),
         (lambda grad, is_planned: grad * (2 - is_planned), "1.0e+00"),
-        (raising, "raised with accel, and not in plain torch: a complaint"),
+        (raising, "raised with accel, and not in plain torch. RuntimeError: a complaint"),
     ],
     ids=["nan", "missing", "second_step", "first_step", "error"],
 )
@@ -184,6 +185,26 @@ def test_it_says_where_a_pass_shows_little():
     assert "4 gradients are zero" in prose(accel.verify(model, rows()))
     chaotic = Lambda(lambda m, x: (300 * m.body(x)).sin(), body=mlp(1))
     assert "could hide a fault" in prose(verified(chaotic, rows(), "bfloat16"))
+
+
+def test_a_step_that_does_not_repeat_is_named_as_the_cause():
+    body, scales = mlp(1), itertools.count(1)
+    result = accel.verify(lambda x: body(x) * next(scales), rows())
+    assert not result and "two steps of plain torch differ" in prose(result) and "TorchScript" not in str(result)
+
+
+def test_a_slight_drift_raises_no_alarm():
+    body, steps = mlp(1), itertools.count()
+    assert accel.verify(lambda x: body(x) * (1 + 1e-4 * next(steps)), rows())
+
+
+def test_running_out_of_memory_is_no_verdict():
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = Lambda(lambda m, x: Faulty.apply(m.body(x), exhausted), body=mlp(1))
+    with pytest.raises(torch.OutOfMemoryError, match="smaller batch"):
+        accel.verify(model, rows())
 
 
 def test_gradients_that_torch_itself_loses_are_not_ok():
