@@ -3,6 +3,8 @@
 cdef tuple CONSTANTS = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Real)
 cdef object set_grad_enabled = _torch.set_grad_enabled, any_autocast = _torch.any_autocast, cat = torch.cat
 
+cdef object new_empty_strided = Tensor.new_empty_strided
+
 cdef enum:
     SMALL = 8  # an operand this many times smaller than the result is copied
     ALIGNMENT = 16  # torch's CUDA kernels take another path for less, and may round in another way
@@ -14,7 +16,7 @@ cdef inline bint is_small(View* operand, View* result) noexcept:
 
 cdef copy_on_host(tensor, Place place):
     cdef View source, target
-    copy = empty_strided(place.shape, place.strides, dtype=place.dtype, device=place.device)
+    copy = new_empty_strided(tensor, place.shape, place.strides)  # keywords would take half as long again
     api.view(<void*>tensor, &source)
     api.view(<void*>copy, &target)
     memcpy(target.data + target.byte_offset, source.data + source.byte_offset, span_of(&target) * (target.bits // 8))

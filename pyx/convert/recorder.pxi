@@ -1,7 +1,5 @@
 # Sees each call of a converted forward pass, makes it, and records what it saved and how it could be made again.
 
-cdef tuple ONLY_TENSORS = (Tensor,)
-cdef frozenset PLAIN_TYPES = frozenset((Tensor, Parameter))
 cdef dict NO_KEYWORDS = {}
 cdef object contiguous = Tensor.contiguous
 cdef dict known_traits = {}  # by callable
@@ -9,6 +7,13 @@ cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get
 cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
 cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
 cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
+
+
+cdef inline bint are_plain(types) except -1:
+    for kind in types:
+        if kind is not Tensor and kind is not Parameter:
+            return False
+    return True
 
 
 cpdef why_aside():
@@ -127,8 +132,10 @@ cdef class Recorder:
         cdef int device
         if kwargs is None:
             kwargs = NO_KEYWORDS
-        cdef bint plain = not types or types == ONLY_TENSORS or PLAIN_TYPES.issuperset(types)
-        if effect == QUERY or (effect == VIEW and plain and "out" not in kwargs) or not self.demand.is_wanted():
+        if effect == QUERY:
+            return PyObject_Call(func, args, kwargs)
+        cdef bint plain = are_plain(types)
+        if (effect == VIEW and plain and "out" not in kwargs) or not self.demand.is_wanted():
             return PyObject_Call(func, args, kwargs)
         if effect >= BACKWARD or not plain:
             return self.call_blindly(effect, func, args, kwargs)

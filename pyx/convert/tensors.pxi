@@ -143,13 +143,7 @@ cdef class Place:
         return self.has_steps_of(view) and ask(get_dtype, tensor) is self.dtype
 
     cdef bint has_steps_of(self, View* view) except -1:
-        cdef int dim
-        if view.ndim != len(self.shape):
-            return False
-        for dim in range(view.ndim):
-            if view.shape[dim] != <int64_t>self.shape[dim] or view.strides[dim] != <int64_t>self.strides[dim]:
-                return False
-        return True
+        return holds(self.shape, view.shape, view.ndim) and holds(self.strides, view.strides, view.ndim)
 
     cdef bint is_reshaped(self, Place whole) except -1:
         """Whether this is contiguous, and covers the same storage as `whole`."""
@@ -176,14 +170,50 @@ cdef class Place:
         return alias.as_strided(self.shape, self.strides, self.offset)
 
 
+cdef enum:
+    RECENT = 256
+
+cdef list recent_tuples = [()] * RECENT  # by hash
+
+
+cdef tuple tuple_of(int64_t* numbers, int count):
+    """A model has few shapes. Sharing their tuples spares the allocator, the collector and the CPU's cache."""
+    cdef uint64_t mixed = count
+    cdef int index
+    for index in range(count):
+        mixed = (mixed ^ <uint64_t>numbers[index]) * 0x9E3779B97F4A7C15ULL
+    cdef Py_ssize_t place = (mixed >> 32) % RECENT
+    cdef tuple known = recent_tuples[place]
+    if not holds(known, numbers, count):
+        known = recent_tuples[place] = tuple([numbers[index] for index in range(count)])
+    return known
+
+
+cdef inline bint holds(tuple known, int64_t* numbers, int count) except -1:
+    cdef int index
+    if len(known) != count:
+        return False
+    for index in range(count):
+        if <int64_t>known[index] != numbers[index]:
+            return False
+    return True
+
+
+cdef inline bint has_dim_of_one(View* view) noexcept:
+    cdef int dim
+    for dim in range(view.ndim):
+        if view.shape[dim] == 1:
+            return True
+    return False
+
+
 cdef Place place_of(tensor):
     cdef Place place = Place.__new__(Place)
     cdef View view
-    cdef int dim
     api.view(<void*>tensor, &view)
-    place.shape = tuple([view.shape[dim] for dim in range(view.ndim)])
+    place.shape = tuple_of(view.shape, view.ndim)
     # DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
-    place.strides = tensor.stride() if 1 in place.shape else tuple([view.strides[dim] for dim in range(view.ndim)])
+    place.strides = tensor.stride() if has_dim_of_one(&view) else tuple_of(view.strides, view.ndim)
     place.offset, place.nbytes, place.dtype = ask(storage_offset, tensor), nbytes_of(&view), ask(get_dtype, tensor)
     place.device = devices.get(device_of(&view))
     if place.device is None:
