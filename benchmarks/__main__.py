@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning
+from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning, steps
 
-GROUPS = "ops", "models", "budgets", "losses", "host", "planning", "collectives"
+GROUPS = "steps", "ops", "models", "budgets", "losses", "host", "planning", "collectives"
 FOR_A_GPU = {"bandwidth": bandwidth.run, "autocast": mixed_precision.run}
 
 
@@ -23,6 +23,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="of each model; budgets takes what fits in two minutes by default")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where budgets draws peak memory against time")
     args = parser.parse_args()
+    if args.group in (None, "steps"):
+        steps.run(args.device, args.only, args.rounds or steps.ROUNDS)
     if args.group in (None, "ops"):
         ops.run(args.device, args.only)
         if args.device.type == "cpu" and not args.only:

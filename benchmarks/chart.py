@@ -1,4 +1,4 @@
-"""Draws docs/models.png and docs/budgets.png from the tables in docs/benchmarks.md: python -m benchmarks.chart"""
+"""Draws docs/steps.png and docs/budgets.png from the tables in docs/benchmarks.md: python -m benchmarks.chart"""
 
 import itertools
 from pathlib import Path
@@ -6,14 +6,11 @@ from pathlib import Path
 from matplotlib import pyplot
 
 DOCS = Path(__file__).parent.parent / "docs"
-WAYS = ("accel", "#1a73e8", 2), ("checkpointing", "#9aa0a6", 5)  # with the column of the first of three figures
-PANELS = "held after forward", "peak of the step", "time of the step"
-BUDGETS_HEADER = "| budgets, on"
 # By the first word of a way's name: the legend's label, the colour and the marker.
 CURVES = {
     "torch": ("torch", "black", "*"),
     "convert": ("accel, by budget", "#1a73e8", "o"),
-    "checkpointing": ("checkpointing of half and of all the blocks", "#9aa0a6", "s"),
+    "checkpointing": ("checkpointing of half and of all the blocks", "#80868b", "s"),
     "compile": ("torch.compile, by budget", "#e8710a", "^"),
 }
 
@@ -23,20 +20,28 @@ def table(text: str, header: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
 
 
-def draw_models(rows: list[list[str]], path: Path) -> None:
-    figure, panels = pyplot.subplots(1, len(PANELS), figsize=(9, 3.8), sharey=True, layout="constrained")
-    for offset, (axes, title) in enumerate(zip(panels, PANELS, strict=True)):
-        for side, (way, colour, column) in enumerate(WAYS):
-            places = [index + 0.4 * side - 0.2 for index in range(len(rows))]
-            bars = axes.barh(places, [float(row[column + offset]) for row in rows], 0.38, color=colour, label=way)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
-        axes.axvline(1, color="black", linewidth=0.7, zorder=0)
-        axes.set(title=title, xlim=(0, 1.65), xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "torch"])
+def draw_steps(rows: list[list[str]], path: Path) -> None:
+    """Peak memory against time, in a panel for each job. Each of accel's points adds an option to the one before."""
+    names = list(dict.fromkeys(row[0] for row in rows))
+    figure, panels = pyplot.subplots(1, len(names), figsize=(11, 4), sharex=True, layout="constrained")
+    for axes, name in zip(panels, names, strict=True):
+        points = [
+            (way.partition(" (")[0], float(time), float(peak) / 1024)
+            for job, way, peak, _, time, *_ in rows
+            if job == name
+        ]
+        for curve, family in ((points[:1], "torch"), (points[1:2], "checkpointing"), (points[2:], "convert")):
+            _, colour, marker = CURVES[family]
+            _, times, peaks = zip(*curve, strict=True)
+            axes.plot(times, peaks, color=colour, marker=marker, linewidth=1)
+            side = {"xytext": (-8, 0), "ha": "right"} if family == "convert" else {"xytext": (8, 0)}
+            for way, time, peak in curve:
+                axes.annotate(way, (time, peak), textcoords="offset points", va="center", color=colour, **side)
+        axes.set(title=name, xlim=(0.4, 1.95), ylim=(0, 1.1 * points[0][2]), xlabel="time of the step / torch's")
+        axes.set_xticks([1, 1.25, 1.5])
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(rows)), [row[0] for row in rows])
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110)
+    panels[0].set_ylabel("peak memory, GiB")
+    figure.savefig(path, dpi=100)
 
 
 def draw_budgets(rows: list[list[str]], path: Path) -> None:
@@ -74,9 +79,8 @@ def draw_budgets(rows: list[list[str]], path: Path) -> None:
 
 def main() -> None:
     text = (DOCS / "benchmarks.md").read_text()
-    draw_models(table(text, "| model"), DOCS / "models.png")
-    if BUDGETS_HEADER in text:
-        draw_budgets(table(text, BUDGETS_HEADER), DOCS / "budgets.png")
+    draw_steps(table(text, "| training step"), DOCS / "steps.png")
+    draw_budgets(table(text, "| budgets, on"), DOCS / "budgets.png")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A language model's loss: alone, beside torch's fused and unfused ones, and in whole training steps."""
+"""A language model's loss: alone, beside torch's fused and unfused ones, and in a model that is mostly head."""
 
 import functools
 import itertools
@@ -18,7 +18,6 @@ from .timing import Run, interleaved, ratio
 F = accel.nn.functional
 TOKENS, FEATURES, CLASSES = 1024, 576, 32000
 CHUNKS = 64, 128, 256, 512  # rows, for torch's own `linear_cross_entropy`; 1,024 would be all of them
-IN_BACKWARD = "step_in_backward"
 Ways = dict[str, Run]  # the first is the one that the others are compared with
 
 
@@ -70,11 +69,10 @@ def linear_cross_entropy(device: torch.device, ignored: float = 0) -> Ways:
 
 
 def training(build: Callable[[], nn.Module], device: torch.device, **ways: Callable[[nn.Module], Any]) -> Ways:
-    def stepper(prepare: Callable[[nn.Module], Any], in_backward: bool) -> Run:
+    def stepper(prepare: Callable[[nn.Module], Any]) -> Run:
         torch.manual_seed(0)
         model = prepare(build().to(device).train())
-        params = [param for param in model.parameters() if param.requires_grad]
-        optimizer = accel.optim.FusedAdamW(params) if in_backward else torch.optim.AdamW(params, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         tokens = torch.randint(model.config.vocab_size, (2, TOKENS // 2), device=device)
 
         def step() -> None:
@@ -82,14 +80,10 @@ def training(build: Callable[[], nn.Module], device: torch.device, **ways: Calla
             optimizer.step()
             optimizer.zero_grad()
 
-        def step_in_backward() -> None:
-            with optimizer.step_in_backward():
-                model(input_ids=tokens, labels=tokens).loss.backward()
-
-        return step_in_backward if in_backward else step
+        return step
 
     usual = {"torch": lambda model: model, "checkpointing": lambda model: checkpointed(model, "LlamaDecoderLayer")}
-    return {way: stepper(prepare, IN_BACKWARD in way) for way, prepare in (usual | ways).items()}
+    return {way: stepper(prepare) for way, prepare in (usual | ways).items()}
 
 
 def llama(**settings: Any) -> nn.Module:
@@ -102,37 +96,19 @@ def small_llama() -> nn.Module:
     return llama(hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4, vocab_size=CLASSES)
 
 
-def smol_lm() -> nn.Module:
-    return llama(
-        hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3,
-        vocab_size=49152, tie_word_embeddings=True,
-    )  # fmt: skip
-
-
-def smol_lm_with_lora() -> nn.Module:
-    import peft
-
-    return peft.get_peft_model(smol_lm(), peft.LoraConfig(r=16, target_modules="all-linear"))
-
-
-def jobs(device: torch.device) -> Iterator[tuple[str, Callable[[], Ways], int]]:
+def jobs(device: torch.device) -> Iterator[tuple[str, Callable[[], Ways]]]:
     deferring = {"convert": accel.convert, "convert, defer_logits": functools.partial(accel.convert, defer_logits=True)}
-    tight = {"convert, defer_logits, budget 0.1": functools.partial(accel.convert, defer_logits=True, budget=0.1)}
-    tighter = functools.partial(accel.convert, defer_logits=True, budget=0.08)
-    in_full = {"convert, defer_logits, budget 0.08": tighter, f"the same, {IN_BACKWARD}": tighter}
-    yield "cross_entropy", lambda: cross_entropy(device), 12
-    yield "linear_cross_entropy", lambda: linear_cross_entropy(device), 12
-    yield "the same, half of the labels ignored", lambda: linear_cross_entropy(device, 0.5), 12
-    yield "small Llama", lambda: training(small_llama, device, **deferring), 12
-    yield "SmolLM2-135M with LoRA", lambda: training(smol_lm_with_lora, device, **deferring, **tight), 4
-    yield "SmolLM2-135M in full", lambda: training(smol_lm, device, **in_full), 4
+    yield "cross_entropy", lambda: cross_entropy(device)
+    yield "linear_cross_entropy", lambda: linear_cross_entropy(device)
+    yield "the same, half of the labels ignored", lambda: linear_cross_entropy(device, 0.5)
+    yield "small Llama", lambda: training(small_llama, device, **deferring)
 
 
 def run(device: torch.device, only: str, rounds: int | None) -> None:
     print(f"| losses, on {device} | way | peak | time |\n|---|---|---:|---:|")
-    for name, make_ways, usual_rounds in (job for job in jobs(device) if only in job[0]):
+    for name, make_ways in (job for job in jobs(device) if only in job[0]):
         ways = make_ways()
-        times = interleaved(ways, rounds or usual_rounds)
+        times = interleaved(ways, rounds or 12)
         peaks = {way: peak_of(each, device) for way, each in ways.items()}
         first = next(iter(ways))
         base = f"{first} ({peaks[first] / 2**20:.0f} MiB, {1e3 * min(times[first]):.0f} ms)"

@@ -110,7 +110,7 @@ class LogSoftmax(nn.LogSoftmax):
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, keeping only what the wanted gradients need."""
+    """`torch.nn.Linear`. It saves nothing: torch's already keeps only what the wanted gradients need."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)

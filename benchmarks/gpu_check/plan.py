@@ -71,7 +71,7 @@ def steps(rehearse: bool) -> list[Step]:
         Step("build", build, 0, essential=True, lacks=_missing("Cython", "setuptools")),
         Step("known answers", card("admit"), 0, essential=True),
         tests("kernels", 80, *_KERNELS),
-        tests("gradients of whole models", 60, "tests/convert"),
+        tests("gradients of whole models", 60, "tests/convert", "tests/report"),
         tests("losses and optimizers", 45, "tests/losses", "tests/optim"),
         sanitized("memcheck", 35, _WALKS, "tests/ops/test_masked.py", "tests/ops/test_pooling.py"),
         sanitized("racecheck", 20, _WALKS, "-k", "a_block"),

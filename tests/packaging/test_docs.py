@@ -1,16 +1,20 @@
 """The examples in the manual, the docstrings and the notebook run, and the public surface is the documented one."""
 
+import copy
 import doctest
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import accel
+from accel._ops.losses import walks
 
 from ..support import ROOT
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+TRAINING = ROOT / "docs/training.md"
 PUBLIC = accel, accel.nn, accel.nn.functional, accel.optim, accel.comm, accel.distributed
 
 
@@ -21,12 +25,47 @@ def own_names(module):
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks_of(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [compile(block, str(page), "exec") for block in blocks]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TRAINING], ids=lambda page: page.name)
 def test_examples_in_the_manual(page):
     names = {"__name__": "manual"}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
-        exec(compile(block, str(page), "exec"), names)
+    for block in blocks_of(page):
+        exec(block, names)
     assert len(names) > 2
+
+
+@pytest.mark.filterwarnings("ignore", "error:step_in_backward")
+def test_each_training_loop_trains_with_the_logits_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (preamble, *loops), names, models = blocks_of(TRAINING), {"__name__": "manual"}, []
+    exec(preamble, names)
+    first = names["load_model"]()
+    names["load_model"] = lambda: (models.append(copy.deepcopy(first)), models[-1])[1]
+    batch = next(iter(names["loader"]))
+    for loop in loops:
+        with mock.patch.object(walks, "through_product", wraps=walks.through_product) as in_pieces:
+            exec(loop, names)
+        assert in_pieces.call_count == 4
+        assert models[-1].cpu()(**batch).loss < first(**batch).loss - 0.05
+    assert len(models) == 4
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, *link)
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for link in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    ]
+    assert len(links) > 30
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), (page, path)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (page, anchor)
 
 
 def test_examples_in_docstrings():
@@ -53,4 +92,5 @@ def test_the_notebook(monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     kinds = [kind for output in outputs for kind in output.get("data", {})]
     assert kinds.count("image/png") == 2 and "text/html" in kinds
+    assert any(output.get("data", {}).get("text/plain", "").startswith("OK") for output in outputs)
     assert float(re.search(r"([\d.]+)%", outputs[-1]["text"])[1]) > 90

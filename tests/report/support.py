@@ -41,7 +41,7 @@ def language_model(loss_inside=True):
 def real_peak(model, x, loss=squares):
     """Of a step like the one before, whose gradients exist."""
     loss(model(x)).backward()
-    return peak_bytes(lambda: loss(model(x)).backward())
+    return peak_bytes(lambda: loss(model(x)).backward(), x.device)
 
 
 def line_of(page, start):

@@ -54,7 +54,15 @@ def test_the_peaks_are_those_of_real_steps_with_the_models_own_options(blocks, b
     assert report.accel_peak < 0.9 * report.torch_peak
 
 
-def test_the_peak_has_what_ops_allocate_inside(either_way):
+def test_with_cudas_choices_and_on_a_gpu(gpu):
+    model, x = accel.convert(image_model(residual).to(gpu), budget=0.3), images(device=gpu)
+    assert (result := accel.verify(model, x)), result
+    report = accel.memory_report(model, x, loss=squares)
+    assert report.accel_peak == pytest.approx(real_peak(model, x), rel=0.01)
+    assert report.accel_bytes < 0.5 * report.torch_bytes
+
+
+def test_the_peak_has_what_ops_allocate_inside():
     model, x = image_model(residual), images()
     report = accel.memory_report(model, x, loss=squares)
     assert report.accel_peak == pytest.approx(real_peak(accel.convert(model), x), rel=0.01)

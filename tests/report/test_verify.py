@@ -96,6 +96,10 @@ def test_a_small_fault_is_found():
     assert accel.verify(with_unseen_write("hook", 1.0), rows())
 
 
+def test_converting_again_brings_a_later_hook_into_view():
+    assert accel.verify(accel.convert(with_unseen_write("hook")), rows())
+
+
 def test_an_unconverted_model_is_converted_for_the_check():
     assert not accel.verify(accel.revert(with_unseen_write("script")), rows())
 

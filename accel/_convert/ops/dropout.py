@@ -1,6 +1,6 @@
 """Dropout in a converted model: torch's own mask, kept at one bit per element.
 
-A stream of our own would be faster. But code that runs a pass twice, once where `convert` steps aside (reentrant
+A stream of our own would be faster. But code that runs a pass twice, once where `convert` does nothing (reentrant
 checkpointing, gradient caching), would then get two masks, and wrong gradients.
 """
 

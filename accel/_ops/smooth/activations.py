@@ -76,5 +76,5 @@ def swiglu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, by torch's matrix product. Keeps only what the wanted gradients need."""
+    """x @ weight.T + bias. It is torch's own, which keeps only what the wanted gradients need."""
     return TF.linear(input, weight, bias)
