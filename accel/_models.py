@@ -13,10 +13,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 # Each makes at most one call, which needs all that it saves. They are half of a transformer's modules, and a hook
 # costs as much as a small op.
-_GAIN_NOTHING_ALONE = (
-    torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.GroupNorm, torch.nn.Identity, torch.nn.Flatten,
-    torch.nn.GELU, torch.nn.SiLU, torch.nn.Tanh, torch.nn.Sigmoid,
-)  # fmt: skip
+_GAIN_NOTHING_ALONE = torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.GroupNorm, torch.nn.Identity
 
 
 def _set_hooks(model: Model, wanted: bool, chosen: options.Options) -> Model:

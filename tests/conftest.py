@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,13 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests i
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()
 EMULATOR = pytest.param("emulator", marks=pytest.mark.emulator)
 AS_CUDA = pytest.param("as_cuda", marks=[pytest.mark.emulator, pytest.mark.as_cuda])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def lasting_objects_frozen():
+    """Imports and compiled kernels leave millions of objects, which each full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -100,9 +100,10 @@ class Rehearsal(contextlib.ExitStack):
             return
         self.enter_context(_torch.keeping_version(tensor))  # its values come back too
         if tensor.is_leaf:
-            self.callback(setattr, tensor, "grad", tensor.grad)
             self.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
-            tensor.grad = None  # out of the reach of a `zero_grad` in forward
+            if _could_be_assigned(tensor.grad, tensor):
+                self.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None  # out of the reach of a `zero_grad` in forward
         self.callback(setattr, tensor, "data", tensor.data)
 
     def _stand_in(self, tensors: dict[str, Any], make: Callable[[Tensor], Tensor]) -> None:
@@ -128,6 +129,11 @@ class Rehearsal(contextlib.ExitStack):
         wrapper.static_graph = wrapper.find_unused_parameters = False
         for module in wrapper.modules():
             self._stand_in(_torch.parameters_of(module), alias)
+
+
+def _could_be_assigned(grad: Tensor | None, tensor: Tensor) -> bool:
+    """One from before a swap of `.data` may no longer fit, and torch would not take it back."""
+    return grad is None or (grad.shape, grad.dtype, grad.device) == (tensor.shape, tensor.dtype, tensor.device)
 
 
 def _members(container: Any) -> Iterable[object]:

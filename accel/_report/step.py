@@ -155,9 +155,7 @@ def step_of(subject: Subject, way: Way) -> Iterator[Step]:
         rehearsal.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()  # or this step would not pay for the casts that an earlier one has made
         step = Step(subject, way, rehearsal)
-        rehearsal.callback(
-            vars(step).clear
-        )  # its observers refer back to it, and no tensor should wait for the collector
+        rehearsal.callback(vars(step).clear)  # its observers refer back to it, which would keep its tensors alive
         own.demand.barred, own.audit = way.is_plain, step
         own.update()
         yield step

@@ -83,6 +83,7 @@ def test_every_public_name_is_in_the_manual(module):
     assert [name for name in own_names(module) if not re.search(rf"`[\w.]*\b{name}[`(]", manual)] == []
 
 
+@pytest.mark.slow
 def test_the_notebook(monkeypatch):
     import nbclient
     import nbformat

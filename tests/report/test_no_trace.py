@@ -134,6 +134,15 @@ def test_a_batch_that_the_model_takes_apart(look, kind):
     assert batch.data["x"] is x and x.equal(before)
 
 
+def test_a_gradient_that_no_longer_fits_its_parameter():
+    squares((model := mlp(1))(rows())).backward()
+    grads = [param.grad for param in model.parameters()]
+    for param in model.parameters():
+        param.data = param.data.double()
+    assert accel.memory_report(model, rows().double()).accel_peak
+    assert all(param.grad is grad for param, grad in zip(model.parameters(), grads, strict=True))
+
+
 def test_no_hook_steps_an_optimizer(look):
     model, stepped = mlp(1), []
     for param in model.parameters():
