@@ -167,6 +167,26 @@ def test_without_comparing_no_step_needs_more_than_accel_does():
     assert reports[0].torch_bytes is reports[0].torch_peak is None and "torch " not in str(reports[0]).splitlines()[0]
 
 
+def test_nor_does_the_step_that_finds_what_a_function_calls():
+    models, x = {"hidden": mlp(12)}, rows()
+    peak = peak_bytes(lambda: accel.memory_report(lambda x: models["hidden"](x), x, compare=False))
+    assert peak < 0.7 * real_peak(models["hidden"], x)
+
+
+def test_the_buffers_of_a_module_that_turns_up_later_do_not_count():
+    models, x = {"hidden": mlp(1)}, rows()
+    models["hidden"].register_buffer("table", torch.zeros(1 << 16))
+    report = accel.memory_report(lambda x: models["hidden"](x), x)
+    assert figures(report) == figures(accel.memory_report(models["hidden"], x))
+
+
+def test_what_a_compiler_allocates_does_not_count():
+    torch.compiler.reset()
+    model = torch.compile(mlp(1), backend=lambda graph, _: (torch.zeros(1 << 22), graph)[1])
+    report = accel.memory_report(model, rows())
+    assert max(report.torch_peak, report.accel_peak) < 1 << 22
+
+
 def test_under_a_profiler_the_peaks_are_estimates():
     model, x = mlp(), rows()
     with torch.profiler.profile():

@@ -10,6 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accel
+from accel._convert import scope
+from accel._report.differences import outcome_of
+from accel._report.subject import Subject, Way
 
 from ..convert.support import Lambda, image_model, images, loss_of, residual
 from ..support import kernels_run
@@ -109,8 +112,6 @@ class Faulty(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, change):
-        from accel._convert import scope
-
         own = scope.current.scope
         ctx.change = change if own.mode is not None else None
         ctx.is_planned = any(each.allowance and each.allowance.last for each in own.audit.way.histories.values())
@@ -143,8 +144,6 @@ def test_a_fault_in_the_gradient_of_an_input_alone_fails(change, text):
 
 
 def test_another_output_fails():
-    from accel._convert import scope
-
     model = Lambda(lambda m, x: m.body(x) + (scope.current.scope.mode is None), body=mlp(1))
     assert line_of(accel.verify(model, rows()), "(output 0)").endswith("WRONG")
 
@@ -161,6 +160,30 @@ def test_a_checkpointed_layer_that_runs_twice_and_routes_by_its_values(reentrant
         layer=layer,
     )
     assert (result := verified(model, rows().requires_grad_(), "bfloat16")), result
+
+
+def test_the_reference_is_plain_torchs_whole_gradient_under_reentrant_checkpoints(gpu):
+    def twice(m, x):
+        return checkpoint(m.layer, checkpoint(m.layer, x, use_reentrant=True), use_reentrant=True)
+
+    model, x = Lambda(twice, layer=mlp(1)).to(gpu), rows().to(gpu).requires_grad_()
+    subject = Subject(accel.convert(copy.deepcopy(model)), x, None, squares)
+    with kernels_run(0, 0):
+        found = outcome_of(subject, Way(is_plain=True))
+    squares(model(x)).backward()
+    torch.testing.assert_close(found["layer.0.up.weight"], model.layer[0].up.weight.grad.cpu())
+
+
+def test_backward_runs_outside_autocast_as_in_training():
+    model, seen = mlp(1), set()
+    model[0].up.weight.register_hook(lambda _: seen.add(torch.is_autocast_enabled("cpu")))
+    assert verified(model, rows(), "autocast") and seen == {False}
+
+
+def test_a_product_that_makes_indices_stays_exact():
+    model = Lambda(lambda m, x: m.body(m.table((x @ torch.arange(9.0)).long())), table=nn.Embedding(9, 32), body=mlp(1))
+    result = accel.verify(model, TF.one_hot(torch.randint(9, (512,))).float())
+    assert result and "could hide" not in prose(result)
 
 
 def test_sparse_gradients_masked_outputs_and_saturated_probabilities():
