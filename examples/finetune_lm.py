@@ -6,7 +6,6 @@ are marked; `--plain` leaves them out, for comparison.
 
 import argparse
 import contextlib
-import resource
 import sys
 import time
 from pathlib import Path
@@ -96,7 +95,8 @@ def peak_mib(device: torch.device) -> float:
     """Of torch's tensors on a GPU, or else of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    status = Path("/proc/self/status").read_text()  # getrusage would count the peak of the parent process too
+    return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
 
 
 def main() -> None:
