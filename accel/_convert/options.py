@@ -92,10 +92,6 @@ def of(module: torch.nn.Module) -> Options | None:
     return module.__dict__.get(_ATTRIBUTE)
 
 
-def with_budget(options: Options | None, budget: object) -> Options:
-    return checked(budget=budget, defer_logits=_DEFER in (options or {}))
-
-
 def defers_logits(module: torch.nn.Module) -> bool:
     return _DEFER in module.__dict__.get(_ATTRIBUTE, ())
 

@@ -12,15 +12,11 @@ Loss = Callable[[Any], Tensor]
 
 def tensors_of(output: object) -> list[Tensor]:
     """Those in containers and dataclasses; or, if none of them needs a gradient, in any object's attributes."""
-    found = _search(output, dataclasses.is_dataclass, set())
-    return found if any(tensor.requires_grad for tensor in found) else _search(output, _is_data, set())
+    found = _search(output, set(), in_any_object=False)
+    return found if any(tensor.requires_grad for tensor in found) else _search(output, set(), in_any_object=True)
 
 
-def _is_data(value: object) -> bool:
-    return not callable(value)  # no class, function or module
-
-
-def _search(value: object, looks_into: Callable[[Any], bool], seen: set[int]) -> list[Tensor]:
+def _search(value: object, seen: set[int], in_any_object: bool) -> list[Tensor]:
     if id(value) in seen:
         return []
     seen.add(id(value))
@@ -32,9 +28,11 @@ def _search(value: object, looks_into: Callable[[Any], bool], seen: set[int]) ->
         parts = list(value)
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif in_any_object and not callable(value):  # no class, function or module
+        parts = list(getattr(value, "__dict__", {}).values())
     else:
-        parts = list(getattr(value, "__dict__", {}).values()) if looks_into(value) else []
-    return [tensor for part in parts for tensor in _search(part, looks_into, seen)]
+        return []
+    return [tensor for part in parts for tensor in _search(part, seen, in_any_object)]
 
 
 class _Projection(torch.autograd.Function):

@@ -60,7 +60,7 @@ class Step:
     def history_of(self, model: nn.Module) -> History:
         if id(model) not in self.way.histories:
             if self.way.budget is not OWN_BUDGET:
-                options.store(model, options.with_budget(options.of(model), self.way.budget))
+                options.store(model, options.checked(budget=self.way.budget, defer_logits=options.defers_logits(model)))
             history = self.way.histories[id(model)] = History(model, self.way.marking)
             history.is_silent = True
         return self.way.histories[id(model)]

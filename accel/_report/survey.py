@@ -6,6 +6,7 @@ from .census import Census, take_census
 from .meter import Reading, can_meter, meter
 from .step import BackwardError
 from .subject import OWN_BUDGET, Subject, Way
+from .totals import bytes_of
 
 
 class Survey(NamedTuple):
@@ -47,7 +48,7 @@ def survey(subject: Subject, *, is_plain: bool = False, budget: object = OWN_BUD
         except BackwardError as error:
             census.failure = str(error)
     is_compiled = bool(readings) and readings[-1].is_compiled
-    held = readings[-1].held if is_compiled else sum(each.nbytes for each in census.held)
+    held = readings[-1].held if is_compiled else bytes_of(census.held)
     if census.failure is not None or not census.needs_gradient:
         return Survey(census, held, None, None, is_compiled, is_estimate=False)
     peaks = [reading.peak for reading in readings] or peaks

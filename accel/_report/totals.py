@@ -40,11 +40,11 @@ def by_module(everything: Row, depth: int | None) -> dict[str, Row]:
     """By default at the deepest level of the module tree that fits a screen, or that no longer has one huge row."""
     if depth is not None:
         return _at_depth(everything, depth)
-    total, chosen = bytes_of(everything.plain + everything.converted), _at_depth(everything, 1)
-    for level in range(
-        1, 1 + max((each.module.count(".") for each in everything.plain + everything.converted), default=0)
-    ):
-        rows = _at_depth(everything, level + 1)
+    tensors = everything.plain + everything.converted
+    deepest = 1 + max((each.module.count(".") for each in tensors), default=0)
+    total, chosen = bytes_of(tensors), _at_depth(everything, 1)
+    for level in range(2, deepest + 1):
+        rows = _at_depth(everything, level)
         hidden = (bytes_of([*row.plain, *row.converted]) for name, row in chosen.items() if name not in rows)
         if len(rows) > _MOST_MODULES and max(hidden, default=0) <= total / 3:
             break
