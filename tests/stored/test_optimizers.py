@@ -1,0 +1,54 @@
+"""Optimizers of format 4, as a distributed checkpoint, as state dicts and as pickles. Each had taken three steps."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.testing import assert_close
+
+from accel.optim import FusedAdam, FusedAdamW, FusedSGD
+
+from ..optim.support import params_of, train
+from ..support import kernels_run
+
+FOLDER = Path(__file__).parent / "distributed_4"
+WAYS = {
+    "adamw": (torch.float32, lambda params: FusedAdamW(params, amsgrad=True, max_grad_norm=1.0)),
+    "adam_float16": (torch.float16, FusedAdam),
+    "adamw_masters": (torch.bfloat16, lambda params: FusedAdamW(params, master_weights=True)),
+    "sgd": (torch.float32, lambda params: FusedSGD(params, momentum=0.5)),
+}
+
+
+def from_checkpoint(name, stored):
+    dtype, make = WAYS[name]
+    model = torch.nn.Linear(3, 2).to(dtype)
+    optimizer = make(model.parameters())
+    state = {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer)}
+    dcp.load({name: state}, checkpoint_id=FOLDER)
+    set_optimizer_state_dict(model, optimizer, state["optimizer"])
+    return optimizer
+
+
+def from_state_dict(name, stored):
+    optimizer = WAYS[name][1](params_of(stored["optimizer"]))
+    optimizer.load_state_dict(stored["state"])
+    return optimizer
+
+
+def from_pickle(name, stored):
+    return stored["optimizer"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("opened", [from_checkpoint, from_state_dict, from_pickle])
+@pytest.mark.parametrize("name", WAYS)
+def test_it_goes_on_where_it_stopped(name, opened):
+    stored = torch.load(FOLDER / "optimizers.pt", weights_only=False)[name]
+    optimizer = opened(name, stored)
+    assert_close(optimizer.state_dict()["state"], stored["state"]["state"], rtol=0, atol=0, check_dtype=False)
+    with kernels_run():
+        train(optimizer, steps=1, make_grad=torch.ones_like)
+    assert_close(params_of(optimizer), stored["next"])
