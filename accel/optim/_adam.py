@@ -15,10 +15,9 @@ from ._state import Group
 class FusedAdam(FusedOptimizer):
     """`torch.optim.Adam` in one pass over all tensors of a dtype and device.
 
-    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. The last three arguments are `FusedSGD`'s.
+    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. Its arguments by name are `FusedSGD`'s.
     """
 
-    _later_settings: ClassVar[Group] = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": False}
     _always_decouples: ClassVar[bool] = False
 
     def __init__(
@@ -34,6 +33,9 @@ class FusedAdam(FusedOptimizer):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         check_not_negative("lr", "learning rate", lr)
         check_not_negative("eps", "epsilon value", eps)
@@ -69,7 +71,7 @@ class FusedAdam(FusedOptimizer):
 class FusedAdamW(FusedAdam):
     """`torch.optim.AdamW` in one pass over all tensors of a dtype and device.
 
-    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. The last three arguments are `FusedSGD`'s.
+    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. Its arguments by name are `FusedSGD`'s.
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = accel.optim.FusedAdamW([weight], lr=0.25, weight_decay=0, max_grad_norm=1.0)
@@ -94,6 +96,9 @@ class FusedAdamW(FusedAdam):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, master_weights=master_weights,

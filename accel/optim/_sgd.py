@@ -1,7 +1,6 @@
 """SGD in one pass over memory."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ class FusedSGD(FusedOptimizer):
       before clipping. The gradients stay as they are.
     - `unscale_in_step` says whether `GradScaler` leaves unscaling to the step. By default it does only for float16
       parameters.
+    - `foreach`, `fused` and `capturable` are accepted since trainers pass them. They choose nothing.
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = accel.optim.FusedSGD([weight], lr=0.25)
@@ -37,7 +37,6 @@ class FusedSGD(FusedOptimizer):
     """
 
     _counts_steps = False
-    _later_settings: ClassVar[Group] = {"nesterov": False, "maximize": False}
 
     def __init__(
         self,
@@ -52,6 +51,9 @@ class FusedSGD(FusedOptimizer):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         check_not_negative("lr", "learning rate", lr)
         check_not_negative("momentum", "momentum value", momentum)

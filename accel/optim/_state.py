@@ -1,16 +1,17 @@
 """The state of accel's optimizers: how it is made, saved and loaded."""
 
-import itertools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM
+from . import _migrations
+from ._migrations import Group as Group
 from ._shards import Row, own_part
 
-Group = dict[str, Any]
 _HALF_TYPES = torch.float16, torch.bfloat16
+_IMPLEMENTATIONS = "fused", "foreach", "capturable"  # torch's groups choose among theirs; accel has one
 
 
 class StatefulOptimizer(torch.optim.Optimizer):
@@ -18,14 +19,27 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     Whether a step is skipped may be known only on the GPU. State that is made in such a step is *provisional*: it has
     a counter there, whatever the rule, and is left out of a state dict while that is 0.
+
+    By default a group has no key that torch's lacks, since a distributed checkpoint must have all the keys of the
+    optimizer that loads it.
     """
 
     _counts_steps: ClassVar[bool] = True  # otherwise the rule is only told whether a step is the first
-    _later_settings: ClassVar[Group] = {}  # those that a stored group may lack
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._provisional: set[Tensor] = set()
+        if not defaults.get("master_weights", True):
+            del defaults["master_weights"]
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As torch's."""
+        super().add_param_group(param_group)
+        _forget_implementation(self.param_groups[-1])
+
+    def _has_float32_state(self, group: Group, param: Tensor) -> bool:
+        """Whether the state of a half-type parameter is widened."""
+        return _has_master(group, param)
 
     def _zeros_for(self, param: Tensor, grad: Tensor) -> Tensor:
         """What each of the rule's tensors starts as."""
@@ -48,11 +62,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
     ) -> Row:
         """A parameter with its state. What is missing is made, but not stored."""
         stored, row = self.state.get(param, {}), {PARAM: param, GRAD: grad}
-        has_master = _has_master(group, param)
+        is_widened = self._has_float32_state(group, param)
         for name in names:
             tensor = self._zeros_for(param, grad) if stored.get(name) is None else stored[name]
-            row[name] = tensor.float() if has_master else tensor
-        if has_master:
+            row[name] = tensor.float() if is_widened else tensor
+        if _has_master(group, param):
             row[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
         counter = stored.get(self._key(COUNTER))
         if self._counts_steps or (names and counter is not None) or (is_first and may_skip):
@@ -96,7 +110,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _restore_float32(self, state_dict: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, index in zip(group["params"], saved_group["params"], strict=True):
-                is_wide = _has_master(group, param) or _has_float32_gradients(param)
+                is_wide = self._has_float32_state(group, param) or _has_float32_gradients(param)
                 for key, saved in state_dict["state"].get(index, {}).items() if is_wide else ():
                     if isinstance(saved, Tensor):
                         self.state[param][key] = saved.to(param.device, torch.float32, copy=True)
@@ -109,13 +123,17 @@ class StatefulOptimizer(torch.optim.Optimizer):
         earlier = getattr(self, "param_groups", [])
         super().__setstate__(state)
         self._provisional = set()
-        for group, before in itertools.zip_longest(self.param_groups, earlier, fillvalue=self.defaults):
-            for key, value in self._later_settings.items():
-                group.setdefault(key, value)
-            # A state that was saved without master weights does not turn them off.
-            group["master_weights"] = group.get("master_weights") or (
-                bool(earlier) and before.get("master_weights", False)
-            )
+        for group, before in zip(self.param_groups, earlier, strict=False):
+            if before.get("master_weights"):  # a state that was saved without them does not turn them off
+                group["master_weights"] = True
+        for group in self.param_groups:
+            _forget_implementation(group)
+        _migrations.upgrade(vars(self), self._has_float32_state)
+
+
+def _forget_implementation(group: Group) -> None:
+    for name in _IMPLEMENTATIONS:
+        group.pop(name, None)
 
 
 def _has_master(group: Group, param: Tensor) -> bool:
