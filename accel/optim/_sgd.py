@@ -36,7 +36,7 @@ class FusedSGD(FusedOptimizer):
     tensor([0.7500, 0.7500])
     """
 
-    _counts_steps = False
+    _counts_steps = _widens_float16 = False
 
     def __init__(
         self,

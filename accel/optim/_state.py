@@ -25,6 +25,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
     """
 
     _counts_steps: ClassVar[bool] = True  # otherwise the rule is only told whether a step is the first
+    _widens_float16: ClassVar[bool] = True  # in which the square of a gradient below 2e-4 is 0
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._provisional: set[Tensor] = set()
@@ -39,7 +40,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _has_float32_state(self, group: Group, param: Tensor) -> bool:
         """Whether the state of a half-type parameter is widened."""
-        return _has_master(group, param)
+        return _has_master(group, param) or (self._widens_float16 and param.dtype == torch.float16)
 
     def _zeros_for(self, param: Tensor, grad: Tensor) -> Tensor:
         """What each of the rule's tensors starts as."""

@@ -70,7 +70,23 @@ def test_mixed_dtypes_in_a_group(device):
             assert_close(found, expected)
         else:  # torch rounds after each op, and the kernel once
             assert (found - truth).norm() <= (expected - truth).norm() * 1.01
-        assert ours.state[found]["exp_avg_sq"].dtype == found.dtype
+        assert ours.state[found]["exp_avg_sq"].dtype == (torch.float32 if found.dtype == torch.float16 else found.dtype)
+
+
+@both
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("size", [1e-6, 1e-4, 1e4])
+def test_float16_moments_neither_underflow_nor_overflow(device, kind, amsgrad, size):
+    settings = {"lr": 2**-6, "weight_decay": 0, "amsgrad": amsgrad}
+    params = [torch.zeros(50, 9, dtype=torch.float16, device=device)[:, ::step] for step in (1, 2)]
+    ours, theirs = kind(params, **settings), torch.optim.Adam([param.float() for param in params], **settings)
+    for _ in range(2):
+        with kernels_run(12, 12):
+            train(ours, theirs, make_grad=lambda param: torch.full_like(param, size))
+        stored, ours = copy.deepcopy(ours.state_dict()), kind(params)
+        ours.load_state_dict(stored)
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], check_device=False, rtol=1e-5, atol=0)
+    assert_close(params, [param.half() for param in params_of(theirs)], rtol=2e-3, atol=0)
 
 
 @both

@@ -52,3 +52,13 @@ def test_it_goes_on_where_it_stopped(name, opened):
     with kernels_run():
         train(optimizer, steps=1, make_grad=torch.ones_like)
     assert_close(params_of(optimizer), stored["next"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("opened", [from_checkpoint, from_state_dict, from_pickle])
+def test_float16_moments_are_widened(opened):
+    stored = torch.load(FOLDER / "optimizers.pt", weights_only=False)["adam_float16"]
+    assert stored["state"]["state"][0]["exp_avg_sq"].dtype == torch.float16
+    optimizer = opened("adam_float16", stored)
+    assert {each.dtype for state in optimizer.state.values() for each in state.values()} == {torch.float32}
+    assert "master_weights" not in optimizer.param_groups[0] | optimizer.defaults
