@@ -59,10 +59,6 @@ class FusedOptimizer(StatefulOptimizer):
     def _clips(self) -> bool:
         return self._was_given_limit and self.max_grad_norm is not None
 
-    def _method(self, group: Group) -> Method:
-        """Raises if a setting is bad."""
-        raise NotImplementedError
-
     def add_param_group(self, param_group: Group) -> None:
         """As torch's."""
         if isinstance(param_group, dict) and param_group.get("max_grad_norm") is not None:

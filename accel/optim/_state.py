@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM
 from . import _migrations
+from ._engine import Method
 from ._migrations import Group as Group
 from ._shards import Row, own_part
 
@@ -33,6 +34,10 @@ class StatefulOptimizer(torch.optim.Optimizer):
             del defaults["master_weights"]
         super().__init__(params, defaults)
 
+    def _method(self, group: Group) -> Method:
+        """Raises if a setting is bad."""
+        raise NotImplementedError
+
     def add_param_group(self, param_group: Group) -> None:
         """As torch's."""
         super().add_param_group(param_group)
@@ -56,7 +61,18 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _starts_afresh(self, param: Tensor, names: tuple[str, ...]) -> bool:
         stored = self.state.get(param, {})
-        return bool(names) and all(stored.get(name) is None for name in names)
+        is_fresh = all(stored.get(name) is None for name in names)
+        if is_fresh and (COUNTER not in stored or stored.keys() >= set(names)):  # a user may reset them to None
+            return bool(names)
+        self._check_whole(stored, names, f"the state of a parameter of shape {tuple(param.shape)}")
+        return False
+
+    def _check_whole(self, stored: dict[str, Any], names: tuple[str, ...], label: str) -> None:
+        if lacking := [name for name in (*names, *[COUNTER] * self._counts_steps) if stored.get(name) is None]:
+            raise ValueError(
+                f"{label} lacks {' and '.join(lacking)}, and has {', '.join(map(str, stored))}: is it that of another "
+                f"algorithm than {type(self).__name__}, or of other settings?"
+            )
 
     def _row(
         self, group: Group, names: tuple[str, ...], param: Tensor, grad: Tensor, is_first: bool, may_skip: bool
@@ -98,15 +114,35 @@ class StatefulOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a state of this class or of torch's optimizer."""
+        """Loads a state of this class or of torch's optimizer. That of another algorithm raises."""
         # torch casts all state to the parameter's dtype. These hooks see it after the user's pre-hooks, and mend it
         # before the user's post-hooks.
         loaded: list[dict[str, Any]] = []
         with (
+            self.register_load_state_dict_pre_hook(lambda _, state: self._check_before_loading(state)),
             self.register_load_state_dict_pre_hook(lambda _, state: loaded.append(state)),
             self.register_load_state_dict_post_hook(lambda _: self._restore_float32(loaded[0]), prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _check_before_loading(self, state_dict: dict[str, Any]) -> None:
+        for number, group in enumerate(map(dict, state_dict["param_groups"])):
+            _migrations.upgrade_group(group, self.defaults)
+            names, lacking = self._method(self.defaults | group).state, None
+            try:
+                self._method(group)
+            except KeyError as error:
+                lacking = error.args[0]
+            for index in group["params"]:
+                stored = state_dict["state"].get(index, {})
+                # torch's SGD lets other state lie beside its own, or in place of it.
+                if (self._counts_steps or lacking) and any(each is not None for each in stored.values()):
+                    self._check_whole(stored, names, f"the stored state of parameter {index!r}")
+            if lacking:
+                raise ValueError(
+                    f"stored group {number} lacks the setting {lacking}: is it that of another algorithm than "
+                    f"{type(self).__name__}?"
+                )
 
     def _restore_float32(self, state_dict: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):

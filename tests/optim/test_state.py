@@ -7,8 +7,22 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
+from accel.optim import FusedAdam, FusedAdamW, FusedSGD
+
 from ..support import kernels_run
-from .support import USUAL, assert_same, each_optimizer, leaves, pair_of, torchs, train
+from .support import (
+    USUAL,
+    assert_same,
+    assert_unchanged,
+    each_optimizer,
+    give_gradients,
+    leaves,
+    pair_of,
+    params_of,
+    snapshot,
+    torchs,
+    train,
+)
 
 
 @each_optimizer
@@ -48,4 +62,49 @@ def test_a_distributed_checkpoint_of_torchs_loads(kind, tmp_path):
     set_optimizer_state_dict(resumed, ours, state)
     with kernels_run(3):
         train(ours, theirs)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "lacking"),
+    [
+        (FusedAdamW, torch.optim.Adamax, "exp_avg_sq"),
+        (FusedAdam, torch.optim.Adagrad, "exp_avg and exp_avg_sq"),
+        (FusedAdam, lambda params: torch.optim.SGD(params, momentum=0.9), "exp_avg and exp_avg_sq and step"),
+        (FusedAdam, torch.optim.SGD, "eps"),
+        (FusedSGD, torch.optim.Adam, "momentum_buffer"),
+        (FusedSGD, lambda params: torch.optim.RMSprop(params, momentum=0.9), "dampening"),
+    ],
+)
+def test_the_state_of_another_algorithm_is_refused_and_nothing_changes(kind, other, lacking):
+    ours, theirs = kind(leaves(), **USUAL[kind]), other(leaves())
+    train(ours, theirs)
+    before, groups = snapshot(ours), ours.state_dict()["param_groups"]
+    with pytest.raises(ValueError, match=f"lacks (the setting )?{lacking}"):
+        ours.load_state_dict(theirs.state_dict())
+    assert_unchanged(ours, before)
+    assert ours.state_dict()["param_groups"] == groups
+
+
+@pytest.mark.parametrize("lost", [["exp_avg"], ["exp_avg_sq"], ["step"], ["exp_avg", "exp_avg_sq"], []], ids=str)
+def test_a_step_refuses_state_that_has_lost_a_tensor(lost):
+    optimizer = FusedAdamW(leaves())
+    train(optimizer)
+    for name in lost:
+        del optimizer.state[params_of(optimizer)[-1]][name]
+    optimizer.param_groups[0]["amsgrad"] = not lost
+    give_gradients(optimizer)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=f"lacks {' and '.join(lost) or 'max_exp_avg_sq'},"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)
+
+
+def test_state_of_a_wrappers_may_lie_beside_that_of_sgd():
+    ours, theirs = pair_of(FusedSGD, leaves())
+    for optimizer in (ours, theirs):
+        for param in params_of(optimizer):
+            optimizer.state[param]["slow_weight"] = param.detach().clone()
+        optimizer.load_state_dict(optimizer.state_dict())
+    train(ours, theirs)
     assert_same(ours, theirs)
