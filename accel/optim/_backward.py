@@ -34,10 +34,9 @@ class _Optimizer(Protocol):
     """What a block uses of `FusedOptimizer`."""
 
     param_groups: list[dict[str, Any]]
+    max_grad_norm: Any
     _warnings_given: set[str]
 
-    @property
-    def _clips(self) -> bool: ...
     def step(self, closure: Callable[[], Any] | None = None) -> Any: ...
     def zero_grad(self) -> None: ...
     def _method(self, group: dict[str, Any]) -> object: ...
@@ -92,7 +91,7 @@ class _Block:
         _check_no_gradients([self.params[position] for position in early.stepped])
 
     def _find_reason_to_wait(self, retains_graph: bool) -> str | None:
-        if self.optimizer._clips:
+        if self.optimizer.max_grad_norm is not None:
             return "max_grad_norm needs all the gradients"
         if wrapper := wrapper_of(self.params):
             return f"{wrapper} averages the gradients only as backward ends"

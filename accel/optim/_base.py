@@ -1,6 +1,5 @@
 """What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -18,8 +17,6 @@ from ._numbers import Number, optional_number
 from ._shards import Row
 from ._state import Group, StatefulOptimizer
 
-_CLIPPING = "max_grad_norm", "grad_norm"
-
 
 class _Work(NamedTuple):
     method: Method
@@ -31,8 +28,10 @@ class _Work(NamedTuple):
 class FusedOptimizer(StatefulOptimizer):
     """A subclass has a constructor, and `_method`, which names its rule and reads a group's settings."""
 
-    max_grad_norm: Number | None
-    grad_norm: Tensor | None
+    # These also serve the pickles that lack them.
+    max_grad_norm: Number | None = None
+    grad_norm: Tensor | None = None
+    unscale_in_step: bool | None = None
 
     def __init__(
         self, params: ParamsT, defaults: Group, max_grad_norm: Number | None, unscale_in_step: bool | None
@@ -40,35 +39,15 @@ class FusedOptimizer(StatefulOptimizer):
         _checked_limit(max_grad_norm)
         if unscale_in_step not in (None, False, True):
             raise TypeError(f"unscale_in_step must be True, False or None, not {unscale_in_step!r}")
-        self.unscale_in_step = unscale_in_step
-        # Programs that clip by themselves may have attributes of the same names, which are then left alone.
-        self._was_given_limit = max_grad_norm is not None
-        if self._was_given_limit:
-            self.max_grad_norm = max_grad_norm
+        self.max_grad_norm, self.unscale_in_step = max_grad_norm, unscale_in_step
         self._addresses: dict[int, bytearray] = {}  # by group; see `tables.partition`
         self._warnings_given: set[str] = set()
-        self._set_missing(dict.fromkeys(_CLIPPING))
         super().__init__(params, defaults)
-
-    def _set_missing(self, attributes: dict[str, object]) -> None:
-        for name, value in attributes.items():
-            if not hasattr(type(self), name):
-                vars(self).setdefault(name, value)
-
-    @property
-    def _clips(self) -> bool:
-        return self._was_given_limit and self.max_grad_norm is not None
 
     def add_param_group(self, param_group: Group) -> None:
         """As torch's."""
-        if isinstance(param_group, dict) and param_group.get("max_grad_norm") is not None:
-            if self._clips:
-                raise ValueError(
-                    "a group cannot have a max_grad_norm. ZeroRedundancyOptimizer puts one there, and would clip each "
-                    "rank's part by itself: with it, call clip_grad_norm_ instead"
-                )
-            message = "a group's max_grad_norm has no effect: pass it to the optimizer, which clips all groups as one"
-            warnings.warn(message, stacklevel=2)
+        if isinstance(param_group, dict):
+            _check_has_no_limit(param_group)
         super().add_param_group(param_group)
 
     @property
@@ -78,10 +57,6 @@ class FusedOptimizer(StatefulOptimizer):
             return self.unscale_in_step
         params = (param for group in self.param_groups for param in group["params"])
         return any(torch.float16 in (param.dtype, getattr(param.grad, "dtype", None)) for param in params)
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        self.unscale_in_step = value
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
@@ -113,7 +88,7 @@ class FusedOptimizer(StatefulOptimizer):
     @_torch.outside_compiler
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        limit = _checked_limit(self.max_grad_norm) if self._clips else None
+        limit = _checked_limit(self.max_grad_norm)
         may_skip = scaling.found_inf is not None
         with torch.no_grad():
             plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
@@ -134,7 +109,8 @@ class FusedOptimizer(StatefulOptimizer):
             return []
         group = self.param_groups[index]
         method = self._method(group)
-        if self._clips and any(map(_torch.is_sharded_by_fsdp1, params)):
+        _check_has_no_limit(group)
+        if self.max_grad_norm is not None and any(map(_torch.is_sharded_by_fsdp1, params)):
             raise RuntimeError("max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard")
 
         # In the usual step all state exists, and tables take all rows, which leaves nothing to check.
@@ -159,14 +135,21 @@ class FusedOptimizer(StatefulOptimizer):
         return [_Work(method, batches_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "unscale_in_step", "_was_given_limit", *_CLIPPING * self._was_given_limit
+        names = "max_grad_norm", "grad_norm", "unscale_in_step"
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._set_missing({"unscale_in_step": None, "_was_given_limit": False, "_warnings_given": set()})
-        self._set_missing(dict.fromkeys(_CLIPPING))
+        vars(self).setdefault("_warnings_given", set())
         self._addresses = {}
+
+
+def _check_has_no_limit(group: Group) -> None:
+    if group.get("max_grad_norm") is not None:
+        raise ValueError(
+            "a group cannot have a max_grad_norm: give it to the optimizer, which clips all groups as one. "
+            "ZeroRedundancyOptimizer puts it in the groups of each rank's part: with it, call clip_grad_norm_ instead"
+        )
 
 
 def _checked_limit(max_grad_norm: object) -> Number | None:

@@ -22,6 +22,7 @@ def upgrade_group(group: Group, defaults: Group) -> None:
 
 def upgrade(attributes: dict[str, Any], has_float32_state: Callable[[Group, Tensor], bool]) -> None:
     """Takes the attributes of an optimizer that has just been unpickled, or has loaded a state dict."""
+    attributes.pop("_was_given_limit", None)  # format 4
     defaults, state = attributes["defaults"], attributes["state"]
     upgrade_group(defaults, defaults)
     for group in attributes["param_groups"]:

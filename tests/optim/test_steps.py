@@ -63,6 +63,7 @@ def expand_parameter(optimizer):
         (lambda optimizer: set_last(optimizer, "lr", None), TypeError, "lr must be a number"),
         (lambda optimizer: set_last(optimizer, "weight_decay", "some"), TypeError, "weight_decay must be a number"),
         (lambda optimizer: set_last(optimizer, "lr", torch.ones(2)), ValueError, "lr must be 1-element"),
+        (lambda optimizer: set_last(optimizer, "max_grad_norm", 1), ValueError, "a group cannot have"),
         (lambda optimizer: setattr(optimizer, "max_grad_norm", -1), ValueError, "max_grad_norm"),
         (lambda optimizer: setattr(params_of(optimizer)[-1], "grad", torch.ones(70, 99).to_sparse()), RuntimeError,
          "sparse"),
@@ -132,37 +133,20 @@ def test_the_norm_of_no_gradients_is_zero():
     assert optimizer.grad_norm == 0 and not optimizer.state
 
 
-def test_a_limit_for_one_group_warns():
-    with pytest.warns(UserWarning, match="max_grad_norm has no effect"):
-        FusedAdamW([{"params": leaves(), "max_grad_norm": 1}])
-
-
-def test_a_limit_in_both_places_is_refused():
-    """That is how ZeroRedundancyOptimizer makes the optimizer of one rank's part."""
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_limit_for_one_group_is_refused(limit):
+    """That is also how ZeroRedundancyOptimizer makes the optimizer of one rank's part."""
     with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
-        FusedAdamW([{"params": leaves(), "max_grad_norm": 1}], max_grad_norm=1)
+        FusedAdamW([{"params": leaves(), "max_grad_norm": 1}], max_grad_norm=limit)
 
 
-def test_a_limit_can_be_changed_or_lifted():
-    optimizer = FusedSGD([weight := torch.zeros(1)], lr=1, max_grad_norm=1)
-    for optimizer.max_grad_norm in (2, None):
+@pytest.mark.parametrize("at_first", [None, 1])
+def test_a_limit_can_be_set_changed_or_lifted(at_first):
+    optimizer = FusedSGD([weight := torch.zeros(1)], lr=1, max_grad_norm=at_first)
+    for optimizer.max_grad_norm in (2, None, 3):
         train(optimizer, steps=1, make_grad=lambda param: torch.full_like(param, 10))
-    assert weight.item() == pytest.approx(-12)
-
-
-def test_a_subclass_keeps_its_own_attributes_for_clipping():
-    class ClipsByItself(FusedSGD):
-        def __init__(self, params):
-            self.max_grad_norm = 0.0  # its own word for "off"
-            super().__init__(params, lr=1)
-
-        def grad_norm(self):
-            return params_of(self)[0].grad.norm()
-
-    optimizer = ClipsByItself([weight := torch.zeros(4)])
-    train(optimizer, steps=1, make_grad=torch.ones_like)
-    assert weight.tolist() == [-1] * 4 and optimizer.max_grad_norm == 0 and optimizer.grad_norm() == 2
-    assert copy.deepcopy(optimizer).grad_norm() == 2
+    assert weight.item() == pytest.approx(-15)
+    assert pickle.loads(pickle.dumps(optimizer)).max_grad_norm == 3
 
 
 @each_rule
@@ -282,7 +266,7 @@ def test_who_unscales(kind, dtype, option, unscales):
     optimizer = kind(leaves(), unscale_in_step=option)
     optimizer.add_param_group({"params": leaves(dtype=dtype)})
     assert optimizer._step_supports_amp_scaling is unscales  # what GradScaler and Lightning read
-    optimizer._step_supports_amp_scaling = not unscales
+    optimizer.unscale_in_step = not unscales
     assert optimizer._step_supports_amp_scaling is not unscales
 
 

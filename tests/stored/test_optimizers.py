@@ -62,3 +62,4 @@ def test_float16_moments_are_widened(opened):
     optimizer = opened("adam_float16", stored)
     assert {each.dtype for state in optimizer.state.values() for each in state.values()} == {torch.float32}
     assert "master_weights" not in optimizer.param_groups[0] | optimizer.defaults
+    assert not hasattr(optimizer, "_was_given_limit")
