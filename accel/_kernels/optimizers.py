@@ -9,8 +9,8 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, fma
-from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, StepRule, precise
+from .._lanes.values import Lanes, Value, fma
+from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, REACH, StepRule, precise
 from .chunks import CHUNK, chunk_of
 
 Dtypes = tuple[tuple[str, torch.dtype], ...]  # the name and the dtype of each column
@@ -74,14 +74,23 @@ def count(team: Team, table: Pointer, found_inf: Pointer | None) -> None:
 
 @_over_chunks
 def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lanes, grad_scale: Setting | None) -> None:
-    """For each chunk, the sum of the squares of its unscaled gradients. Scaled ones might overflow."""
-    tensors, tiles = _named_chunk(team, table, rows, dtypes)
-    scale, total = _read(grad_scale), Variable(team.full(0))
-    for tile in tiles:
-        grad = tile.load(tensors[GRAD])
-        if scale is not None:
-            grad = grad / scale
-        total.value = fma(grad, grad, total.value)
-    result = team.reduce(total.value, operator.add)
-    with team.when(team.member() == 0):
-        sums[team.row] = result
+    """For each chunk, two sums of the squares of its unscaled gradients, of which one is 0: see `Reach`."""
+    scale, reach = _read(grad_scale), REACH[sums.dtype]
+
+    def sum_of_squares(shrink: float | None) -> Lanes:
+        tensors, tiles = _named_chunk(team, table, rows, dtypes)
+        total = Variable(team.full(0))
+        for tile in tiles:
+            grad = tile.load(tensors[GRAD])
+            grad = grad if scale is None else grad / scale
+            grad = grad if shrink is None else grad * shrink
+            total.value = fma(grad, grad, total.value)
+        return team.reduce(total.value, operator.add)
+
+    def store(plain: Value, shrunk: Value) -> None:
+        with team.when(team.member() == 0):
+            sums[2 * team.row], sums[2 * team.row + 1] = plain, shrunk
+
+    store(plain := sum_of_squares(None), 0.0)
+    with team.when(plain > reach.largest):
+        store(0.0, sum_of_squares(reach.shrink))

@@ -30,3 +30,17 @@ StepRule = Callable[..., Update]
 def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
     """The master weight of a parameter that is stored in `dtype`; or the parameter, if the user has changed it."""
     return where(rounded(master, dtype) == param, master, param)
+
+
+class Reach(NamedTuple):
+    """How a sum of squares is kept from overflowing. One above `largest` is taken again, of values times `shrink`.
+
+    Such sums are added up apart from the others, as in Blue 1978, "A Portable Fortran Program to Find the Euclidean
+    Norm of a Vector".
+    """
+
+    largest: float
+    shrink: float
+
+
+REACH = {torch.float32: Reach(2.0**80, 2.0**-88), torch.float64: Reach(2.0**900, 2.0**-560)}

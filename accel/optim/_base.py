@@ -12,8 +12,9 @@ from .. import _torch
 from .._host import tables
 from .._rules.optimizers import GRAD, PARAM
 from ._batches import Batch, batches_of, check
-from ._engine import Method, Scaling, Step, gradient_norm
-from ._numbers import Number, optional_number
+from ._clipping import clipped
+from ._engine import Method, Scaling, Step
+from ._numbers import Number, is_remote, optional_number
 from ._shards import Row
 from ._state import Group, StatefulOptimizer
 
@@ -89,12 +90,12 @@ class FusedOptimizer(StatefulOptimizer):
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         limit = _checked_limit(self.max_grad_norm)
-        may_skip = scaling.found_inf is not None
+        may_skip = scaling.found_inf is not None or (limit is not None and self._runs_ahead())
         with torch.no_grad():
             plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
             if limit is not None:
-                self.grad_norm = gradient_norm([batch for work in plan for batch in work.batches], scaling.grad_scale)
-                scaling = scaling._replace(clip=(limit / (self.grad_norm + 1e-6)).clamp(max=1))  # as torch clips
+                batches = [batch for work in plan for batch in work.batches]
+                self.grad_norm, scaling = clipped(batches, scaling, limit, may_skip)
             if scaling.skips():
                 return
             for work in plan:  # the first write
@@ -102,6 +103,10 @@ class FusedOptimizer(StatefulOptimizer):
                     self._store(row, work.method.state, is_provisional=may_skip and work.is_first)
                 for batch in work.batches:
                     Step(work.method, scaling, work.is_first).run(batch)
+
+    def _runs_ahead(self) -> bool:
+        """Whether the host should not wait to know if a step is skipped."""
+        return any(is_remote(param) for group in self.param_groups for param in group["params"][:1])
 
     def _plan(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
         """Checks and sorts these parameters of one group."""

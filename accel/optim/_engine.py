@@ -1,9 +1,8 @@
-"""What every optimizer does with its batches: a map that steps them, and a reduction that measures the gradients.
+"""How every optimizer steps its batches.
 
 Kernels serve the tables. A row that is left goes through dense copies if it can, and else through torch's ops.
 """
 
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from .._runtime import gate
 from .._runtime.layout import Layout
 from ._batches import Batch, DeviceTable
 from ._numbers import Number, beside, optional_number
-from ._shards import Row, Sharding, own_part
+from ._shards import Row
 
 
 class Method(NamedTuple):
@@ -50,7 +49,7 @@ class Scaling(NamedTuple):
 
 
 class Step:
-    """The map. The caller has turned gradients off, and has left out a step that `scaling.skips()`."""
+    """The caller has turned gradients off, and has left out a step that `scaling.skips()`."""
 
     def __init__(self, method: Method, scaling: Scaling, is_first: bool) -> None:
         """`is_first` stands in for a count, where rows have no counter."""
@@ -75,7 +74,7 @@ class Step:
 
     def _launch(self, table: DeviceTable) -> None:
         method, param = self.method, table.sample[PARAM]
-        factor, grad_scale, found_inf, *numbers = (_for_kernel(table, param, value) for value in self.given)
+        factor, grad_scale, found_inf, *numbers = (for_kernel(table, param, value) for value in self.given)
         if isinstance(found_inf, float):  # it came from a GPU, and this table is on the CPU
             if found_inf:
                 return
@@ -141,34 +140,7 @@ class Step:
             write(COUNTER, row[COUNTER] + 1)
 
 
-def gradient_norm(batches: Sequence[Batch], grad_scale: Number | None) -> Tensor:
-    """The reduction: the 2-norm of all unscaled gradients, in float32 or wider. Over DTensors it is a collective."""
-    sums: dict[Sharding | None, list[Tensor]] = {}
-    for batch in batches:
-        sums.setdefault(batch.sharding, []).extend(_sums_of_squares(batch, grad_scale))
-    totals = [_total(own) if sharding is None else sharding.total(_total(own)) for sharding, own in sums.items()]
-    return _total(totals).sqrt() if totals else torch.zeros(())
-
-
-def _sums_of_squares(batch: Batch, grad_scale: Number | None) -> Iterator[Tensor]:
-    for table in batch.tables:
-        grad = table.sample[GRAD]
-        sums = grad.new_empty(table.chunks, dtype=torch.promote_types(grad.dtype, torch.float32))
-        squares, scale = kernels.squares(table.dtypes, dtype=grad.dtype), _for_kernel(table, grad, grad_scale)
-        squares(table.chunks, table.mean_chunk, sums, table.rows, len(table.rows), scale)
-        yield sums.sum()
-    for row in batch.rest:
-        grad = own_part(row[GRAD])
-        grad = grad.coalesce().values() if grad.is_sparse else grad
-        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        yield torch.linalg.vector_norm(grad if grad_scale is None else grad / beside(grad, grad_scale)).square()
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    return terms[0] if len(terms) == 1 else torch.stack([term.to(terms[0].device) for term in terms]).sum()
-
-
-def _for_kernel(table: DeviceTable, like: Tensor, value: Number | None) -> Number | None:
+def for_kernel(table: DeviceTable, like: Tensor, value: Number | None) -> Number | None:
     if not isinstance(value, Tensor):
         return value
     return float(value) if table.on_host or (value.is_cpu and not like.is_cpu) else beside(like, value)

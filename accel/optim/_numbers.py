@@ -12,13 +12,18 @@ from .._runtime import gate
 Number = float | Tensor
 
 
+def is_remote(tensor: Tensor) -> bool:
+    """Whether the host would have to wait for its values."""
+    return not tensor.is_cpu or (gate.serves_any_dtype(tensor) and not gate.backend_of(tensor).on_host)
+
+
 def number(name: str, value: Any) -> Number:
     """A float, or a tensor without dims."""
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}")
         value = value.detach()
-        if is_compiling() or not value.is_cpu or (gate.serves_any_dtype(value) and not gate.backend_of(value).on_host):
+        if is_compiling() or is_remote(value):
             return value.reshape(())
     try:
         return float(value)

@@ -23,7 +23,7 @@ class FusedSGD(FusedOptimizer):
     - With `master_weights=True`, half-type parameters get a float32 copy and float32 state, so that small updates add
       up. If you change such a parameter yourself, your value wins over its copy.
     - With `max_grad_norm`, the step is the one that would follow `clip_grad_norm_`, and `grad_norm` is then the norm
-      before clipping. The gradients stay as they are.
+      before clipping. The gradients stay as they are. If that norm is not finite, the step is skipped.
     - `unscale_in_step` says whether `GradScaler` leaves unscaling to the step. By default it does only for float16
       parameters.
     - `foreach`, `fused` and `capturable` are accepted since trainers pass them. They choose nothing.

@@ -126,6 +126,51 @@ def test_the_norm_covers_every_kind_of_gradient():
         assert_close(param.to(torch.cdouble), -2 * grad / norm, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 1e12), (torch.float32, 1e25), (torch.float32, 3e38), (torch.bfloat16, 1e30),
+     (torch.float64, 1e200), (torch.float64, 1e308)],
+    ids=str,
+)  # fmt: skip
+@pytest.mark.parametrize("beside", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_huge_finite_gradients_are_clipped_like_any_other(device, dtype, size, beside, step):
+    huge, other = torch.zeros(50, 200, dtype=dtype, device=device)[:, ::step], torch.zeros(9, dtype=beside).to(device)
+    huge.grad, other.grad = (2 * torch.rand_like(huge) - 1) * size, torch.ones_like(other)
+    huge.grad[25:] = 1  # so that chunks of both kinds are added up
+    direction = huge.grad.double() / size
+    optimizer = FusedSGD([huge, other], lr=1, max_grad_norm=2)
+    with kernels_run(2):
+        optimizer.step()
+    norm = min(direction.norm().item() * size, torch.finfo(optimizer.grad_norm.dtype).max)
+    assert optimizer.grad_norm.item() == pytest.approx(norm, rel=1e-5)
+    assert_close(huge, (-2 * direction / direction.norm()).to(dtype))
+
+
+@each_rule
+@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("place", [3, -1], ids=["dense", "strided"])
+def test_a_step_whose_norm_is_not_finite_changes_nothing(device, kind, bad, place):
+    params = [*leaves(device, shapes=[3, 5, 7, 2049]), torch.randn(4, 6, device=device)[:, ::2].requires_grad_()]
+    ours, theirs = pair_of(kind, in_two_groups(params), max_grad_norm=1)
+    for is_spoiled in (True, False, True, False):
+        give_gradients(ours, theirs)
+        if is_spoiled:
+            params[place].grad[-1] = bad
+        else:
+            clip_grad_norm_(params_of(theirs), 1)
+            theirs.step()
+        ours.step()
+        assert ours.grad_norm.isfinite() != is_spoiled and ours.grad_norm.isnan() == (is_spoiled and bad != bad)
+        assert_same(ours, theirs)
+
+
+def test_an_infinite_limit_skips_nothing(device):
+    optimizer = FusedSGD([weight := torch.zeros(2, device=device)], lr=1, max_grad_norm=torch.inf)
+    train(optimizer, steps=1, make_grad=lambda param: param.new_tensor([1, torch.inf]))
+    assert weight.tolist() == [-1, -torch.inf] and optimizer.grad_norm == torch.inf
+
+
 def test_the_norm_of_no_gradients_is_zero():
     optimizer = FusedAdamW(leaves(), max_grad_norm=1)
     assert optimizer.grad_norm is None
@@ -282,7 +327,8 @@ def nothing_read_by_the_host():
 @pytest.mark.emulator
 @each_rule
 @pytest.mark.parametrize("capturing", [False, True])
-def test_a_scaled_and_clipped_step_never_waits_for_the_device(kind, capturing):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_scaled_and_clipped_step_never_waits_for_the_device(kind, capturing, scaled):
     from .. import emulator
 
     ours, theirs = pair_of(kind, leaves(shapes=[5, 3000]), max_grad_norm=1)
@@ -293,7 +339,8 @@ def test_a_scaled_and_clipped_step_never_waits_for_the_device(kind, capturing):
             give_gradients(ours, theirs)
             for grad in gradients_of(ours):
                 grad *= torch.inf if overflow else 8
-            ours.grad_scale, ours.found_inf = torch.tensor(8.0), torch.tensor(float(overflow))
+            if scaled:
+                ours.grad_scale, ours.found_inf = torch.tensor(8.0), torch.tensor(float(overflow))
             with (
                 kernels_run(*(0, 0) if capturing else (3, 3)),
                 mock.patch.object(FusedOptimizer, "_row", autospec=True, side_effect=FusedOptimizer._row) as slow,

@@ -1,0 +1,73 @@
+"""`max_grad_norm`: the norm of all gradients, and what it does to a step."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .._kernels import optimizers as kernels
+from .._rules.optimizers import GRAD, REACH
+from ._batches import Batch
+from ._engine import Scaling, for_kernel
+from ._numbers import Number, beside
+from ._shards import Sharding, own_part
+
+_UNIT = 2.0**24  # in which no norm of up to 2^48 finite gradients overflows
+
+
+def clipped(batches: Sequence[Batch], scaling: Scaling, limit: Number, runs_ahead: bool) -> tuple[Tensor, Scaling]:
+    """The 2-norm of all unscaled gradients, in float32 or wider, and the scaling that holds it to `limit`.
+
+    That skips the step if the norm is not finite. If the host `runs_ahead` of the device, only the device knows.
+    Over DTensors it is a collective.
+    """
+    roots = _sums_of_squares(batches, scaling.grad_scale).sqrt()
+    in_units = torch.hypot(roots[0] / _UNIT, roots[1] / (REACH[roots.dtype].shrink * _UNIT))
+    norm = (in_units * _UNIT).clamp(max=torch.finfo(roots.dtype).max).maximum(in_units)  # inf and NaN stay
+    if isinstance(limit, float) and limit == math.inf:
+        return norm, scaling
+    clip = (limit / _UNIT / (in_units + 1e-6 / _UNIT)).clamp(max=1)  # as torch clips
+    spoiled: Number = norm - norm  # 0, or else NaN
+    if scaling.found_inf is not None:
+        spoiled = spoiled + beside(norm, scaling.found_inf)
+    return norm, Scaling(scaling.grad_scale, spoiled if runs_ahead else float(spoiled) or None, clip)
+
+
+def _sums_of_squares(batches: Sequence[Batch], grad_scale: Number | None) -> Tensor:
+    """Two numbers, as `Reach` explains."""
+    sums: dict[Sharding | None, list[Tensor]] = {}
+    for batch in batches:
+        sums.setdefault(batch.sharding, []).extend(_sums_in(batch, grad_scale))
+    totals = [_total(own) if sharding is None else sharding.total(_total(own)) for sharding, own in sums.items()]
+    return _total(totals) if totals else torch.zeros(2, dtype=torch.float32)
+
+
+def _sums_in(batch: Batch, grad_scale: Number | None) -> Iterator[Tensor]:
+    for table in batch.tables:
+        grad = table.sample[GRAD]
+        sums = grad.new_empty(table.chunks, 2, dtype=torch.promote_types(grad.dtype, torch.float32))
+        squares, scale = kernels.squares(table.dtypes, dtype=grad.dtype), for_kernel(table, grad, grad_scale)
+        squares(table.chunks, table.mean_chunk, sums, table.rows, len(table.rows), scale)
+        yield sums.sum(0)
+    for row in batch.rest:
+        grad = own_part(row[GRAD])
+        grad = grad.coalesce().values() if grad.is_sparse else grad
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        grad = grad if grad_scale is None else grad / beside(grad, grad_scale)
+        plain = torch.linalg.vector_norm(grad).square()
+        reach = REACH[plain.dtype]
+        is_large = plain > reach.largest
+        shrunk = torch.linalg.vector_norm(grad * (is_large.to(plain.dtype) * reach.shrink)).square()
+        yield torch.stack([plain.masked_fill(is_large, 0), torch.where(is_large, shrunk, 0)])
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    if any(term.dtype == torch.float64 for term in terms):
+        terms = [term if term.dtype == torch.float64 else _widened(term) for term in terms]
+    return terms[0] if len(terms) == 1 else torch.stack([term.to(terms[0].device) for term in terms]).sum(0)
+
+
+def _widened(sums: Tensor) -> Tensor:
+    plain, shrunk = sums.double()
+    return torch.stack([plain + shrunk / REACH[sums.dtype].shrink ** 2, torch.zeros_like(plain)])
