@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from .. import _torch
 from .._host import tables
 from .._rules.optimizers import GRAD, PARAM
+from . import _callers
 from ._batches import Batch, batches_of, check
 from ._clipping import clipped
 from ._engine import Method, Scaling, Step
@@ -89,7 +90,8 @@ class FusedOptimizer(StatefulOptimizer):
     @_torch.outside_compiler
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        limit = _checked_limit(self.max_grad_norm)
+        if (limit := _checked_limit(self.max_grad_norm)) is not None:
+            self._check_has_all_gradients()
         may_skip = scaling.found_inf is not None or (limit is not None and self._runs_ahead())
         with torch.no_grad():
             plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
@@ -104,6 +106,19 @@ class FusedOptimizer(StatefulOptimizer):
                 for batch in work.batches:
                     Step(work.method, scaling, work.is_first).run(batch)
 
+    def _check_has_all_gradients(self) -> None:
+        """It raises on every rank, whether or not its part has a gradient."""
+        if any(any(map(_torch.is_sharded_by_fsdp1, group["params"])) for group in self.param_groups):
+            raise RuntimeError(
+                "max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard, or call the "
+                "wrapped model's clip_grad_norm_ instead"
+            )
+        if wrapper := _callers.partitioner():
+            raise RuntimeError(
+                f"max_grad_norm would see only this rank's part of the gradients under {wrapper}: clip before the "
+                "step instead, with clip_grad_norm_ or that wrapper's own option"
+            )
+
     def _runs_ahead(self) -> bool:
         """Whether the host should not wait to know if a step is skipped."""
         return any(is_remote(param) for group in self.param_groups for param in group["params"][:1])
@@ -115,8 +130,6 @@ class FusedOptimizer(StatefulOptimizer):
         group = self.param_groups[index]
         method = self._method(group)
         _check_has_no_limit(group)
-        if self.max_grad_norm is not None and any(map(_torch.is_sharded_by_fsdp1, params)):
-            raise RuntimeError("max_grad_norm would see only this rank's part of FSDP1's gradients: use fully_shard")
 
         # In the usual step all state exists, and tables take all rows, which leaves nothing to check.
         names = self._usual_columns(group, method.state)

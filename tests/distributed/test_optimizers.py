@@ -292,3 +292,32 @@ def under_fsdp1(rank, size):
 
 def test_fsdp1_steps_at_the_end_and_cannot_clip_in_the_step(two):
     two.run(under_fsdp1)
+
+
+def clipping_a_part(rank, size, way):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    warnings.simplefilter("ignore", FutureWarning)
+    model, clipping = model_of(), functools.partial(FusedSGD, max_grad_norm=0.1)
+    if way.startswith("FSDP1"):
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params="flat" not in way)
+        optimizer = FusedSGD(model.parameters())
+        optimizer.max_grad_norm = 0.1
+    elif way == "ZeRO, assigned":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), FusedSGD, lr=1)
+        optimizer.optim.max_grad_norm = 0.1
+    else:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), clipping, lr=1)
+    loss_of(model, rows()).backward()
+    if rank:
+        model.zero_grad()  # this rank must not go on to the next collective alone
+    before = copy.deepcopy([param.detach() for param in model.parameters()])
+    with pytest.raises(RuntimeError, match="max_grad_norm would see only this rank's part"):
+        optimizer.step()
+    assert_close(list(model.parameters()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["FSDP1", "FSDP1, flat", "ZeRO, assigned", "ZeRO, by a partial"])
+def test_no_rank_clips_its_part_of_the_model_alone(two, way):
+    two.run(clipping_a_part, way)
