@@ -1,5 +1,6 @@
 """What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class FusedOptimizer(StatefulOptimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """If so, GradScaler sets `grad_scale` and `found_inf`. Otherwise it unscales, which it refuses for float16."""
+        if _callers.is_sharded_scaler(sys._getframe(1)):  # only where it unscales do its ranks agree on overflows
+            return False
         if self.unscale_in_step is not None:
             return self.unscale_in_step
         params = (param for group in self.param_groups for param in group["params"])

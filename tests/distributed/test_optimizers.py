@@ -165,21 +165,23 @@ def test_it_resumes_from_distributed_checkpoints(two):
     two.run(resumed_under_fsdp)
 
 
-def one_rank_overflows(rank, size):
+def one_rank_overflows(rank, size, dtype, option):
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-    optimizer = FusedAdamW([weight := torch.ones(3, requires_grad=True)])
-    scaler = ShardedGradScaler("cpu")
+    optimizer = FusedAdamW([weight := torch.ones(3, dtype=dtype, requires_grad=True)], unscale_in_step=option)
+    scaler = ShardedGradScaler("cpu", init_scale=64)
     for overflows in (True, False):
         optimizer.zero_grad()
         scaler.scale(weight.sum() * (torch.inf if overflows and rank else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
-    assert optimizer.state[weight]["step"] == 1
+    assert optimizer.state[weight]["step"] == 1 and scaler.get_scale() == 32
+    assert_close(optimizer.state[weight]["exp_avg"], torch.full((3,), 0.1))
 
 
-def test_under_sharded_grad_scaler_all_ranks_skip_together(two):
-    two.run(one_rank_overflows)
+@pytest.mark.parametrize(("dtype", "option"), [(torch.float32, None), (torch.float32, True), (torch.float16, None)])
+def test_under_sharded_grad_scaler_all_ranks_skip_together(two, dtype, option):
+    two.run(one_rank_overflows, dtype, option)
 
 
 def in_backward_under_ddp(rank, size, bucket_view, is_frozen):
