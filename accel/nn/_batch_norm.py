@@ -72,9 +72,9 @@ class SyncBatchNorm(_torch.BatchNormBase):
 class InPlaceABN(_torch.NormBase):  # no batch norm to torch, whose converter would drop the activation
     """Batch norm and `"leaky_relu"`, `"elu"` or `"identity"` in one (Rota Bulò et al. 2018).
 
-    It may overwrite its input, unless that is a leaf. Keeps its output, which the next layer usually keeps anyway,
-    and undoes it in backward. It keeps the input of those channels where that would lose precision: a weight near
-    zero, or a saturated ELU. Finding them waits for the GPU. `activation_param` is the slope, or ELU's alpha.
+    Despite its name it leaves its input as it is. Keeps its output, which the next layer usually keeps anyway, and
+    undoes it in backward. It keeps the input of those channels where that would lose precision: a weight near zero,
+    or a saturated ELU. Finding them waits for the GPU. `activation_param` is the slope, or ELU's alpha.
 
     >>> accel.nn.InPlaceABN(1, activation_param=0.5)(torch.tensor([[1.0], [3.0]])).detach().flatten()
     tensor([-0.5000,  1.0000])

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -189,18 +190,23 @@ def test_a_graph_capture_keeps_the_input():
         compare(*pair("identity", 5, [0.0, 1, 1, 1, 1]), LAYOUTS["planes"]())
 
 
-def test_only_an_intermediate_is_overwritten():
-    layer, leaf = InPlaceABN(5), LAYOUTS["planes"]().requires_grad_()
-    for x in (leaf, leaf.detach(), leaf[1:], (leaf * 1)[1:]):
-        before = x.clone()
-        layer(x)
-        assert torch.equal(x, before)
-    kept = leaf.exp()
-    with torch.autograd.graph.save_on_cpu():
-        assert layer(kept) is not kept
-    assert layer(kept) is kept
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        kept.sum().backward()
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+@pytest.mark.parametrize("training", [True, False])
+def test_the_input_may_be_used_again(device, kind, training):
+    x, found = torch.randn(4, 5, 6, 6, dtype=torch.float64, device=device, requires_grad=True), []
+    with kernels_run(2):
+        for layer in pair(kind, 5):
+            hidden = x.exp()  # its node needs it too
+            y = hidden + layer.to(x).train(training)(hidden) * hidden
+            found.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*found)
+
+
+def test_the_input_is_freed():
+    hidden = LAYOUTS["planes"]().requires_grad_() * 2
+    storage, y = weakref.ref(hidden.untyped_storage()), InPlaceABN(5)(hidden)
+    del hidden
+    assert y.requires_grad and storage() is None
 
 
 @pytest.mark.parametrize("kind", ["sync", "elu"])

@@ -43,7 +43,6 @@ def batch_norm(
     if settings.synced and not is_compiling() and _torch.is_transforming():
         raise RuntimeError("batch norm across ranks cannot run under torch.func, forward-mode AD or a tracer")
     recorded = gate.wants_grad(x, weight, bias)
-    overwrites = settings.keeps_output and _may_overwrite(x)
     found: list[Tensor] = []
 
     def run() -> Tensor:
@@ -56,32 +55,20 @@ def batch_norm(
         undoes = lost is not None and len(lost) < x.shape[1]
         kept = x.index_select(1, lost) if undoes and lost is not None and len(lost) else None
         link = links.shaped(x) if undoes and settings.from_batch else None
-        call = _Call(settings, count, undoes, overwrites and undoes, link)
+        call = _Call(settings, count, undoes, link)
         return _BatchNorm.apply(x, weight, bias, kept, None if kept is None else lost, moments, call)
 
     watcher = None if is_compiling() else watch.current.watcher
     if watcher is None:
         return run()
     if settings.keeps_output or not gate.serves(x):
-        return watcher.watch(run, x if overwrites else None)
+        return watcher.watch(run)
 
     def formula() -> watch.Formula:
         per_channel = [passes.per_channel(each, x) for each in (*found[0], weight, bias)]
         return watch.Formula(norms.normalise, [x, *per_channel])
 
     return watcher.watch(run, formula=formula)
-
-
-def _may_overwrite(x: Tensor) -> bool:
-    # Not a view: a Function that overwrites one may return one tensor only. Not under saved-tensor hooks: they skip
-    # the version check that tells if an earlier op needs the tensor.
-    return (
-        gate.saves(x)
-        and not x.is_leaf
-        and not _torch.saving_is_customised()
-        and _torch.base_of(x) is x
-        and x.is_contiguous(memory_format=passes.memory_format(x))
-    )
 
 
 def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Settings) -> tuple[Tensor, Count]:
@@ -145,7 +132,6 @@ class _Call(NamedTuple):
     settings: Settings
     values: Count
     undoes: bool
-    overwrites: bool
     link: Tensor | None  # to the input, where that is not kept
 
 
@@ -160,9 +146,7 @@ class _BatchNorm(torch.autograd.Function):
         settings, (mean, rstd) = call.settings, moments
         factor, term = _affine(rstd, weight, bias)
         rule = norms.ACTIVATIONS[settings.activation].forward
-        y = passes.apply(rule, x, mean, rstd * factor, term, settings.param, out=x if call.overwrites else None)
-        if call.overwrites:
-            ctx.mark_dirty(x)
+        y = passes.apply(rule, x, mean, rstd * factor, term, settings.param)
         ctx.call = call
         ctx.save_for_backward(y if call.undoes else x, weight, bias, kept, lost, moments)
         return _torch.as_output(y)

@@ -52,14 +52,12 @@ def _with_torch(rule: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     return rule(*[per_channel(each, batch) for each in wide])
 
 
-def apply(rule: Callable[..., Any], *operands: Any, out: Tensor | None = None) -> Tensor:
-    """`rule` for each element, in the dtype of the first operand. `out` may be that operand."""
+def apply(rule: Callable[..., Any], *operands: Any) -> Tensor:
+    """`rule` for each element, in the dtype of the first operand."""
     batch = operands[0]
     if not _served(operands):
-        result = _with_torch(rule, operands)
-        return result.to(batch.dtype) if out is None else out.copy_(result)
-    if out is None:
-        out = views.prefer_huge_pages(torch.empty_like(batch, memory_format=memory_format(batch)))
+        return _with_torch(rule, operands).to(batch.dtype)
+    out = views.prefer_huge_pages(torch.empty_like(batch, memory_format=memory_format(batch)))
     broadcast.run(rule, [out], *[per_channel(each, batch) for each in operands])
     return out
 
