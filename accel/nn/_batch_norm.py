@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -55,6 +54,7 @@ class SyncBatchNorm(_torch.BatchNormBase):
         """Replaces each batch norm by this class and each `InPlaceABN` by `InPlaceABNSync`, and returns the module.
 
         The new layers have the old ones' mode, hooks, and parameter and buffer objects, so an optimizer stays valid.
+        A subclass with its own `forward` raises, and then no layer is replaced.
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
@@ -138,12 +138,26 @@ def _synced_twin(name: str, layer: nn.Module, norm_class: type[nn.Module], group
     if any(map(nn.parameter.is_lazy, (*layer.parameters(), *layer.buffers()))):
         raise ValueError(f"{name} is a {type(layer).__name__} without a size yet: run one forward pass first")
     kind = InPlaceABNSync if isinstance(layer, InPlaceABN) else norm_class
-    if all(type(layer).forward is not known.forward for known in (kind, nn.BatchNorm2d, nn.SyncBatchNorm)):
-        warnings.warn(f"{name} is a {type(layer).__name__}, whose own forward {kind.__name__} replaces", stacklevel=3)
+    if lost := _own_behaviour(layer, kind):
+        raise TypeError(
+            f"{name} is a {type(layer).__name__} with its own {' and '.join(lost)}, which {kind.__name__} would lose: "
+            "replace that layer yourself, or convert only the other parts of the model"
+        )
     twin = kind.__new__(kind)
     state = {key: copy.copy(value) if isinstance(value, (dict, set)) else value for key, value in vars(layer).items()}
     vars(twin).update(state, process_group=group)
     return twin
+
+
+def _own_behaviour(layer: nn.Module, kind: type[nn.Module]) -> list[str]:
+    """What the layer does otherwise than a batch norm, as timm's do that have an activation inside."""
+    known = kind, SyncBatchNorm, nn.BatchNorm2d, nn.SyncBatchNorm
+    return [
+        name
+        for name in ("forward", "__call__", "train", "weight", "bias")  # a parametrization makes these two properties
+        if all(getattr(type(layer), name, None) is not getattr(each, name, None) for each in known)
+        or callable(vars(layer).get(name))
+    ]
 
 
 def _is_synced(layer: SyncBatchNorm | InPlaceABNSync) -> bool:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
 import accel
@@ -300,9 +301,48 @@ def test_the_converter_keeps_everything():
     assert nn.SyncBatchNorm.convert_sync_batchnorm(abn) is abn
 
 
-def test_the_converter_says_what_it_cannot_keep():
-    with pytest.warns(UserWarning, match="0 is a Reference, whose own forward"):
-        SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(Reference(1)))
+class AlwaysFrozen(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class Doubled(InPlaceABN):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def patched(layer):
+    layer.forward = layer.forward
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (Reference, "Reference with its own forward"),
+        (Doubled, "Doubled with its own forward"),
+        (AlwaysFrozen, "AlwaysFrozen with its own train"),
+        (lambda size: patched(nn.BatchNorm1d(size)), "BatchNorm1d with its own forward"),
+        (lambda size: register_parametrization(nn.BatchNorm1d(size), "weight", nn.ReLU()), ".* with its own weight"),
+    ],
+)
+def test_the_converter_refuses_a_layer_that_does_more(make, message):
+    model = nn.Sequential(nn.BatchNorm1d(1), make(1))
+    with pytest.raises(TypeError, match=f"1 is a {message}"):
+        SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[0]) is nn.BatchNorm1d
+
+
+def test_the_converter_takes_a_subclass_that_only_sets_defaults():
+    class Slow(nn.BatchNorm2d):
+        def __init__(self):
+            super().__init__(3, momentum=0.01)
+
+    synced = SyncBatchNorm.convert_sync_batchnorm(Slow())
+    assert type(synced) is SyncBatchNorm and synced.momentum == 0.01
+
+
+def test_the_converter_refuses_a_lazy_layer():
     model = nn.Sequential(nn.BatchNorm1d(1), nn.LazyBatchNorm1d())
     with pytest.raises(ValueError, match="1 is a LazyBatchNorm1d"):
         SyncBatchNorm.convert_sync_batchnorm(model)
