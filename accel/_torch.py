@@ -90,6 +90,11 @@ def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module | No
     return list(module._modules.items())
 
 
+def device_for_messages(group: Any) -> str:
+    """The CPU if the process group serves it, and else its own type of device."""
+    return torch.distributed.distributed_c10d._get_object_coll_device(group)
+
+
 # What `convert` needs.
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled

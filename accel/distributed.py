@@ -21,7 +21,7 @@ def broadcast_coalesced(
 ) -> None:
     """Overwrites the tensors with those of global rank `src`, bit for bit, in one collective for each bucket.
 
-    All ranks pass tensors of the same shapes and dtypes; their strides may differ.
+    All ranks pass tensors of the same shapes and dtypes, or all raise; their strides may differ.
     """
     _collectives.broadcast_coalesced(_coalesce.as_list("tensors", tensors), src, group, buffer_size)
 
@@ -34,7 +34,7 @@ def all_reduce_coalesced(
 ) -> None:
     """Overwrites each tensor with its sum over the ranks, or its mean, in one collective for each bucket.
 
-    All ranks pass tensors of the same shapes and dtypes; their strides may differ.
+    All ranks pass tensors of the same shapes and dtypes, or all raise; their strides may differ.
     """
     _collectives.all_reduce_coalesced(_coalesce.as_list("tensors", tensors), group, average, buffer_size)
 

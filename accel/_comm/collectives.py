@@ -10,7 +10,7 @@ from torch import distributed as dist
 from torch.compiler import is_compiling
 
 from .. import _torch
-from .._runtime import gate
+from .._runtime import devices, gate
 from .._runtime.scalars import plain
 from . import coalesce
 
@@ -18,6 +18,15 @@ Group = Any  # a process group, or None for the default one; a build of torch wi
 
 # The back ends cannot add int16, and add bools as bytes.
 _SUMMED_AS = {torch.bool: torch.int32, torch.int16: torch.int32}
+_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+_DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}  # unlike a dtype's hash, alike on all ranks
+
+_DISAGREEMENT = (
+    "all ranks must give a coalesced collective the same arguments, and tensors of the same shapes and dtypes in the "
+    "same order"
+)
+_MOST_AGREED = 4096
+_agreed: set[int] = set()  # the digests of calls that all ranks have made
 
 
 def world_size(group: Group) -> int:
@@ -47,7 +56,7 @@ def broadcast_coalesced(tensors: list[Tensor], src: int, group: Group, buffer_si
 
         return finish
 
-    _in_buckets(tensors, group, buffer_size, start)
+    _in_buckets(tensors, group, buffer_size, start, (0, src))
 
 
 def all_reduce_coalesced(tensors: list[Tensor], group: Group, average: bool, buffer_size: float) -> None:
@@ -68,13 +77,17 @@ def all_reduce_coalesced(tensors: list[Tensor], group: Group, average: bool, buf
 
         return finish
 
-    _in_buckets(tensors, group, buffer_size, start)
+    _in_buckets(tensors, group, buffer_size, start, (1, bool(average)))
 
 
 def _in_buckets(
-    tensors: list[Tensor], group: Group, buffer_size: float, start: Callable[[Tensor], Callable[[], Tensor | None]]
-) -> None:
-    """`start` sends a buffer. What it returns waits, and gives the values to copy back, if any."""
+    tensors: list[Tensor], group: Group, buffer_size: float, start: Callable[[Tensor], Callable[[], Tensor | None]],
+    call: tuple[int, int],
+) -> None:  # fmt: skip
+    """`start` sends a buffer. What it returns waits, and gives the values to copy back, if any.
+
+    `call` tells which collective that is, and with which argument.
+    """
     buckets = coalesce.buckets(tensors, buffer_size)
     found = coalesce.survey(tensors, to_write=True)
     coalesce.check_all_writable(tensors, found)
@@ -88,6 +101,7 @@ def _in_buckets(
     _refuse_transforms()
     if world_size(group) == 1:
         return
+    _check_ranks_agree(tensors, (*call, *map(len, buckets)), group)
     # If tensors share memory, a result written early would be sent again in a later bucket.
     disjoint = found is not None and not found.overlap()
     under_way: list[tuple[Callable[[], Tensor | None], list[Tensor], Tensor | None]] = []
@@ -111,6 +125,25 @@ def _in_buckets(
                 finish_oldest()
         while under_way:
             finish_oldest()
+
+
+def _check_ranks_agree(tensors: list[Tensor], call: tuple[int, ...], group: Group) -> None:
+    """Otherwise the back end would mix up the tensors, abort the process or hang."""
+    digest = hash((call, *[tensor.shape for tensor in tensors], *[_DTYPE_NUMBERS[tensor.dtype] for tensor in tensors]))
+    own = torch.full((), digest, dtype=torch.int64, device=_torch.device_for_messages(group))
+    differing = torch.stack(from_each_rank(own, group)) != own
+    if devices.habits_of(own.device).runs_ahead and digest in _agreed:  # a call that repeats does not wait for the GPU
+        _torch.assert_on_device(~differing.any(), f"{_DISAGREEMENT}, but they differ")
+    elif differing.any():
+        others = differing.nonzero().flatten().tolist()
+        raise ValueError(
+            f"{_DISAGREEMENT}, but ranks {others} of the group differ from this one, which has {len(tensors)} tensors "
+            f"of {sum(tensor.numel() for tensor in tensors)} elements in all"
+        )
+    else:
+        if len(_agreed) >= _MOST_AGREED:
+            _agreed.clear()
+        _agreed.add(digest)
 
 
 def _refuse_transforms() -> None:
@@ -159,7 +192,6 @@ def from_each_rank(tensor: Tensor, group: Group) -> list[Tensor]:
     return parts
 
 
-_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _MOST_DIMS = 64  # torch's reductions take no more
 
 
@@ -172,7 +204,7 @@ def all_gather(tensor: Tensor, dim: int, group: Group) -> Tensor:
 def _gather(tensor: Tensor, dim: int, group: Group) -> Tensor:
     if tensor.dim() > _MOST_DIMS:
         raise ValueError(f"tensor has {tensor.dim()} dims, but at most {_MOST_DIMS} are supported")
-    header = [_DTYPES.index(tensor.dtype), dim, tensor.dim(), *tensor.shape, *[0] * (_MOST_DIMS - tensor.dim())]
+    header = [_DTYPE_NUMBERS[tensor.dtype], dim, tensor.dim(), *tensor.shape, *[0] * (_MOST_DIMS - tensor.dim())]
     headers = torch.stack(from_each_rank(torch.tensor(header, device=tensor.device), group)).tolist()
     sizes = []
     for rank, (dtype, its_dim, dims, *shape) in enumerate(headers):

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 from accel import distributed
 from accel._comm import coalesce
+from accel._runtime import devices
+from tests.support import with_habits
 
 from .ranks import collectives
 
@@ -62,7 +64,7 @@ def averages(rank, size):
 def packs_the_next_bucket_while_one_is_under_way(rank, size):
     log = mock.Mock()
     with (
-        collectives(all_reduce=3),
+        collectives(all_gather=1, all_reduce=3),
         mock.patch.object(coalesce, "flatten", wraps=coalesce.flatten) as pack,
         mock.patch.object(coalesce, "unflatten_into", wraps=coalesce.unflatten_into) as unpack,
     ):
@@ -96,7 +98,7 @@ def syncs_a_module(rank, size):
         return model
 
     model = trained(rank)
-    with collectives(broadcast=2):
+    with collectives(all_gather=1, broadcast=2):
         distributed.sync_module(model, src=1)
     assert_close(model.state_dict(), trained(1).state_dict(), rtol=0, atol=0)
 
@@ -117,6 +119,31 @@ def refuses_before_sending(rank, size):
         with pytest.raises(ValueError, match=f"src is {size}"):
             distributed.broadcast_coalesced([first], src=size)
     assert first.tolist() == [1, 1]
+
+
+def refuses_what_differs_between_ranks(rank, size):
+    def usual():
+        return [torch.ones(2, 3), torch.ones(4)]
+
+    others = [
+        [torch.ones(3, 2), torch.ones(4)], [torch.ones(2, 3), torch.ones(5)], [torch.ones(2, 3), torch.ones(4).int()],
+        usual()[::-1], usual()[:1], [],
+    ]  # fmt: skip
+    is_odd = rank == size - 1
+    cases = [(other if is_odd else usual(), {}) for other in others] + [(usual(), {"buffer_size": 64 * is_odd})]
+    for call, argument in ((distributed.all_reduce_coalesced, "average"), (distributed.broadcast_coalesced, "src")):
+        for tensors, options in [*cases, (usual(), {argument: int(is_odd)})]:
+            with collectives(all_gather=1), pytest.raises(ValueError, match="differ from this one"):
+                call(tensors, **options)
+            assert all(tensor.eq(1).all() for tensor in tensors)
+    distributed.all_reduce_coalesced(tensors := usual())
+    assert tensors[1].tolist() == [size] * 4
+
+    with with_habits("cpu", devices.CUDA):  # a call that has been seen is checked on the device
+        with mock.patch.object(torch.Tensor, "__bool__", None):
+            distributed.all_reduce_coalesced(usual())
+        with pytest.raises(ValueError if is_odd else RuntimeError, match="same shapes"):
+            distributed.all_reduce_coalesced(others[0] if is_odd else usual())
 
 
 def differentiates_twice(rank, size):
@@ -162,7 +189,7 @@ def transforms_get_a_clear_error(rank, size):
     "check",
     [
         broadcasts_any_tensor, sums_any_tensor, averages, packs_the_next_bucket_while_one_is_under_way,
-        sums_shared_memory_once, bumps_versions, syncs_a_module, refuses_before_sending, differentiates_twice,
+        sums_shared_memory_once, bumps_versions, syncs_a_module, refuses_what_differs_between_ranks, refuses_before_sending, differentiates_twice,
         gathers_any_tensor, transforms_get_a_clear_error,
     ],
 )  # fmt: skip
