@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
@@ -232,30 +231,6 @@ def saving_is_customised() -> bool:
 
 def saved(node: Any, name: str) -> Any:
     return getattr(node, "_saved_" + name, None)
-
-
-# The state of the CPU's generator, which starts with a Mersenne Twister. `left` counts one more than is left.
-_TWISTER = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)])
-_GENERATOR_BYTES = 5056
-
-
-def knows_generator_state() -> bool:
-    return len(torch.default_generator.get_state()) == _GENERATOR_BYTES
-
-
-def _twister(state: Tensor) -> Any:
-    return state.numpy()[: _TWISTER.itemsize].view(_TWISTER)[0]
-
-
-def twister_in(state: Tensor) -> tuple[Any, int]:
-    """The twister's words, and how many of them are spent."""
-    fields = _twister(state)
-    return fields["words"], len(fields["words"]) + 1 - int(fields["left"])
-
-
-def set_twister(state: Tensor, words: Any, used: int) -> None:
-    fields = _twister(state)
-    fields["words"], fields["next"], fields["left"] = words.view("u4"), used, len(words) + 1 - used
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

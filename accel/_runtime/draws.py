@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch
 from .._host import generators
 from .._kernels import twister
 from .._rules.twister import STATE_WORDS
@@ -23,18 +23,16 @@ def by_torch(like: Tensor, chance: float) -> Tensor:
 def by_kernel(like: Tensor, chance: float) -> Tensor:
     """torch runs its generator a word at a time, and this in vectors."""
     count, generator = like.numel(), torch.default_generator
-    before = generator.get_state()
-    state = before.clone()
-    words, used = _torch.twister_in(state)
+    words, used = generators.read(generator)
     window = torch.empty(twister.WINDOW, dtype=torch.int32, device="cpu")
-    window.numpy()[:STATE_WORDS] = words
+    window.numpy()[:STATE_WORDS] = np.frombuffer(words, np.int32)
     mask = bits.empty_words(count, like.device)
     twister.bernoulli()(1, count, mask, window, used, *divmod(math.ceil(chance * 2**53), 2**32))
     last = used + 2 * ((count - 1) % twister.ROUND) + 1  # the place in the window of the last word that was drawn
     start = last - last % STATE_WORDS
-    _torch.set_twister(state, window.numpy()[start : start + STATE_WORDS], last + 1 - start)
-    # Another thread may have drawn these numbers meanwhile.
-    return mask if generators.replace_state(generator, before, state) else by_torch(like, chance)
+    if generators.advance(generator, words, used, window.numpy()[start : start + STATE_WORDS], last + 1 - start):
+        return mask
+    return by_torch(like, chance)  # another thread has drawn these numbers meanwhile
 
 
 def agree(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> bool:
@@ -54,7 +52,7 @@ def _is_torchs(draw: Draw, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _fastest(dtype: torch.dtype, on_host: bool) -> Draw | None:
-    ways = (by_kernel, by_torch) if on_host and _torch.knows_generator_state() else (by_torch,)
+    ways = (by_kernel, by_torch) if on_host and generators.knows_layout() else (by_torch,)
     return next((draw for draw in ways if _is_torchs(draw, dtype)), None)
 
 

@@ -189,8 +189,8 @@ def transforms_get_a_clear_error(rank, size):
     "check",
     [
         broadcasts_any_tensor, sums_any_tensor, averages, packs_the_next_bucket_while_one_is_under_way,
-        sums_shared_memory_once, bumps_versions, syncs_a_module, refuses_what_differs_between_ranks, refuses_before_sending, differentiates_twice,
-        gathers_any_tensor, transforms_get_a_clear_error,
+        sums_shared_memory_once, bumps_versions, syncs_a_module, refuses_what_differs_between_ranks,
+        refuses_before_sending, differentiates_twice, gathers_any_tensor, transforms_get_a_clear_error,
     ],
 )  # fmt: skip
 def test_across_ranks(ranks, check):

@@ -1,5 +1,6 @@
 """The masks of a converted model's dropout on the CPU."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -92,3 +93,29 @@ def test_threads_share_out_the_masks_that_one_would_draw(monkeypatch):
             return sorted(pool.map(lambda _: draws.by_kernel(like, 0.5).numpy().tobytes(), range(400)))
 
     assert masks(4) == masks(1)
+
+
+def test_no_number_is_drawn_twice_beside_torchs_own_ops(monkeypatch):
+    """Each draw moves the generator on, so it ends where it would if one thread had made them all."""
+    like, done = torch.empty(64), threading.Event()
+    assert gate.serves(like)
+    monkeypatch.setattr(draws, "by_torch", lambda *_: torch.rand(2 * len(like)))
+
+    def draw_with_torch():
+        count = 0
+        while not done.is_set():
+            count += len(torch.rand(1))
+        return count
+
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(2) as pool, kernels_run(20_000):
+        others = [pool.submit(draw_with_torch) for _ in range(2)]
+        try:
+            for _ in range(20_000):
+                draws.by_kernel(like, 0.5)
+        finally:
+            done.set()
+    state = torch.get_rng_state()
+    torch.manual_seed(0)
+    torch.rand(20_000 * 2 * len(like) + sum(each.result() for each in others))
+    assert torch.equal(torch.get_rng_state(), state)
