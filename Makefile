@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-HOST_SOURCES := setup.py pyproject.toml $(wildcard pyx/*.p* pyx/*/*)
+HOST_SOURCES := setup.py pyproject.toml $(wildcard pyx/*.p* pyx/*/* accel/_host/*.pxd)
 GPU_SUPPORT := $(if $(shell command -v nvidia-smi),$(VENV)/cuda.installed)
 
 .PHONY: demo test test-all lint bench gpu-check

@@ -42,6 +42,6 @@ extensions = [
     for source in sorted(Path("pyx").glob("*.pyx"))
 ]
 setup(
-    ext_modules=cythonize(extensions, build_dir="build", include_path=["pyx"], compiler_directives=DIRECTIVES),
+    ext_modules=cythonize(extensions, build_dir="build", include_path=["pyx", "."], compiler_directives=DIRECTIVES),
     cmdclass={"build_ext": BuildWithOpenMP},
 )

@@ -143,6 +143,53 @@ def owns_its_memory(tensor: Tensor) -> bool:
 
 
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone  # the first of the two to be written to gets new memory
+is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+refuse_writable_pointers: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
+
+
+def unseen_lazy_clone(tensor: Tensor) -> Tensor:
+    with outside_torch_function(), _C._DisableTorchDispatch():
+        return lazy_clone(tensor.detach())
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def copy_on_any_stream(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """For a rare case, whose thread and stream are unknown. So it waits for a GPU, unless all is on the default stream."""
+    device = storage.device
+    is_plain = device.type != "cuda" or torch.cuda.is_current_stream_capturing() or _is_on_default_stream(device)
+    copy = storage.clone()
+    if not is_plain:
+        torch.cuda.current_stream(device).synchronize()
+    return copy
+
+
+def _is_on_default_stream(gpu: torch.device) -> bool:
+    return torch.cuda.current_stream(gpu) == torch.cuda.default_stream(gpu)
+
+
+_NO_KEYS = _C.DispatchKeySet(_C.DispatchKey.Undefined)
+_USUAL_KEYS = (  # those that a thread includes and excludes at its start
+    _NO_KEYS.add(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView),
+    _NO_KEYS.add(_C.DispatchKey.AutocastCPU).add(_C.DispatchKey.AutocastCUDA),
+)
+
+
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Calls work as at the top of a plain program, even from the middle of one of torch's ops."""
+    with (
+        torch.inference_mode(False), torch.no_grad(), _C._ForceDispatchKeyGuard(*_USUAL_KEYS),
+        outside_torch_function(), _C._DisableTorchDispatch(),
+    ):  # fmt: skip
+        yield
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call during a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def release_saved(ctx: Any) -> None:
@@ -278,8 +325,9 @@ def add_first_hook(module: torch.nn.Module, key: int, hook: Callable[..., None])
 
 
 def add_last_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) -> None:
-    """Has `hook` run after the module's forward, even if that raises."""
+    """Has `hook` run last after the module's forward, even if that raises."""
     module._forward_hooks[key] = hook
+    module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
     module._forward_hooks_always_called[key] = True
 
 
@@ -293,7 +341,7 @@ def without_memory(kind: type, like: Tensor, elements: int, device: torch.device
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device,  # type: ignore[arg-type]
         storage_size=elements * like.itemsize,
     )  # fmt: skip
-    _C._set_throw_on_mutable_data_ptr(tensor)  # an extension would else write to address 0
+    refuse_writable_pointers(tensor)  # an extension would else write to address 0
     return tensor
 
 

@@ -2,8 +2,9 @@
 
 from libc.stdint cimport int64_t
 
+from accel._host.tripwires cimport quiet_exchange
 from dlpack cimport (
-    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, is_dense, is_real, plain_types_of,
+    CPU, Exchange, View, ask, count_of, device_of, is_contiguous, is_dense, is_real, plain_types_of,
     read_plain,
 )
 
@@ -12,7 +13,7 @@ import torch
 from accel._host.launch import backends, thread_count
 from accel._host.views import empty_like, result_like
 
-cdef Exchange* api = exchange_of(torch.Tensor)
+cdef Exchange* api = quiet_exchange()
 cdef tuple plain_types = plain_types_of(torch)
 cdef object requires_grad = torch.Tensor.requires_grad, new_empty = torch.Tensor.new_empty
 

@@ -10,8 +10,10 @@ from libc.math cimport INFINITY, sqrt
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
+from accel._host.storages cimport has_hooks, storage_of
+from accel._host.tripwires cimport Tripwires, Wire, quiet_exchange, wire_at
 from dlpack cimport (
-    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of, read_plain,
+    CPU, Exchange, View, ask, count_of, device_of, is_dense, is_real, plain_types_of, read_plain,
     read_view,
 )
 
@@ -35,6 +37,7 @@ include "convert/frames.pxi"
 include "convert/traits.pxi"
 include "convert/formulas.pxi"
 include "convert/graph.pxi"
+include "convert/exposure.pxi"
 include "convert/ledger.pxi"
 include "convert/widening.pxi"
 include "convert/operands.pxi"

@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 
-from dlpack cimport CPU, Exchange, View, device_of, exchange_of
+from accel._host.tripwires cimport quiet_exchange
+from dlpack cimport CPU, Exchange, View, device_of
 from threads cimport RangeFunction, run_on_demand, run_ranges
 
 import os
@@ -37,7 +38,7 @@ ctypedef int (*LaunchKernel)(
 ctypedef int (*PushContext)(void*) noexcept nogil
 ctypedef int (*PopContext)(void**) noexcept nogil
 
-cdef Exchange* api = exchange_of(torch.Tensor)
+cdef Exchange* api = quiet_exchange()
 cdef object Tensor = torch.Tensor
 cdef object torch_threads = torch.get_num_threads
 cdef bint forked = False

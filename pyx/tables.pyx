@@ -9,15 +9,16 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 from libc.stdlib cimport qsort
 
+from accel._host.tripwires cimport quiet_exchange
 from dlpack cimport (
-    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
+    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, is_dense, is_real, plain_types_of,
     read_plain, read_view, same_layout,
 )
 from prefetch cimport fetch_ahead, impl_word_of
 
 import torch
 
-cdef Exchange* api = exchange_of(torch.Tensor)
+cdef Exchange* api = quiet_exchange()
 cdef tuple plain_types = plain_types_of(torch)
 cdef int impl_word = impl_word_of(torch)
 cdef object grad_of = torch.Tensor.grad  # the property itself

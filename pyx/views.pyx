@@ -2,8 +2,9 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 
+from accel._host.tripwires cimport quiet_exchange
 from dlpack cimport (
-    CPU, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
+    CPU, Exchange, View, ask, count_of, device_of, is_dense, is_real, plain_types_of,
     read_plain, same_layout,
 )
 
@@ -20,7 +21,7 @@ cdef extern from *:
     """
     void advise_huge_pages(void* start, size_t size) nogil
 
-cdef Exchange* api = exchange_of(torch.Tensor)
+cdef Exchange* api = quiet_exchange()
 cdef tuple plain_types = plain_types_of(torch)
 cdef object torch_empty_like = torch.empty_like
 cdef object as_strided_copy = torch.as_strided_copy

@@ -9,6 +9,7 @@ import torch
 
 from .. import _torch
 from .._host.conversion import Allowance, Replayer
+from .._runtime import fingerprints
 from . import options
 from .fusion import Fuser
 from .logits.heads import Verdicts
@@ -19,7 +20,7 @@ Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]  # of each of torch
 
 
 def new_replayer(free_backwards: int = 1, wrap: Wrapper = lambda replay: replay) -> Replayer:
-    return Replayer(Fuser(free_backwards), wrap(call_again), wrap(call_with_autograd))
+    return Replayer(Fuser(free_backwards), wrap(call_again), wrap(call_with_autograd), fingerprints)
 
 
 class History:

@@ -16,6 +16,7 @@ from .._runtime import fingerprints, gate, lazy_copies
 from .._runtime.layout import Layout
 from . import ops, repeat
 from .logits.heads import WATCHED, Heads, deferred_linear
+from .masks import TiedMask
 from .ops import norms
 
 
@@ -29,6 +30,7 @@ class Services:
     formula_holds = staticmethod(norms.formula_holds)
     random_state = staticmethod(repeat.random_state)
     fingerprints = fingerprints
+    tied_mask = TiedMask
     lazy_copy = staticmethod(lazy_copies.of)
 
     @staticmethod

@@ -1,7 +1,7 @@
 import enum
 import weakref
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 
 import torch
 from torch import Tensor
@@ -102,6 +102,7 @@ class Replayer:
         fuser: Fuser,
         call_again: Callable[[Op, list[object], dict[str, object]], Tensor],
         call_with_autograd: Callable[[Op, list[object], dict[str, object]], list[Tensor]],
+        fingerprints: ModuleType,
     ) -> None: ...
 
 class Allowance:
@@ -135,6 +136,7 @@ class Recorder:
         formula: Formula | Callable[[], Formula] | None = None,
     ) -> Tensor: ...
     def announce(self, result: Tensor, formula: Formula | None) -> None: ...
+    def note_mask(self, sources: Sequence[Tensor | None], remake: Callable[..., Sequence[Tensor]]) -> None: ...
     def narrowed(self, tensor: Tensor) -> Tensor | None: ...
     def note_loss(self, logits: int) -> None: ...
     def note_copy(self, nbytes: int) -> None: ...

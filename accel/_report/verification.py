@@ -22,11 +22,7 @@ _MOST_DRIFT = 0.02  # a GPU's atomic sums stay below it, even in bfloat16
 
 _MOST_ROWS = 5
 _MOST_ROUNDS, _SECONDS = 5, 1.0  # of timing
-_UNSEEN_WRITE = (
-    "The usual cause is a write to an activation that accel cannot see: in TorchScript or a C++ extension, or through "
-    ".data once forward has returned, as in a forward hook that was added after convert. Until that is mended, train "
-    "without convert."
-)
+_ADVICE = "That is a fault in accel: please report it, and train without convert until it is mended."
 
 
 def _seconds(subject: Subject, way: Way) -> float:
@@ -97,7 +93,7 @@ def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
     if wrong := sum(each.excess > 1 for each in found):
         return (
             False,
-            f"NOT OK: {wrong} of {len(found)} tensors differ from torch's by more than rounding. {_UNSEEN_WRITE}",
+            f"NOT OK: {wrong} of {len(found)} tensors differ from torch's by more than rounding. {_ADVICE}",
         )
     return True, f"OK: {len(gradients)} gradients and the result are torch's, to rounding."
 

@@ -1,15 +1,18 @@
 """Lets the conversion see accel's own ops, which write through raw pointers where torch shows it nothing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
+from .. import _torch
+from .._host import tripwires
 from .._host.conversion import Formula as Formula
 from .._host.conversion import Private as Private
 
 Describe = Formula | Callable[[], Formula]  # a function where the operands exist only after the call
+Remake = Callable[..., Sequence[Tensor]]  # reads a mask's planes off its sources
 
 
 class Watcher(Protocol):
@@ -20,6 +23,9 @@ class Watcher(Protocol):
 
     def announce(self, result: Tensor, formula: Formula | None) -> None:
         """Gives the formula of the result of torch's call that is being served."""
+
+    def note_mask(self, sources: Sequence[Tensor | None], remake: Remake) -> None:
+        """Says that the call that is being served saves a mask, where torch's saves the sources."""
 
     def narrowed(self, tensor: Tensor) -> Tensor | None:
         """A detached half-type tensor with the same values, if it saw them cast from one."""
@@ -40,7 +46,15 @@ current = _Current()
 
 def overwrite(tensor: Tensor, run: Callable[[], Tensor]) -> Tensor:
     """Calls `run`, a kernel that writes to `tensor`."""
-    return run() if current.watcher is None else current.watcher.watch(run, tensor)
+    if current.watcher is not None:
+        return current.watcher.watch(run, tensor)
+    tripwires.trip_at(_torch.storage_address(tensor))
+    return run()
+
+
+def note_mask(sources: Sequence[Tensor | None], remake: Remake) -> None:
+    if current.watcher is not None:
+        current.watcher.note_mask(sources, remake)
 
 
 def announce(result: Tensor, formula: Formula | None) -> Tensor:

@@ -50,7 +50,7 @@ cdef class Describer:
         op.traits, op.replayer, op.kwargs, op.steps = traits, self.replayer, NO_KEYWORDS, 1
         op.result = freezer.place = place_of(call.result)
         op.inputs = freezer.inputs = []
-        freezer.small, freezer.uniform = [], True
+        freezer.small, freezer.unwired, freezer.uniform = [], [], True
         freezer.on_host = self.on_host and device_of(&freezer.view) == self.device
         if formula is None:
             op.args = freezer.freeze(arguments)
@@ -76,6 +76,8 @@ cdef class Describer:
             return None
         if freezer.small:
             freezer.take_copies()
+        for operand, tensor in freezer.unwired:
+            operand.fingerprint = self.services.fingerprints.take(tensor)
         op.fusable = freezer.uniform and (formula is not None or traits.formula is not None)
         if op.costly and (op.steps > MOST_STEPS or not op.fusable):  # a fused chain ends here
             op.fusable, op.steps = False, 1

@@ -16,6 +16,7 @@ cdef class Operand:
     cdef Loan loan
     cdef Place place
     cdef bint differentiable
+    cdef object fingerprint  # if someone may have a pointer to the Value that its wire knows nothing of
 
     def __init__(self, Value value, int64_t nbytes, *, bint whole):
         self.value, self.nbytes, self.whole = value, nbytes, whole
@@ -120,6 +121,8 @@ cdef class Value:
     cdef int64_t version
     cdef uintptr_t stream
     cdef Widening widening  # if it is float32, and its values came from a half type
+    cdef Wire wire
+    cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef list orphans  # where it reports that its last node was discarded
 
     cdef object tensor  # an alias, if it is kept and has readers; a rebuilt tensor, if it is dropped
@@ -148,6 +151,30 @@ cdef class Value:
     def kept(self):
         return self.slots > 0 and not self.dropped
 
+    def expose(self, storage, old):
+        """Its wire has tripped, after forward."""
+        expose(self, storage, old, False)
+
+    cdef inline lift_wire(self):
+        """Call before its tensor goes to a node or a replay."""
+        if self.wire is not None:
+            self.wire.lift()
+
+    cdef inline note_if_it_may_vanish(self):
+        if self.wire is not None:
+            self.wire.set_may_vanish(self.newest != NULL and (self.dropped or not self.slots))
+
+    cdef bint needs_wire(self) noexcept:
+        """After forward: whether a write would not reach backward as it does in torch."""
+        cdef PyObject* slot = self.newest
+        if self.wire is None:
+            return False
+        while slot != NULL:
+            if self.dropped or (<Slot>slot).tie is not None:
+                return True
+            slot = (<Slot>slot).older
+        return self.readers and not self.dropped and self.wire.is_since_birth
+
     cdef list linked_slots(self):
         cdef list slots = []
         cdef PyObject* slot = self.newest
@@ -171,6 +198,7 @@ cdef class Value:
                 operand.value.add_reader(self)
         for slot in self.linked_slots():
             slot.let_go()
+        self.note_if_it_may_vanish()
 
     cdef keep(self, rebuilt=None):
         """Holds the tensor from now on: a Slot's, or else `rebuilt`."""
@@ -206,7 +234,7 @@ cdef class Value:
             return False
         cdef bint was_dropped = self.dropped
         self.dropped, self.approximate, self.dependents = False, False, None
-        self.tensor = None
+        self.tensor = self.suspect = None
         return was_dropped
 
     cdef release_if_unused(self):
@@ -216,6 +244,7 @@ cdef class Value:
     cdef at_hand(self):
         """A tensor with its storage, or None if it has to be rebuilt."""
         if self.tensor is not None and not self.dropped:
+            self.lift_wire()
             check_unchanged(self.tensor, self.tensor_version)
             if not ask(storage_nbytes, ask(untyped_storage, self.tensor)):
                 raise RuntimeError(f"a tensor of shape {tuple(self.tensor.shape)} was freed, but backward needs it")
@@ -245,8 +274,8 @@ cdef class Value:
     cdef unchanged_original(self):
         """The user may hold the tensor anyway."""
         original = None if self.live is None else self.live()
-        if original is not None and version_of(original) == self.version:
-            return ask(detach, original) if ask(untyped_storage, original) is self.storage() else None
+        if original is not None and version_of(original) == self.version and lies_in(original, self.storage()):
+            return None if self.wire is not None and self.wire.is_broken(original) else ask(detach, original)
 
     cdef obtainable(self):
         """For a Value that is not dropped: its tensor, if we or the model still have it."""
@@ -287,8 +316,12 @@ cdef class Value:
         cdef Slot slot
         for slot in self.linked_slots():
             if slot.stands_in and slot.tensor is not None and version_of(slot.tensor) == slot.version:
+                if self.wire is not None:
+                    self.wire.abandon()  # a storage has one hook, which the lazy copy needs
                 slot.tensor = lazy_copy(ask(detach, slot.tensor))
                 slot.version = version_of(slot.tensor)
+                if lies_in(self.tensor, self.storage()):
+                    self.hold(slot.tensor)
 
     cdef shield(self):
         """Copies what replays alone would read, if others can still reach it (invariant 7)."""
@@ -364,7 +397,9 @@ cdef class Slot:
     cdef bint stands_in  # for something that torch keeps, and that a write to this tensor would not reach
     cdef Place place  # once it has let go, or is tied
     cdef object original  # weakly: the tensor at that place, if it was an argument of the call; or its storage
-    cdef object tie  # reads the mask off that tensor
+    cdef object tie  # reads the mask off that tensor; or for a witness, is told when the tensor escapes
+    cdef bint is_witness  # no node holds it: it watches one of the tensors behind another Slot's mask
+    cdef list witnesses
     cdef object derive  # makes what the node gets: from `tensor`, or without one from `place` and `original`
     cdef Value value
     cdef PyObject* older
@@ -410,19 +445,32 @@ cdef class Slot:
         self.tensor = place.within(copy_of_storage(ask(detach, alias)))
         self.version = version_of(self.tensor)
 
-    cdef pin(self, alias, bint unseen):
+    cdef pin(self, alias, bint unseen, old=None):
         """Holds the live tensor after all. A node that saved an argument would follow even `argument.data = other`."""
         if self.stands_in and version_of(alias) == self.value.version:
             self.take_copy(alias)
         elif self.tensor is None or self.tie is not None:
             original = self.original() if unseen and self.original is not None else None
-            self.tensor = self.place.within(alias.detach()) if original is None else original
-            self.version, self.derive = self.value.version, self.tie
+            live = self.place.within(alias.detach()) if original is None else original
+            if not self.is_witness:
+                self.tensor, self.version, self.derive = live, self.value.version, self.tie
+            elif unseen:
+                self.tie(live, partial(old_values_at, self.place, alias, old))
         self.unlink()
+
+    cdef inline lift_wires(self):
+        cdef Slot witness
+        cdef Value value = self.value  # a reference of our own: a trip unlinks the Slot
+        if value is not None:
+            value.lift_wire()
+        if self.witnesses is not None:
+            for witness in self.witnesses:
+                witness.lift_wires()
 
 
 def unpack(Slot slot):
     """The hook that gives a node its saved tensor."""
+    slot.lift_wires()
     cdef Value value = slot.value
     slot.used = True
     if slot.tensor is not None:

@@ -36,9 +36,11 @@ cdef class Ledger:
     cdef list orphans
     cdef Tally live
     cdef Budget budget  # or None
+    cdef Tripwires wires
 
     def __init__(self, list orphans):
         self.values, self.orphans, self.live = {}, orphans, Tally()
+        self.wires = Tripwires(self)
 
     cpdef Value at(self, address):
         return self.values.get(address)
@@ -46,11 +48,10 @@ cdef class Ledger:
     cdef inline Value find(self, tensor):
         return self.values.get(storage_address(tensor))
 
-    cdef Value enter(self, tensor):
-        storage = ask(untyped_storage, tensor)
+    cdef Value enter(self, storage, address):
         cdef Value value = Value.__new__(Value)
         cdef Eraser eraser = Eraser.__new__(Eraser)
-        eraser.values, eraser.live, eraser.key = self.values, self.live, storage_address(tensor)
+        eraser.values, eraser.live, eraser.key = self.values, self.live, address
         value.storage, value.orphans = PyWeakref_NewRef(storage, eraser), self.orphans
         value.nbytes = ask(storage_nbytes, storage)
         self.values[eraser.key] = value
@@ -58,9 +59,23 @@ cdef class Ledger:
 
     cdef Value begin(self, tensor, View* view):
         """A new Value for the tensor's storage."""
-        cdef Value value = self.enter(tensor)
+        address = storage_address(tensor)
+        cdef Value value = self.enter(ask(untyped_storage, tensor), address)
+        if wire_at(address) is not None or not is_weight(tensor):
+            value.wire = self.wires.cover(tensor, address, False)
         value.version, value.dtype, value.stream = version_of(tensor), ask(get_dtype, tensor), stream_of(view)
         return value
+
+    cdef note_births(self, result, tuple args, dict kwargs):
+        """Wires the large tensors that a known call has allocated, before anybody can take a pointer to them."""
+        cdef View view
+        if type(result) is not Tensor:
+            for each in result if isinstance(result, (tuple, list)) else ():
+                self.note_births(each, args, kwargs)
+        elif read_view(api, plain_types, result, &view) and is_large(&view):
+            if not (shares_storage(result, args) or (kwargs and shares_storage(result, kwargs.values()))):
+                if (args and is_tensor(args[0])) or ask(untyped_storage, result).resizable():  # else it is numpy's
+                    self.wires.cover(result, storage_address(result), True)
 
     cdef Value value_of(self, tensor, View* view):
         """The Value of an ordinary tensor, or None if its storage cannot be followed."""
@@ -87,7 +102,9 @@ cdef class Ledger:
             return
         if self.budget is not None:
             self.budget.loans.before_write(storage_address(tensor), unseen, by_storage)
-        cdef Value value = self.find(tensor)
+        cdef Wire wire
+        address = storage_address(tensor)
+        cdef Value value = self.values.get(address)
         if value is not None:
             if value.escaped:
                 return
@@ -95,12 +112,41 @@ cdef class Ledger:
                 with torch.inference_mode(False):  # what is held from here on needs a version counter
                     value.retire(tensor, unseen)
             value.live, value.retired = None, True
-            self.live.remove(self.values.pop(storage_address(tensor)))
+            self.live.remove(self.values.pop(address, None))
         if unseen:
-            was_ours, value = value is not None and value.is_ours, self.enter(tensor)
-            if was_ours:
-                self.live.add(value)
-            value.escaped = True
+            self.mark_escaped(ask(untyped_storage, tensor), address, value)
+            if (wire := wire_at(address)) is not None:
+                wire.abandon()
+
+    def expose(self, storage, old):
+        """A wire has tripped."""
+        address = _torch.address_of(storage)
+        cdef Value value = self.values.get(address)
+        if value is not None:
+            if value.escaped:
+                return
+            expose(value, storage, old, True)
+            self.live.remove(self.values.pop(address))
+        self.mark_escaped(storage, address, value)
+
+    cdef mark_escaped(self, storage, address, Value retired):
+        cdef Value value = self.enter(storage, address)
+        if retired is not None and retired.is_ours:
+            self.live.add(value)
+        value.escaped = True
+
+    cdef close(self):
+        """The Values that outlive the recording inherit their wires."""
+        cdef Value value
+        for value in list(self.values.values()):
+            if not value.needs_wire():
+                continue
+            if value.wire.is_broken():  # still as a write in forward
+                value.wire.trip()
+            else:
+                value.wire.bequeath(value)
+        self.values.clear()
+        self.wires.close()
 
     cdef forget_ops(self):
         """Call before code whose writes go unseen. What is already dropped stays so."""

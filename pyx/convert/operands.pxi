@@ -39,6 +39,7 @@ cdef class Freezer:
     cdef bint missing, sliced  # one of them is neither kept nor can be rebuilt; it is not even dense
     cdef list inputs  # the Operands that lie in Values
     cdef list small  # the others. Until `take_copies`, their `copy` is the original
+    cdef list unwired  # those of the inputs that need a fingerprint, each with its tensor
     cdef bint refused  # the call cannot be replayed
     cdef bint on_host  # all the small tensors are there, and so is their back end
     cdef bint uniform  # a kernel can read all the tensors, in the precision of the result
@@ -108,10 +109,18 @@ cdef class Freezer:
         operand.value = value
         if value.budgeted and value.op is None and not (value.retired or value.is_snapshot):
             value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
+        if tensor is not self.result and self.may_be_written_unnoticed(value, tensor):
+            self.unwired.append((operand, tensor))
         operand.whole = is_like_result and value.op is not None and value.op.result.fits(tensor, &view)
         operand.place = value.op.result if operand.whole else place_of(tensor)
         self.inputs.append(operand)
         return operand
+
+    cdef bint may_be_written_unnoticed(self, Value value, tensor) except -1:
+        """Through a pointer that is older than its wire (invariant 8)."""
+        if value.op is not None or value.is_snapshot or (value.wire is not None and value.wire.is_since_birth):
+            return False
+        return not value.is_lent or (ask(requires_grad, tensor) and not is_weight(tensor))
 
     cdef Value source_of(self, tensor, View* view):
         cdef Value value = self.ledger.value_of(tensor, view)

@@ -18,6 +18,11 @@
 # 7. A replay reads what its call read. A weight that its node saves too is read in place, and checked by a fingerprint;
 #    once it may have been freed, no later call depends on a replay from before. Anything else that is written to, or
 #    that others can reach after forward, is copied.
+#
+# With or without one:
+#
+# 8. No write to a Value goes unnoticed. A call that is known says so beforehand, and any other code trips the storage's
+#    wire. If that wire is younger than the storage, a replay checks what it reads by a fingerprint.
 
 cdef enum:
     # These three are multiples of the rebuilt Value's size.

@@ -1,7 +1,7 @@
 # Sees each call of a converted forward pass, makes it, and records what it saved and how it could be made again.
 
 cdef dict NO_KEYWORDS = {}
-cdef object contiguous = Tensor.contiguous
+cdef object contiguous = Tensor.contiguous, get_item = Tensor.__getitem__
 cdef dict known_traits = {}  # by callable
 cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
 cdef object is_transforming = _torch.is_transforming, transforms_active = _torch.transforms_active
@@ -38,6 +38,7 @@ cdef class Call:
     cdef list slots
     cdef Value overwritten  # the Value that `written` had
     cdef object announced, formula  # the result of accel's own op, and its Formula or the way to it
+    cdef object mask  # the arguments of `note_mask`
     cdef bint smooth
     cdef bint routed  # one of accel's ops has served it
     cdef Op op
@@ -58,7 +59,7 @@ cdef class Call:
     cdef clear(self):
         """Each saved tensor holds on to its hook."""
         self.args = self.kwargs = self.slots = self.overwritten = self.op = self.random_state = None
-        self.func = self.written = self.result = self.announced = self.formula = None
+        self.func = self.written = self.result = self.announced = self.formula = self.mask = None
 
 
 @cython.final
@@ -93,19 +94,31 @@ cdef class Recorder:
 
     def end_budget(self):
         cdef Budget budget = self.ledger.budget
-        if budget is not None:
-            self.planner.finish()
-            self.ledger.budget = self.accountant = None
+        if budget is None:
+            return
+        self.planner.finish()
+        self.ledger.budget = self.accountant = None
+        cdef void* outer = self.ledger.wires.enter(())
+        try:
             with _torch.outside_torch_function():
                 budget.close()
+        finally:
+            self.ledger.wires.leave(outer)
 
     def close(self):
         """Ends the recording. What the nodes hold lives on."""
-        self.end_budget()
-        adopt_orphans(self.ledger.orphans)
-        self.planner.finish()
-        self.ledger.values.clear()
-        self.copy_for_stand_ins()
+        cdef void* outer
+        try:
+            self.end_budget()
+            outer = self.ledger.wires.enter(())
+            try:
+                adopt_orphans(self.ledger.orphans)
+            finally:
+                self.ledger.wires.leave(outer)
+            self.planner.finish()
+            self.copy_for_stand_ins()
+        finally:
+            self.ledger.close()
 
     cdef copy_for_stand_ins(self):
         cdef Value value
@@ -129,16 +142,32 @@ cdef class Recorder:
         """Makes one of torch's calls."""
         cdef Traits traits = self.traits_of(func)
         cdef Effect effect = traits.effect
-        cdef int device
         if kwargs is None:
             kwargs = NO_KEYWORDS
         if effect == QUERY:
             return PyObject_Call(func, args, kwargs)
         cdef bint plain = are_plain(types)
-        if (effect == VIEW and plain and "out" not in kwargs) or not self.demand.is_wanted():
+        if effect == VIEW and plain and "out" not in kwargs and func is not get_item:  # an index may make a copy
             return PyObject_Call(func, args, kwargs)
-        if effect >= BACKWARD or not plain:
-            return self.call_blindly(effect, func, args, kwargs)
+        if not self.demand.is_wanted():
+            return PyObject_Call(func, args, kwargs)
+        cdef Tripwires wires = self.ledger.wires
+        cdef void* outer = wires.enter((args, kwargs) if kwargs else args)
+        try:
+            if effect >= BACKWARD or not plain:
+                return self.call_blindly(effect, func, args, kwargs)
+            if func is get_item:
+                result = PyObject_Call(func, args, kwargs)
+            else:
+                result = self.call_known(mode, traits, func, args, kwargs)
+            self.ledger.note_births(result, args, kwargs)
+            return result
+        finally:
+            wires.leave(outer)
+
+    cdef call_known(self, mode, Traits traits, func, tuple args, dict kwargs):
+        cdef Effect effect = traits.effect
+        cdef int device
         if not args or (kwargs and kwargs.get("out") is not None):
             self.before_writes(kwargs["out"] if args else kwargs)
             return PyObject_Call(func, args, kwargs)
@@ -176,17 +205,28 @@ cdef class Recorder:
             return result
         if self.blind or not self.demand.is_wanted():
             return run()
-        with _torch.outside_torch_function():
-            if why_aside() is not None:
-                self.before_writes(written)
-                return run()
-            traits = Traits(self.services.own)
-            return self.record(traits, partial(self.watch, run, written, formula), (), NO_KEYWORDS, written, True)
+        cdef void* outer = self.ledger.wires.enter((written,))
+        try:
+            with _torch.outside_torch_function():
+                if why_aside() is None:
+                    again = partial(self.watch, run, written, formula)
+                    result = self.record(Traits(self.services.own), again, (), NO_KEYWORDS, written, True)
+                else:
+                    self.before_writes(written)
+                    result = run()
+                self.ledger.note_births(result, (written,), NO_KEYWORDS)
+                return result
+        finally:
+            self.ledger.wires.leave(outer)
 
     def announce(self, result, formula):
         """Gives the Formula of the call that is being recorded."""
         if self.current is not None:
             self.current.announced, self.current.formula = result, formula
+
+    def note_mask(self, sources, remake):
+        if self.current is not None:
+            self.current.mask = sources, remake
 
     def note_loss(self, int64_t logits):
         if self.accountant is not None:
@@ -237,10 +277,12 @@ cdef class Recorder:
                 for tensor in tensors_in((args, kwargs)):
                     self.ledger.before_write(tensor, True, func is untyped_storage)
         self.blind = True
+        cdef void* outer = self.ledger.wires.distrust()
         try:
             return PyObject_Call(func, args, kwargs)
         finally:
             self.blind = was_blind
+            self.ledger.wires.leave(outer)
 
     cdef cast_first(self, Traits traits, argument):
         """Autocast casts out of our sight. So we cast first, if the copy could be rebuilt, or the result from it."""
@@ -258,15 +300,20 @@ cdef class Recorder:
                     return argument
             elif self.accountant.leaves_cast_to_torch(argument):
                 return argument
-        return self.record(self.traits_of(Tensor.to), Tensor.to, (argument, dtype), NO_KEYWORDS, None, False)
+        return self.copy_first(Tensor.to, (argument, dtype))
 
     cdef flatten_first(self, factor, other):
         """A batched product would copy this factor out of our sight, and be replayed from what came before the copy."""
         cdef View view, others
         if read_large(factor, &view) and read_view(api, plain_types, other, &others):
             if others.ndim > 2 and not has_flat_batches(&view):
-                return self.record(self.traits_of(contiguous), contiguous, (factor,), NO_KEYWORDS, None, False)
+                return self.copy_first(contiguous, (factor,))
         return factor
+
+    cdef copy_first(self, func, tuple args):
+        result = self.record(self.traits_of(func), func, args, NO_KEYWORDS, None, False)
+        self.ledger.note_births(result, args, NO_KEYWORDS)
+        return result
 
     cdef record(self, Traits traits, func, tuple args, dict kwargs, written, bint hooks):
         cdef Call call = Call.__new__(Call)
@@ -356,7 +403,9 @@ cdef class Recorder:
         for slot in of_result:
             api.view(<void*>slot.tensor, &view)
             self.attach(call, slot, &view)
-        if formula is not None and call.args and formula.masked is not None:
+        if call.args and call.mask is not None:
+            self.tie_to_sources(call)
+        elif formula is not None and call.args and formula.masked is not None:
             self.tie_masks(call, formula)
 
     cdef bint is_new(self, Call call, View* made) except -1:
@@ -385,6 +434,7 @@ cdef class Recorder:
             if self.accountant is not None:
                 self.accountant.note_save(call, value, slot.tensor, view)
             self.planner.save(value, slot, not call.smooth)
+            value.note_if_it_may_vanish()
 
     cdef bint is_copy_of_overwritten(self, Call call, saved, View* view) except -1:
         """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
@@ -409,8 +459,8 @@ cdef class Recorder:
         cdef Slot slot
         cdef View view
         rule = formula.masked
-        if len(rule.backwards) > 1 or (call.written is not None and call.traits.saves_copy):
-            return  # torch keeps several tensors, or a copy that nobody can reach
+        if call.written is not None and call.traits.saves_copy:
+            return  # torch keeps a copy, which nobody can reach
         cdef bint is_argument = call.written is None and not call.traits.saves_result
         tensor = formula.operands[0] if is_argument else call.result
         cdef Value value = self.ledger.value_of(tensor, &view) if read_large(tensor, &view) else None
@@ -424,3 +474,27 @@ cdef class Recorder:
             slot.place = place_of(tensor) if is_argument else place
             slot.original = PyWeakref_NewRef(tensor, None) if is_argument else None
             slot.link(value)
+        value.note_if_it_may_vanish()
+
+    cdef tie_to_sources(self, Call call):
+        """For a mask that was read off another mask, or off several operands."""
+        cdef Slot slot
+        cdef View view
+        cdef Value value
+        cdef list witnesses = []
+        sources, remake = call.mask
+        mask = self.services.tied_mask(sources, remake)
+        for position, tensor in enumerate(sources):
+            if tensor is None or is_weight(tensor) or not read_view(api, plain_types, tensor, &view):
+                continue
+            if (value := self.ledger.current_value(tensor, &view)) is None:
+                mask.expose(position, tensor, partial(old_values_at, place_of(tensor), tensor, None))
+                continue
+            slot = Slot.__new__(Slot)
+            slot.is_witness, slot.tie = True, partial(mask.expose, position)
+            slot.place, slot.original = place_of(tensor), PyWeakref_NewRef(tensor, None)
+            slot.link(value)
+            value.note_if_it_may_vanish()
+            witnesses.append(slot)
+        for plane, slot in enumerate(call.slots):
+            slot.derive, slot.witnesses = partial(mask.read, plane), witnesses

@@ -24,12 +24,12 @@ cdef class Step:
 
 @cython.final
 cdef class Replayer:
-    cdef object fuser, call_again, call_with_autograd, chain_type
+    cdef object fuser, call_again, call_with_autograd, fingerprints, chain_type
     cdef set compiled
 
-    def __init__(self, fuser, call_again, call_with_autograd):
+    def __init__(self, fuser, call_again, call_with_autograd, fingerprints):
         self.fuser, self.call_again, self.call_with_autograd = fuser, call_again, call_with_autograd
-        self.chain_type, self.compiled = fuser.chain_type, fuser.compiled
+        self.fingerprints, self.chain_type, self.compiled = fingerprints, fuser.chain_type, fuser.compiled
 
     cdef rebuild(self, Value value, Place wanted, bint alone=False):
         """A tensor with the Value's storage: at the `wanted` place, if that costs nothing.
@@ -124,9 +124,12 @@ cdef class Replayer:
         if tensor is None:
             tensor = self.computed(self.replay(value))
             value.cache(tensor)
-        if value.dropped and value.op.budgeted:
+        tensor = operand.place.within(tensor)
+        if not value.dropped:
+            check_not_overwritten(operand, tensor, self.fingerprints)
+        elif value.op.budgeted:
             value.count_use()
-        return operand.place.within(tensor)
+        return tensor
 
     cdef computed(self, result, Place wanted=None):
         if type(result) is not Step:

@@ -1,11 +1,11 @@
 # Questions about a tensor, and its Place in its storage.
 
-cdef Exchange* api = exchange_of(torch.Tensor)
+cdef Exchange* api = quiet_exchange()
 cdef tuple plain_types = plain_types_of(torch)
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
 cdef object empty_strided = torch.empty_strided, detach = Tensor.detach, is_inference = Tensor.is_inference
 cdef object untyped_storage = Tensor.untyped_storage, storage_offset = Tensor.storage_offset
-cdef object storage_nbytes = torch.UntypedStorage.nbytes, storage_address = _torch.storage_address
+cdef object storage_nbytes = torch.UntypedStorage.nbytes, torchs_storage_address = _torch.storage_address
 cdef object has_storage = _torch.has_storage
 cdef object get_version = _torch.VERSION, get_base = _torch.BASE
 cdef object get_dtype = Tensor.dtype, requires_grad = Tensor.requires_grad, is_leaf = Tensor.is_leaf
@@ -31,6 +31,11 @@ cdef inline bint is_large(View* view) noexcept:
 
 cdef inline bint is_tensor(value) noexcept:
     return PyObject_TypeCheck(value, <PyTypeObject*>Tensor)
+
+
+cdef inline storage_address(tensor):
+    cdef void* storage = storage_of(tensor) if has_hooks() else NULL
+    return torchs_storage_address(tensor) if storage == NULL else <uintptr_t>storage
 
 
 cdef inline int64_t version_of(tensor) except -1:
@@ -90,13 +95,18 @@ cdef copy_of_storage(alias):
 
 cdef bint shares_storage(tensor, values) except -1:
     """Whether it lies in the storage of any tensor in nested tuples and lists."""
+    address = storage_address(tensor)
     for value in values:
         if type(value) is tuple or type(value) is list:
             if shares_storage(tensor, value):
                 return True
-        elif is_tensor(value) and (not has_storage(value) or storage_address(value) == storage_address(tensor)):
+        elif is_tensor(value) and (not has_any_storage(value) or storage_address(value) == address):
             return True
     return False
+
+
+cdef inline bint has_any_storage(tensor) except -1:
+    return (has_hooks() and storage_of(tensor) != NULL) or has_storage(tensor)
 
 
 cdef bint find_large(values, int* device) except -1:

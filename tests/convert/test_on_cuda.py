@@ -126,7 +126,7 @@ def test_the_fused_rms_norm_is_rebuilt_from_its_statistic(gpu, shape, affine):
     model, x = shaken(model.double()).to(gpu), torch.randn(16, 8, 64, dtype=torch.float64, device=gpu)
     result = accel.convert(copy.deepcopy(model))(x.clone().requires_grad_())
     assert "FusedRmsNormBackward0" in nodes_of(result)
-    with kernels_run(1, 1):
+    with kernels_run(2, 2):  # the rebuild, and the fingerprint of the model's input
         result.sum().backward()
     assert_follows(model, x, most=0.07)
 
@@ -188,7 +188,7 @@ def test_a_gpu_leaves_more_small_tensors_to_torch(gpu, dtype):
     model = nn.Sequential(nn.SiLU(), nn.Linear(64, 64)).to(gpu, dtype)
     x = torch.randn(devices.CUDA.fewest_bytes // dtype.itemsize // 64, 64, dtype=dtype, device=gpu, requires_grad=True)
     with with_habits(gpu.type, devices.CUDA):
-        assert share(model, x) == 0
+        assert share(model, x) * x.nbytes <= 8  # the input's fingerprint
         report = accel.memory_report(model, (x[1:],))
     assert report.accel_bytes == report.torch_bytes and "too small" in str(report)
 

@@ -144,16 +144,17 @@ def test_or_through_numpy(lent):
     assert_close(torch.autograd.grad(loss, logits), expected)
 
 
-def test_logits_that_were_written_unseen_before_the_loss_are_copied():
+@pytest.mark.parametrize("is_written", [True, False])
+def test_logits_whose_version_changed_unseen_before_the_loss(is_written):
     def loss(_, logits):
         logits = logits.flatten(0, 1).clone()  # a recorded call, so its result is followed
         with torch._C.DisableTorchFunction():
-            logits.mul_(2)
+            logits.mul_(2) if is_written else torch.autograd.graph.increment_version(logits)
         result = TF.cross_entropy(logits, torch.arange(21))
         with_a_version(logits)
         return result
 
-    assert_follows(language_model(loss), hidden())
+    assert_follows(language_model(loss), hidden(), fused=not is_written)
 
 
 def test_the_peak_is_one_tensor_of_the_logits_size_or_two_while_the_user_holds_them():

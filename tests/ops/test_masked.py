@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel import _torch
 from accel._kernels.elementwise import flat
 from accel._runtime import first_use, seeds
 
@@ -188,7 +187,7 @@ def test_gpu_seeds_advance_the_generator_by_a_draw():
             return 2**64 - 1
 
         def get_offset(self):
-            return _torch.twister_in(torch.get_rng_state())[1]
+            return int(torch.get_rng_state()[16:24].view(torch.int64))  # the CPU twister's position
 
     torch.rand(8)
     (key, first), (same_key, second) = (seeds.advance(Generator(), torch.device("cpu")) for _ in range(2))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel._convert import scope
+from accel._convert import repeat, scope
 from accel._report.differences import outcome_of
 from accel._report.subject import Subject, Way
 
@@ -18,7 +18,6 @@ from ..convert.support import Lambda, image_model, images, loss_of, residual
 from ..support import kernels_run
 from .support import labels, language_model, line_of, mlp, rows, squares
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 PRECISIONS = ["float64", "float32", "bfloat16", "float16", "autocast"]
 
 
@@ -60,51 +59,25 @@ def test_a_language_model_with_all_options(loss_inside, precision):
     assert float(line_of(result, "peak").split()[-1]) < 0.4 and float(line_of(result, "step time").split()[2]) > 0
 
 
-def scale(x: torch.Tensor, factor: float):
-    x.data.mul_(factor)
+def with_a_wrong_rebuild(monkeypatch, factor):
+    """Stands for a fault of accel's in an activation that it recomputes in backward."""
+    monkeypatch.setattr(repeat, "_call", lambda op, args, kwargs: op.func(*args, **kwargs) * factor)
+    return Lambda(lambda m, x: m.down(TF.gelu(m.up(x))), up=nn.Linear(32, 128), down=nn.Linear(128, 32))
 
 
-def with_unseen_write(how, factor=2.0):
-    """Doubles an activation that accel recomputes in backward, and torch reads as it is then."""
-    scripted = torch.jit.script(scale)
-
-    def forward(m, x):
-        m.hidden = TF.gelu(m.up(x))
-        output = m.down(m.hidden)
-        if how == "script":
-            scripted(m.hidden, factor)
-        return output
-
-    model = accel.convert(Lambda(forward, up=nn.Linear(32, 128), down=nn.Linear(128, 32)))
-    if how == "hook":
-        model.register_forward_hook(lambda m, *_: (m.hidden.data.mul_(factor), delattr(m, "hidden"))[1])
-    else:
-        model.register_forward_hook(lambda m, *_: delattr(m, "hidden"))
-    return model
-
-
-@pytest.mark.parametrize("how", ["script", "hook"])
 @pytest.mark.parametrize("precision", PRECISIONS[:-1])
-def test_an_unseen_write_fails(how, precision):
-    result = verified(with_unseen_write(how), rows(), precision)
+def test_a_wrong_gradient_fails(monkeypatch, precision):
+    result = verified(accel.convert(with_a_wrong_rebuild(monkeypatch, 0.5)), rows(), precision)
     assert result.ok is bool(result) is False
-    assert str(result).startswith("NOT OK: 1 of 5") and "TorchScript" in str(result)
+    assert str(result).startswith("NOT OK: 1 of 5") and "without convert" in str(result)
     name, error, _, verdict = str(result).partition("the worst")[2].splitlines()[1].split()
     assert (name, float(error), verdict) == ("down.weight", 0.5, "WRONG")
     assert "down.weight" in result._repr_html_()
 
 
-def test_a_small_fault_is_found():
-    assert not accel.verify(with_unseen_write("hook", 1.001), rows())
-    assert accel.verify(with_unseen_write("hook", 1.0), rows())
-
-
-def test_converting_again_brings_a_later_hook_into_view():
-    assert accel.verify(accel.convert(with_unseen_write("hook")), rows())
-
-
-def test_an_unconverted_model_is_converted_for_the_check():
-    assert not accel.verify(accel.revert(with_unseen_write("script")), rows())
+def test_a_small_fault_is_found_in_a_model_that_is_converted_for_the_check(monkeypatch):
+    assert not accel.verify(with_a_wrong_rebuild(monkeypatch, 1.001), rows())
+    assert accel.verify(with_a_wrong_rebuild(monkeypatch, 1.0), rows())
 
 
 class Faulty(torch.autograd.Function):

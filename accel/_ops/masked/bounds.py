@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._rules import masked as rules
-from ..._runtime import edges, gate
+from ..._runtime import edges, gate, watch
 from ..._runtime.layout import Layout, common_dtype
 from ..._runtime.scalars import plain
 from . import function as masked
@@ -37,12 +37,22 @@ def _among_tensors(
     layout = Layout.of_result(dtype, *given)
     if inplace and layout.shape != operands[0].shape:
         return None
-    if missing is not None:  # only now, as it must have no say in the layout
-        given.insert(missing.position, given[0].new_full((), missing.value))
-    if inplace and dtype == operands[0].dtype:
-        return masked.apply(rule, tuple(given), (), inplace=True, layout=Layout.like(given[0]))
-    result = masked.apply(rule, tuple(given), (), inplace=False, layout=layout)
-    return operands[0].copy_(result) if inplace else result
+    overwrites = inplace and dtype == operands[0].dtype
+    layout = Layout.like(given[0]) if overwrites else layout
+
+    def completed(given: list[Tensor]) -> tuple[Tensor, ...]:
+        """A missing bound comes only now, as it must have no say in the layout."""
+        if missing is not None:
+            given.insert(missing.position, given[0].new_full((), missing.value))
+        return tuple(given)
+
+    def planes_of(*again: Tensor) -> masked.Planes:
+        first, *others = completed([each.to(dtype) for each in again])
+        return masked.masks_of(first.expand(layout.shape), rule, tuple(others), layout)
+
+    watch.note_mask([None if inplace else operands[0], *operands[1:]], planes_of)
+    result = masked.apply(rule, completed(given), (), overwrites, layout)
+    return operands[0].copy_(result) if inplace and not overwrites else result
 
 
 def _clamp(input: Tensor, min: Any, max: Any, inplace: bool, twin: Callable[[], Tensor]) -> Tensor:

@@ -165,8 +165,8 @@ _forward, _scale_again = _torch.direct_apply(MaskedOp), _torch.direct_apply(Mask
 _torch.call_backward_directly(MaskedOp)
 
 
-def masks_of(tensor: Tensor, rule: Masked, scalars: Scalars, layout: Layout) -> Planes:
-    """The planes that a unary rule would keep for this tensor, in the order of `layout`."""
+def masks_of(tensor: Tensor, rule: Masked, others: tuple[float | Tensor, ...], layout: Layout) -> Planes:
+    """The planes that a rule would keep for this tensor and its other arguments, in the order of `layout`."""
     planes = views.planes_for(tensor, rule.bits)
-    run_in_order(rule.forward, layout, (None, *planes), tensor, *scalars, random=rule.random)
+    run_in_order(rule.forward, layout, (None, *planes), tensor, *others, random=rule.random)
     return planes

@@ -22,6 +22,11 @@ _PIECES, _SMALLEST_PIECE = 8, 1 << 14
 
 
 def _pack(mask: Tensor, like: Layout) -> Bits:
+    watch.note_mask([mask], lambda again: [_packed(again, like).words])
+    return _packed(mask, like)
+
+
+def _packed(mask: Tensor, like: Layout) -> Bits:
     """Packs the mask before broadcasting, with its dims in the order of `like`, where kernels can read it in runs."""
     own_sizes = [1 if stride == 0 else size for size, stride in zip(mask.shape, mask.stride(), strict=True)]
     shape = (*[1] * (len(like.shape) - mask.dim()), *own_sizes)

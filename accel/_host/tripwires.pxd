@@ -1,0 +1,43 @@
+from dlpack cimport Exchange
+
+
+cdef Exchange* quiet_exchange() except NULL
+cdef Wire wire_at(address)
+
+
+cdef class Wire:
+    cdef readonly bint is_since_birth  # it has been on the storage since a call that was seen allocated it
+    cdef object address, storage  # the latter weakly
+    cdef Tripwires owner
+    cdef list heirs  # weakly: who else is told of a trip
+    cdef bint is_armed, is_cut
+    cdef object failure  # of one who was told
+    cdef object clone  # without hooks: the old values
+
+    cdef bint is_broken(self, tensor=*) except -1
+    cdef lift(self, tensor=*)
+    cdef trip(self)
+    cdef cut(self)
+    cdef abandon(self)
+    cdef bequeath(self, heir)
+    cdef set_may_vanish(self, bint may_vanish)
+    cdef arm(self, tensor)
+    cdef disarm(self)
+    cdef tensor(self)
+
+
+cdef class Tripwires:
+    cdef object listener
+    cdef list wires, lifted
+    cdef Py_ssize_t most_wires
+    cdef dict held
+    cdef object failure
+    cdef long queued_backward
+
+    cdef void* enter(self, arguments) except? NULL
+    cdef leave(self, void* outer)
+    cdef void* distrust(self) noexcept
+    cdef Wire cover(self, tensor, address, bint is_new)
+    cdef close(self)
+    cdef lift_all(self, arguments)
+    cdef poll(self)

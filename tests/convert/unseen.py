@@ -1,0 +1,51 @@
+"""Ways to multiply a tensor by -0.5 that bump no version, and that no mode is shown."""
+
+import ctypes
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+
+def scale(h: torch.Tensor) -> int:
+    h.data.mul_(-0.5)
+    return 0
+
+
+def forked(h: torch.Tensor) -> None:
+    torch.jit.wait(torch.jit.fork(scale, h))
+
+
+def total(h: torch.Tensor) -> torch.Tensor:
+    return h.sum()
+
+
+def grow(h: torch.Tensor) -> None:
+    h.data.resize_([2 * h.numel()]).mul_(-0.5)
+
+
+with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+    scripts = SimpleNamespace(**{each.__name__: torch.jit.script(each) for each in (scale, forked, total, grow)})
+
+
+def by_capsule(tensor):
+    torch.from_dlpack(to_dlpack(tensor)).mul_(-0.5)
+
+
+def by_address(tensor):
+    """As an extension does. The tensor is dense, and float64."""
+    with torch._C.DisableTorchFunction():
+        memory = (ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr())
+    np.frombuffer(memory)[...] *= -0.5
+
+
+class MarksNothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        by_capsule(tensor)
+        return tensor.new_zeros(())
+
+
+WRITES = {"script": scripts.scale, "capsule": by_capsule, "address": by_address, "function": MarksNothing.apply}
