@@ -157,7 +157,7 @@ def has_tensors(storage: torch.UntypedStorage) -> bool:
 
 
 def copy_on_any_stream(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """For a rare case, whose thread and stream are unknown. So it waits for a GPU, unless all is on the default stream."""
+    """For a rare case, whose thread and stream are unknown. So it waits for a GPU, unless on the default stream."""
     device = storage.device
     is_plain = device.type != "cuda" or torch.cuda.is_current_stream_capturing() or _is_on_default_stream(device)
     copy = storage.clone()

@@ -62,6 +62,8 @@ def trip_at(address):
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(256)
 cdef class Wire:
     def __call__(self, reference):
         """The storage has died."""
@@ -77,9 +79,9 @@ cdef class Wire:
         if self.is_cut or self.is_armed:
             return
         if by_hooks:
-            if hook_of(<void*><uintptr_t>self.address) != NULL:  # it is copy-on-write, for someone else
+            if hook_of(self.pointer) != NULL:  # it is copy-on-write, for someone else
                 return self.cut()
-            set_hook(<void*><uintptr_t>self.address, on_pointer)
+            set_hook(self.pointer, on_pointer)
         else:
             clone = _torch.unseen_lazy_clone(self.tensor() if tensor is None else tensor)
             # While the clone lives, a trip moves the storage, away from any pointer that was taken earlier.
@@ -91,8 +93,8 @@ cdef class Wire:
         if self.is_armed and self.storage is not None:
             if not by_hooks:
                 self.storage().data_ptr()
-            elif hook_of(<void*><uintptr_t>self.address) == on_pointer:
-                set_hook(<void*><uintptr_t>self.address, NULL)
+            elif hook_of(self.pointer) == on_pointer:
+                set_hook(self.pointer, NULL)
         self.is_armed = False
 
     cdef bint is_broken(self, tensor=None) except -1:
@@ -100,7 +102,7 @@ cdef class Wire:
         if not self.is_armed:
             return False
         if by_hooks:
-            return hook_of(<void*><uintptr_t>self.address) != on_pointer
+            return hook_of(self.pointer) != on_pointer
         return not _torch.is_copy_on_write(self.tensor() if tensor is None else tensor)
 
     cdef lift(self, tensor=None):
@@ -204,7 +206,7 @@ cdef class Tripwires:
         self.listener, self.wires, self.lifted, self.held = listener, [], [], {}
         self.most_wires, self.queued_backward = 1024, -1
 
-    cdef void* enter(self, arguments) except? NULL:
+    cdef void* enter(self, args, kwargs=None) except? NULL:
         """Call before a call that is known, or else `distrust`. Pass the result to `leave`."""
         global in_known_call
         cdef void* outer = in_known_call
@@ -212,7 +214,7 @@ cdef class Tripwires:
         try:
             if not by_hooks:
                 self.poll()
-                self.lift_all(arguments)
+                self.lift_all((args, kwargs))
             if self.failure is not None:
                 failure, self.failure = self.failure, None
                 raise failure
@@ -252,18 +254,26 @@ cdef class Tripwires:
             if not (by_hooks or is_new or (tensor.requires_grad and _torch.owns_its_memory(tensor))):
                 return None
             wire = all_wires[address] = Wire.__new__(Wire)
-            wire.address, wire.storage = address, PyWeakref_NewRef(ask(untyped_storage, tensor), wire)
-            self.lifted.append((wire, tensor))
-        elif wire.owner is not self and wire.owner.listener is not None:  # another thread's
-            return None
+            wire.address, wire.pointer = address, <void*><uintptr_t>address
+            wire.storage = PyWeakref_NewRef(ask(untyped_storage, tensor), wire)
+            self.adopt(wire)
+            if by_hooks:
+                wire.arm(tensor)
+            else:  # a clone costs more, and the call may yet lift it
+                self.lifted.append((wire, tensor))
+        elif wire.owner is not self:
+            if wire.owner.listener is not None:  # another thread's
+                return None
+            self.adopt(wire)
         wire.is_since_birth |= is_new
-        if wire.owner is not self:
-            wire.owner = self
-            self.wires.append(wire)
-            if len(self.wires) > self.most_wires:
-                self.wires = [each for each in self.wires if not (<Wire>each).is_cut]
-                self.most_wires = 1024 + 2 * len(self.wires)
         return wire
+
+    cdef adopt(self, Wire wire):
+        wire.owner = self
+        self.wires.append(wire)
+        if len(self.wires) > self.most_wires:
+            self.wires = [each for each in self.wires if not (<Wire>each).is_cut]
+            self.most_wires = 1024 + 2 * len(self.wires)
 
     cdef lift_all(self, arguments):
         cdef Wire wire

@@ -8,6 +8,7 @@ cdef Wire wire_at(address)
 cdef class Wire:
     cdef readonly bint is_since_birth  # it has been on the storage since a call that was seen allocated it
     cdef object address, storage  # the latter weakly
+    cdef void* pointer  # the address
     cdef Tripwires owner
     cdef list heirs  # weakly: who else is told of a trip
     cdef bint is_armed, is_cut
@@ -34,10 +35,11 @@ cdef class Tripwires:
     cdef object failure
     cdef long queued_backward
 
-    cdef void* enter(self, arguments) except? NULL
+    cdef void* enter(self, args, kwargs=*) except? NULL
     cdef leave(self, void* outer)
     cdef void* distrust(self) noexcept
     cdef Wire cover(self, tensor, address, bint is_new)
     cdef close(self)
+    cdef adopt(self, Wire wire)
     cdef lift_all(self, arguments)
     cdef poll(self)

@@ -72,10 +72,13 @@ cdef class Ledger:
         if type(result) is not Tensor:
             for each in result if isinstance(result, (tuple, list)) else ():
                 self.note_births(each, args, kwargs)
-        elif read_view(api, plain_types, result, &view) and is_large(&view):
-            if not (shares_storage(result, args) or (kwargs and shares_storage(result, kwargs.values()))):
+        elif has_any_storage(result) and not shares_storage(result, args):
+            if kwargs and shares_storage(result, kwargs.values()):
+                return
+            address = storage_address(result)
+            if wire_at(address) is not None or (read_view(api, plain_types, result, &view) and is_large(&view)):
                 if (args and is_tensor(args[0])) or ask(untyped_storage, result).resizable():  # else it is numpy's
-                    self.wires.cover(result, storage_address(result), True)
+                    self.wires.cover(result, address, True)
 
     cdef Value value_of(self, tensor, View* view):
         """The Value of an ordinary tensor, or None if its storage cannot be followed."""

@@ -152,7 +152,7 @@ cdef class Recorder:
         if not self.demand.is_wanted():
             return PyObject_Call(func, args, kwargs)
         cdef Tripwires wires = self.ledger.wires
-        cdef void* outer = wires.enter((args, kwargs) if kwargs else args)
+        cdef void* outer = wires.enter(args, kwargs)
         try:
             if effect >= BACKWARD or not plain:
                 return self.call_blindly(effect, func, args, kwargs)

@@ -33,9 +33,13 @@ cdef inline bint is_tensor(value) noexcept:
     return PyObject_TypeCheck(value, <PyTypeObject*>Tensor)
 
 
-cdef inline storage_address(tensor):
+cdef inline uintptr_t raw_storage_address(tensor) except 0:
     cdef void* storage = storage_of(tensor) if has_hooks() else NULL
-    return torchs_storage_address(tensor) if storage == NULL else <uintptr_t>storage
+    return <uintptr_t>torchs_storage_address(tensor) if storage == NULL else <uintptr_t>storage
+
+
+cdef inline storage_address(tensor):
+    return raw_storage_address(tensor)
 
 
 cdef inline int64_t version_of(tensor) except -1:
@@ -95,12 +99,12 @@ cdef copy_of_storage(alias):
 
 cdef bint shares_storage(tensor, values) except -1:
     """Whether it lies in the storage of any tensor in nested tuples and lists."""
-    address = storage_address(tensor)
+    cdef uintptr_t address = raw_storage_address(tensor)
     for value in values:
         if type(value) is tuple or type(value) is list:
             if shares_storage(tensor, value):
                 return True
-        elif is_tensor(value) and (not has_any_storage(value) or storage_address(value) == address):
+        elif is_tensor(value) and (not has_any_storage(value) or raw_storage_address(value) == address):
             return True
     return False
 
