@@ -293,13 +293,18 @@ cdef class Tripwires:
                     wire.trip()
                 wire.set_may_vanish(False)
 
-    cdef close(self):
-        """Cuts the wires that have no heir."""
+    cdef trip_broken(self):
+        """Without hooks, a write may not have been noticed yet."""
         cdef Wire wire
         for wire in self.wires:
             if wire.is_broken():
                 wire.trip()
-            elif not wire.heirs:
+
+    cdef close(self):
+        """Cuts the wires that have no heir."""
+        cdef Wire wire
+        for wire in self.wires:
+            if not wire.heirs:
                 wire.cut()
         self.listener = None
         self.wires, self.held = [], {}

@@ -39,6 +39,7 @@ cdef class Tripwires:
     cdef leave(self, void* outer)
     cdef void* distrust(self) noexcept
     cdef Wire cover(self, tensor, address, bint is_new)
+    cdef trip_broken(self)
     cdef close(self)
     cdef adopt(self, Wire wire)
     cdef lift_all(self, arguments)

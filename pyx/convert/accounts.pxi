@@ -80,7 +80,7 @@ cdef class Accountant:
         if not value.is_ours and value.index >= self.first_new and not is_among_arguments(tensor, call):
             if call.args or not is_real(view):  # accel's own ops show no arguments
                 self.ledger.live.add(value)
-        self.budget.note_save(value, not call.smooth, not (is_mask(call, view) or keeps_input_instead(call)))
+        self.budget.note_save(value, call.needs, not (is_mask(call, view) or keeps_input_instead(call)))
 
     cdef note_unrecorded(self, result, tuple args, dict kwargs, bint was_wanted):
         """Claims the large results of a call that cannot be replayed."""
@@ -105,7 +105,7 @@ cdef class Accountant:
         self.budget.follow(value, call.result, True)
         if traits.products is not None and op.rule is None:
             flops = 2.0 * count_of_place(op.result) * (consult(traits.products, call.args, call.kwargs) or 1)
-            op.repeatable, op.random_state = traits.deterministic, call.random_state
+            op.gives, op.random_state = SAME_CALLS, call.random_state
             op.settings = None if traits.settings is None else traits.settings.read()
             if call.routed:
                 op.func, op.needs_autograd = traits.route, True

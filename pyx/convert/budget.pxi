@@ -68,9 +68,9 @@ cdef class Budget:
         if value.is_ours:
             self.largest, self.recent = max(self.largest, value.nbytes), max(self.recent, value.nbytes)
 
-    cdef note_save(self, Value value, bint exact, bint as_torch_does):
+    cdef note_save(self, Value value, int need, bint as_torch_does):
         if value.is_ours:
-            self.trace.add_save(value.index, exact)
+            self.trace.add_save(value.index, need)
             self.saved.append(value)
             if as_torch_does:
                 self.note_torchs_save(value)
@@ -102,7 +102,7 @@ cdef class Budget:
         if op.loans is not None:
             moved += 3 * sum([(<Loan>loan).place.nbytes for loan in op.loans])  # and twice for its fingerprint
         cdef double cost = LAUNCH_COST + flops + FLOPS_PER_BYTE * (moved * (1 + workspace) + op.work * op.result.nbytes)
-        self.trace.describe_replay(cost, flops > 0, op.fusable, op.smooth, op.repeatable)
+        self.trace.describe_replay(cost, flops > 0, op.fusable, op.needs, op.gives)
         self.trace.current().copies = op.copied
         self.unfollowed += op.copied
         op.budgeted, op.position = True, self.trace.call_count
@@ -149,7 +149,8 @@ cdef class Budget:
         cdef Value value
         cdef int index
         for index in range(first_value, min(self.trace.value_count, plan.value_count)):
-            (<Value>self.values[index]).exact |= plan.values[index].needs_exact
+            value = self.values[index]
+            value.need = max(value.need, plan.values[index].planned_need)
         if op is not None and plan.calls[op.position].replayed:
             for operand in op.inputs:
                 value = operand.value
@@ -236,8 +237,8 @@ cdef class Budget:
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
             record.retired = value.retired and not value.slots  # an in-place op may have saved a copy
-            record.exact, record.dropped, record.in_use = value.exact, value.dropped, False
-            record.gone, record.approximate = False, value.approximate
+            record.need, record.dropped, record.in_use = value.need, value.dropped, False
+            record.gone, record.fidelity = False, value.fidelity
             if not value.dropped:
                 record.gone = not value.slots and value.obtainable() is None
                 if value.tensor is not None and value.storage() is None:
@@ -249,14 +250,14 @@ cdef class Budget:
                 value.burst = 0
             if value.unchanged_original() is None:
                 # A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go.
-                record.gone, record.approximate = value.burst == INFINITY, not self.can_be_exact(value)
+                record.gone, record.fidelity = value.burst == INFINITY, self.best_fidelity(value)
 
-    cdef bint can_be_exact(self, Value dropped) except -1:
+    cdef int best_fidelity(self, Value dropped) except -1:
         cdef Operand operand
+        cdef int best = dropped.op.gives
         for operand in dropped.op.inputs:
-            if self.trace.values[operand.value.index].approximate:
-                return dropped.exact
-        return dropped.op.repeatable
+            best = min(best, self.trace.values[operand.value.index].fidelity)
+        return max(best, dropped.need)
 
     cdef Forecast adopt(self, Search search) except *:
         self.has_acted |= carry_out(self.trace, self.values)

@@ -56,12 +56,12 @@ cdef class Describer:
             op.args = freezer.freeze(arguments)
             if keywords:
                 op.kwargs = {name: freezer.freeze(each) for name, each in keywords.items()}
-            op.func, op.repeatable, op.smooth, op.work = call.func, True, call.smooth, traits.work
+            op.func, op.gives, op.needs, op.work = call.func, SAME_BITS, call.needs, traits.work
             op.in_place, op.threads = call.written is not None, get_num_threads()
             op.autocast = _torch.autocast_dtype(op.result.device) if any_autocast() else None
         else:
             op.args = [freezer.operand(each) if is_tensor(each) else each for each in arguments]
-            op.rule, op.repeatable, op.smooth = formula.rule, formula.exact, formula.smooth
+            op.rule, op.gives, op.needs = formula.rule, formula.gives, formula.needs
         for operand in op.inputs:
             if not operand.value.slots and operand.value.op is not None:
                 op.steps += operand.value.op.steps

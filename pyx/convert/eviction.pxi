@@ -8,7 +8,7 @@ cdef class Eviction:
     cdef list dropped  # the target, and the unsaved Values that are replayed for it
     cdef list held  # unsaved Values that are kept for it, each with its tensor
     cdef set seen
-    cdef list exact  # the Values that must come back bit for bit from now on
+    cdef dict demands  # by Value: the Fidelity that it must have from now on
 
     cdef bint gather(self, Value target) except -1:
         cdef Value value, source
@@ -32,28 +32,30 @@ cdef class Eviction:
     cdef inline bint replays(self, Value value) noexcept:
         return 0 <= value.index < self.plan.value_count and self.plan.values[value.index].replayed
 
-    cdef bint demand_exactness(self) except -1:
-        """Invariant 1."""
+    cdef bint pass_on_demands(self) except -1:
+        """Returns whether they can be met (invariant 1)."""
         cdef Value value, source
         cdef Operand operand
-        cdef list demanding = [value for value in self.dropped if value.exact or not value.op.smooth]
-        self.exact = []
+        cdef int need
+        cdef list demanding = [value for value in self.dropped if value.need or value.op.needs]
+        self.demands = {}
         if not demanding:
             return True
-        cdef set dropping = set(self.dropped), demanded = set()
+        cdef set dropping = set(self.dropped)
         for value in demanding:  # it grows meanwhile
-            if (value.exact or value in demanded) and not value.op.repeatable:
+            need = self.demands.get(value, value.need)
+            if need > value.op.gives:
                 return False
+            need = max(need, value.op.needs)
             for operand in value.op.inputs:
                 source = operand.value
                 is_rebuilt = source.dropped or source in dropping
-                if source.approximate and not is_rebuilt:
+                if need > source.fidelity and not is_rebuilt:
                     return False
-                if not source.exact and source not in demanded:
-                    demanded.add(source)
+                if need > <int>self.demands.get(source, source.need):
+                    self.demands[source] = need
                     if is_rebuilt:
                         demanding.append(source)
-        self.exact = list(demanded)
         return True
 
     cdef bint seal_loans(self) except -1:
@@ -72,10 +74,10 @@ cdef bint evict(Value target, Trace plan) except -1:
     cdef Eviction eviction = Eviction.__new__(Eviction)
     cdef Value value
     eviction.plan = plan
-    if not (eviction.gather(target) and eviction.demand_exactness() and eviction.seal_loans()):
+    if not (eviction.gather(target) and eviction.pass_on_demands() and eviction.seal_loans()):
         return False
-    for value in eviction.exact:
-        value.demand_exact()
+    for value, need in eviction.demands.items():
+        value.demand(need)
     for value, tensor in eviction.held:
         if value.tensor is None:
             value.hold(tensor)
@@ -84,20 +86,23 @@ cdef bint evict(Value target, Trace plan) except -1:
     return True
 
 
-cdef restore_exactly(Value target):
-    """If it can: later replays may then read it for any node."""
+cdef restore_faithfully(Value target):
+    """With the best Fidelity that it can have, so that later replays may read it for more nodes."""
     cdef Eviction eviction = Eviction.__new__(Eviction)
     cdef Value value
-    cdef bint was_exact = target.exact
-    eviction.dropped, target.exact = [target], True
-    if target.tensor is not None or not eviction.demand_exactness():
-        target.exact, eviction.exact = was_exact, []
-    for value in eviction.exact:
-        value.demand_exact()
+    cdef dict before = {target: target.need}
+    eviction.dropped = [target]
+    for need in range(SAME_BITS, target.need, -1) if target.tensor is None else ():
+        target.need = need
+        if eviction.pass_on_demands():
+            for value, demanded in eviction.demands.items():
+                before[value] = value.need
+                value.demand(demanded)
+            break
+        target.need = before[target]
     target.restore()
-    for value in eviction.exact:
-        value.exact = False
-    target.exact = was_exact
+    for value, need in before.items():
+        value.need = need
 
 
 cdef bint carry_out(Trace plan, list values) except -1:
@@ -129,8 +134,8 @@ cdef bint carry_out(Trace plan, list values) except -1:
         if plan.values[value.index].replayed:
             if not value.dropped and (value.slots or value.readers):
                 evict(value, plan)
-        elif value.dropped and plan.has_exact_saves:
-            restore_exactly(value)
+        elif value.dropped and plan.has_demanding_saves:
+            restore_faithfully(value)
         elif value.dropped:  # else it has lost its last user meanwhile
             value.restore()
     return has_evicted or len(later) > 0

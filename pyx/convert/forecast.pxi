@@ -108,7 +108,7 @@ cdef class Forecaster:
                     call.due = max(call.due, value.due)
             call.replayed = call.due != NEVER
             if call.replayed:
-                self.need_inputs(at, False)
+                self.need_inputs(at, ROUNDED)
         return self.measure()
 
     cdef inline double offer(self, Policy* policy, int at) noexcept:
@@ -129,7 +129,7 @@ cdef class Forecaster:
             for index in range(call.first_value, call[1].first_value):
                 value = &trace.values[index]
                 value.price = INFINITY if value.gone else offer * value.nbytes
-                value.can_be_exact = not (value.gone or value.approximate)
+                value.best = ROUNDED if value.gone else value.fidelity
                 if value.maker == at and value.last_saved != NEVER:
                     freed += value.nbytes
             self.appraise_call(call, offer)
@@ -139,17 +139,16 @@ cdef class Forecaster:
                 value = &trace.values[index]
                 if value.maker == at and call.possible:
                     value.price = min(value.price, max(0, call.price - offer * freed))
-                    value.can_be_exact |= call.can_be_exact
+                    value.best = max(value.best, call.best)
 
     cdef inline void appraise_call(self, CallRecord* call, double offer) noexcept:
         cdef ValueRecord* value
-        cdef int read
-        cdef bint exact_inputs = True
+        cdef int read, best_inputs = SAME_BITS
         call.possible, call.price = call.replayable, call.cost + offer * call.copies
         call.light_price = INFINITY if call.heavy or not call.replayable else call.cost + LIGHT_PRICE * call.copies
         for read in range(call.first_read, call[1].first_read):
             value = &self.trace.values[self.trace.reads[read]]
-            exact_inputs &= value.can_be_exact
+            best_inputs = min(best_inputs, value.best)
             call.possible &= not value.gone or (value.maker != NEVER and self.trace.calls[value.maker].possible)
             if value.last_saved == NEVER:
                 call.price += value.price / value.readers
@@ -157,8 +156,8 @@ cdef class Forecaster:
                 if self.is_fused(call, value):
                     call.price -= min(value.price, 2 * FLOPS_PER_BYTE * value.nbytes)
                     call.light_price -= 2 * FLOPS_PER_BYTE * value.nbytes
-        call.possible &= call.smooth or exact_inputs  # invariant 1
-        call.can_be_exact = call.repeatable and exact_inputs
+        call.possible &= call.needs <= best_inputs  # invariant 1
+        call.best = min(call.gives, best_inputs)
         if not call.possible:
             call.price = call.light_price = INFINITY
 
@@ -166,12 +165,12 @@ cdef class Forecaster:
         cdef Trace trace = self.trace
         cdef CallRecord* call
         cdef ValueRecord* value
-        cdef int at, index, next_cut = self.count
+        cdef int at, index, need, next_cut = self.count
         cdef double freed
-        cdef bint must, exact, in_use, pays
+        cdef bint must, in_use, pays
         self.need_what_is_saved()
         for at in reversed(range(self.count)):
-            call, freed, must, exact, in_use = &trace.calls[at], 0, False, False, False
+            call, freed, must, need, in_use = &trace.calls[at], 0, False, ROUNDED, False
             call.due = NEVER
             if with_cuts and call.cut:
                 next_cut = at
@@ -179,15 +178,15 @@ cdef class Forecaster:
                 value = &trace.values[index]
                 if value.maker == at and value.due != NEVER:
                     call.due, freed = max(call.due, value.due), freed + value.nbytes
-                    must |= value.gone or (value.approximate and value.needs_exact)
-                    exact, in_use = exact or value.needs_exact, in_use or value.in_use
+                    must |= value.gone or value.planned_need > value.fidelity
+                    need, in_use = max(need, value.planned_need), in_use or value.in_use
             pays = call.price <= self.offer(&policy, at) * freed or call.light_price <= LIGHT_PRICE * freed
             pays &= freed > 0 and not in_use
-            call.replayed = must or (pays and call.due <= next_cut and (call.can_be_exact or not exact))
+            call.replayed = must or (pays and call.due <= next_cut and need <= call.best)
             if call.replayed:
                 for index in range(call.first_value, call[1].first_value):
                     trace.values[index].replayed = trace.values[index].maker == at
-                self.need_inputs(at, exact)
+                self.need_inputs(at, need)
 
     cdef void need_what_is_saved(self) noexcept:
         cdef ValueRecord* value
@@ -196,9 +195,9 @@ cdef class Forecaster:
             value = &self.trace.values[index]
             value.due = value.last_user = value.last_saved
             value.last_due = self.count if value.first_saved == NEVER else value.first_saved
-            value.replayed, value.needs_exact = False, value.exact
+            value.replayed, value.planned_need = False, value.need
 
-    cdef inline void need_inputs(self, int at, bint exact) noexcept:
+    cdef inline void need_inputs(self, int at, int need) noexcept:
         cdef CallRecord* call = &self.trace.calls[at]
         cdef ValueRecord* value
         cdef int read
@@ -206,7 +205,7 @@ cdef class Forecaster:
             value = &self.trace.values[self.trace.reads[read]]
             value.due, value.last_due = max(value.due, call.due), min(value.last_due, call.due)
             value.last_user = max(value.last_user, at)
-            value.needs_exact |= exact or not call.smooth
+            value.planned_need = max(value.planned_need, need, call.needs)
 
     cdef Forecast measure(self) noexcept:
         """Of the calls and Values that are marked as replayed."""

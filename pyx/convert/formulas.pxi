@@ -20,9 +20,10 @@ cdef class Formula:
     """A result as `rule(*operands)`, element by element."""
 
     cdef object rule, operands
-    cdef bint exact  # this very rule computed the result, so it gives the same bits again
-    cdef bint smooth  # a rounding error in an operand stays one
+    cdef int gives, needs  # as an Op's
     cdef object masked  # the masked op whose forward the rule is
 
     def __init__(self, rule, operands, *, bint exact=False, bint smooth=True, masked=None):
-        self.rule, self.operands, self.exact, self.smooth, self.masked = rule, operands, exact, smooth, masked
+        """It is `exact` if this very rule computed the result, and `smooth` if an operand's rounding stays that."""
+        self.rule, self.operands, self.masked = rule, operands, masked
+        self.gives, self.needs = SAME_BITS if exact else ROUNDED, ROUNDED if smooth else SAME_BITS

@@ -31,8 +31,8 @@ cdef class Op:
     cdef readonly list inputs  # the Operands that lie in Values
     cdef readonly double work  # its arithmetic, counted in passes over its result
     cdef readonly bint fusable  # a rule gives its result, to rounding
-    cdef readonly bint repeatable  # it can give the same bits again
-    cdef readonly bint smooth  # a rounding error in an input stays one
+    cdef readonly int gives  # the best Fidelity that a replay can have
+    cdef readonly int needs  # the least that its inputs must have
     # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.
     cdef readonly object func, rule, autocast
     cdef readonly Place result
@@ -54,8 +54,8 @@ cdef class Op:
     cdef bint needs_autograd  # it would take another path without
     cdef readonly object settings, random_state
 
-    def __init__(self, list inputs, *, double work=0, bint fusable=False, bint repeatable=True, bint smooth=False):
-        self.inputs, self.work, self.fusable, self.repeatable, self.smooth = inputs, work, fusable, repeatable, smooth
+    def __init__(self, list inputs, *, double work=0, bint fusable=False, int gives=SAME_BITS, int needs=SAME_BITS):
+        self.inputs, self.work, self.fusable, self.gives, self.needs = inputs, work, fusable, gives, needs
 
     @property
     def declaration(self):
@@ -104,10 +104,10 @@ cdef class Value:
     cdef readonly int slots  # live Slots that stand for it
     cdef readonly int readers  # inputs of dropped Values that lie in it
     cdef readonly bint dropped  # backward will replay `op`
-    cdef readonly bint exact  # a Slot or a reader needs its very bits
+    cdef readonly int need  # the Fidelity that its Slots and readers need
     cdef readonly object keeper  # for the report: the op that saved it
     cdef readonly object refusal  # why the Planner did not drop it
-    cdef bint approximate  # it is kept, but as a rebuilt tensor
+    cdef int fidelity  # less than SAME_BITS if it is kept, but as a rebuilt tensor
     cdef bint awaited  # a kept Value could be dropped if this one were kept
     cdef int64_t first_saved  # the number of the call that gave it its first Slot
     cdef double burst  # if dropped: the bytes that move when it and its dropped ancestors are rebuilt, or infinity
@@ -142,7 +142,7 @@ cdef class Value:
     cdef int waiting_readers  # scratch for the Replayer
 
     def __cinit__(self):
-        self.index = NEVER
+        self.index, self.fidelity = NEVER, SAME_BITS
 
     def __init__(self, int64_t nbytes, Op op=None):
         self.nbytes, self.op = nbytes, op
@@ -161,19 +161,23 @@ cdef class Value:
             self.wire.lift()
 
     cdef inline note_if_it_may_vanish(self):
-        if self.wire is not None:
-            self.wire.set_may_vanish(self.newest != NULL and (self.dropped or not self.slots))
+        if self.wire is not None and not self.retired:  # else the wire serves a later Value
+            self.wire.set_may_vanish(self.has_a_slot_without_it())
+
+    cdef bint has_a_slot_without_it(self) noexcept:
+        """Whether a node would miss a write to the live tensor, which torch's would see."""
+        cdef PyObject* slot = self.newest
+        while slot != NULL:
+            if self.dropped or (<Slot>slot).tensor is None or (<Slot>slot).tie is not None:
+                return True
+            slot = (<Slot>slot).older
+        return False
 
     cdef bint needs_wire(self) noexcept:
         """After forward: whether a write would not reach backward as it does in torch."""
-        cdef PyObject* slot = self.newest
         if self.wire is None:
             return False
-        while slot != NULL:
-            if self.dropped or (<Slot>slot).tie is not None:
-                return True
-            slot = (<Slot>slot).older
-        return self.readers and not self.dropped and self.wire.is_since_birth
+        return self.has_a_slot_without_it() or (self.readers and not self.dropped and self.wire.is_since_birth)
 
     cdef list linked_slots(self):
         cdef list slots = []
@@ -183,22 +187,23 @@ cdef class Value:
             slot = (<Slot>slot).older
         return slots
 
-    cdef demand_exact(self):
-        if self.dropped and not self.exact:
-            self.tensor = None
-        self.exact = True
+    cdef demand(self, int need):
+        if need > self.need:
+            self.need = need
+            if self.dropped:
+                self.tensor = None
 
     cdef drop(self):
         """Lets go of the tensor. The Values that its op reads must be kept or dropped already."""
         cdef Operand operand
         cdef Slot slot
         if not self.dropped:
-            self.dropped, self.tensor, self.approximate = True, None, False
+            self.dropped, self.tensor, self.fidelity = True, None, SAME_BITS
             for operand in self.op.inputs:
                 operand.value.add_reader(self)
+        self.note_if_it_may_vanish()
         for slot in self.linked_slots():
             slot.let_go()
-        self.note_if_it_may_vanish()
 
     cdef keep(self, rebuilt=None):
         """Holds the tensor from now on: a Slot's, or else `rebuilt`."""
@@ -233,7 +238,7 @@ cdef class Value:
         if self.slots or self.readers:
             return False
         cdef bint was_dropped = self.dropped
-        self.dropped, self.approximate, self.dependents = False, False, None
+        self.dropped, self.fidelity, self.dependents = False, SAME_BITS, None
         self.tensor = self.suspect = None
         return was_dropped
 
@@ -308,7 +313,7 @@ cdef class Value:
         tensor = self.unchanged_original()
         if tensor is None:
             tensor = self.op.replayer.rebuild(self, None, True) if self.tensor is None else self.tensor
-            self.approximate = not self.exact
+            self.fidelity = self.need
         self.keep(tensor)
 
     cdef copy_for_stand_ins(self, lazy_copy):

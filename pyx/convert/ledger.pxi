@@ -141,12 +141,9 @@ cdef class Ledger:
     cdef close(self):
         """The Values that outlive the recording inherit their wires."""
         cdef Value value
+        self.wires.trip_broken()
         for value in list(self.values.values()):
-            if not value.needs_wire():
-                continue
-            if value.wire.is_broken():  # still as a write in forward
-                value.wire.trip()
-            else:
+            if value.needs_wire():
                 value.wire.bequeath(value)
         self.values.clear()
         self.wires.close()

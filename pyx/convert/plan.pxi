@@ -2,8 +2,9 @@
 #
 # The invariants of the conversion. The code that keeps one cites its number.
 #
-# 1. A Value comes back bit for bit, unless everything that gets it is smooth in it. The demand passes from a Slot, and
-#    from an op that is not smooth, to all that is rebuilt for it. It is met by making the very same calls again.
+# 1. A Value comes back with the Fidelity that all who get it need. The demand passes from a Slot, and from an op, to all
+#    that is rebuilt for it. Above ROUNDED it is met by making the very same calls again, and for SAME_BITS none of them
+#    may be a heavy op.
 # 2. Only a Value that a node saved is held, so accel never holds more than torch. It is rebuilt once, and stays until
 #    its last node has had it. Any other Value lives for one rebuild.
 # 3. A replay reads only tensors that a node keeps, and private copies of small ones. It never reads a large
@@ -45,7 +46,7 @@ cdef struct Temporaries:
 cdef bint can_fuse(Operand operand) noexcept:
     """Whether the op behind an operand can run inside its reader's kernel, with no tensor between them."""
     cdef Value value = operand.value
-    return operand.whole and not (value.slots or value.exact) and value.op is not None and value.op.fusable
+    return operand.whole and not (value.slots or value.need) and value.op is not None and value.op.fusable
 
 
 @cython.final
@@ -55,15 +56,15 @@ cdef class Rebuild:
 
     cdef Value target
     cdef list dropped  # the target and its temporaries, each after its inputs
-    cdef list exact  # the Values that must come back bit for bit from now on
+    cdef list demands  # Values, each with the Fidelity that it must have from now on
     cdef list outliving  # kept Values whose nodes run before the target's, so that we would hold them for longer
     cdef double moved, burst
     cdef str refusal
     cdef Value missing  # keeping this might change the verdict
 
-    def __cinit__(self, Value target, bint exact):
-        self.target, self.dropped, self.exact, self.outliving = target, [], [], []
-        if self.make(target, exact) > MOST_ALIVE * target.nbytes:
+    def __cinit__(self, Value target, int need):
+        self.target, self.dropped, self.demands, self.outliving = target, [], [], []
+        if self.make(target, need) > MOST_ALIVE * target.nbytes:
             self.refuse(TOO_LARGE)
 
     cdef void refuse(self, str reason, Value missing=None) noexcept:
@@ -76,52 +77,52 @@ cdef class Rebuild:
         if self.moved > MOST_MOVED * self.target.nbytes or self.burst > MOST_MOVED_IN_A_BURST * self.target.nbytes:
             self.refuse(TOO_SLOW)
 
-    cdef int64_t make(self, Value value, bint exact) except -1:
+    cdef int64_t make(self, Value value, int need) except -1:
         """Plans `value` into a tensor of its own, and returns the peak of that."""
         cdef Temporaries temporaries = Temporaries(0, 0)
-        self.gather(value, exact, &temporaries)
+        self.gather(value, need, &temporaries)
         self.move(value.nbytes)
         return max(temporaries.peak, temporaries.alive + value.nbytes)
 
-    cdef gather(self, Value value, bint exact, Temporaries* temporaries):
+    cdef gather(self, Value value, int need, Temporaries* temporaries):
         """Plans the inputs of the op behind `value`."""
         cdef Op op = value.op
         cdef Operand operand
         cdef Value source
         if op is None or op.costly:
             return self.refuse(NOT_KEPT, value)
-        if exact and not op.repeatable:
+        if need > op.gives:
             self.refuse(NOT_EXACT)
         if value is not self.target and value.readers >= MOST_READERS and not op.fusable:
             self.refuse(TOO_SLOW)
         self.move(op.work * value.nbytes)
-        cdef bint needs_exact = exact or not op.smooth  # invariant 1
+        need = max(need, op.needs)  # invariant 1
         for operand in op.inputs:
             if self.refusal is not None:
                 return
             source = operand.value
-            if needs_exact and not source.exact:
-                self.exact.append(source)
+            if need > source.need:
+                self.demands.append((source, need))
             if source.slots:
-                self.read_saved(operand, needs_exact)
-            elif op.fusable and not needs_exact and can_fuse(operand):
-                self.gather(source, False, temporaries)
+                self.read_saved(operand, need)
+            elif op.fusable and need == ROUNDED and can_fuse(operand):
+                self.gather(source, ROUNDED, temporaries)
             else:
                 self.move(operand.nbytes)
-                peak = temporaries.alive + self.make(source, needs_exact or source.exact)
+                peak = temporaries.alive + self.make(source, max(need, source.need))
                 temporaries.peak, temporaries.alive = max(temporaries.peak, peak), temporaries.alive + source.nbytes
         self.dropped.append(value)
 
-    cdef read_saved(self, Operand operand, bint exact):
+    cdef read_saved(self, Operand operand, int need):
         cdef Value source = operand.value, each
         cdef Rebuild stricter
-        if exact and source.approximate:
+        if need > source.fidelity:
             self.refuse(NOT_EXACT)
         if source.dropped:
             self.burst += source.burst
-            if exact and not source.exact:
-                stricter = Rebuild(source, True)
-                self.exact += stricter.exact
+            if need > source.need:
+                stricter = Rebuild(source, need)
+                self.demands += stricter.demands
                 if stricter.refusal is not None:
                     self.refuse(stricter.refusal)
         if source.first_saved > self.target.first_saved and source not in self.outliving:
@@ -142,14 +143,13 @@ cdef class Planner:
     def __init__(self):
         self.waiting = []
 
-    cpdef save(self, Value value, Slot slot, bint exact):
-        """A node has saved `value` in `slot`. It needs the very bits if `exact`."""
-        cdef bint is_first = not value.slots, is_stricter = exact and not value.exact
+    cpdef save(self, Value value, Slot slot, int need):
+        """A node has saved `value` in `slot`, and needs it with this Fidelity."""
+        cdef bint is_first = not value.slots, is_stricter = need > value.need
         slot.link(value)
         if is_first:
             value.first_saved = self.position
-        if is_stricter:
-            value.demand_exact()
+        value.demand(need)
         if value.op is not None and ((is_first and not self.idle) or (is_stricter and value.dropped)):
             self.decide(value)
         elif value.dropped:
@@ -163,11 +163,11 @@ cdef class Planner:
 
     cdef decide(self, Value value):
         cdef Value each
-        cdef Rebuild rebuild = Rebuild.__new__(Rebuild, value, value.exact)
+        cdef Rebuild rebuild = Rebuild.__new__(Rebuild, value, value.need)
         value.refusal = rebuild.refusal
         if rebuild.refusal is None:
-            for each in rebuild.exact:
-                each.demand_exact()
+            for each, need in rebuild.demands:
+                each.demand(need)
             for each in rebuild.dropped:
                 each.drop()
             value.burst = rebuild.burst

@@ -39,7 +39,7 @@ cdef class Call:
     cdef Value overwritten  # the Value that `written` had
     cdef object announced, formula  # the result of accel's own op, and its Formula or the way to it
     cdef object mask  # the arguments of `note_mask`
-    cdef bint smooth
+    cdef int needs  # a Fidelity
     cdef bint routed  # one of accel's ops has served it
     cdef Op op
     cdef object random_state  # before it, if it draws
@@ -96,6 +96,7 @@ cdef class Recorder:
         cdef Budget budget = self.ledger.budget
         if budget is None:
             return
+        self.ledger.wires.trip_broken()  # before what replays read is copied
         self.planner.finish()
         self.ledger.budget = self.accountant = None
         cdef void* outer = self.ledger.wires.enter(())
@@ -379,9 +380,9 @@ cdef class Recorder:
         cdef bint repeats = (formula is not None or call.traits.repeats or is_heavy) and self.is_new(call, &made)
         if self.accountant is not None and not repeats:
             self.accountant.note_unrecorded(result, call.args, call.kwargs, False)
-        call.smooth = (repeats or call.slots) and consult(call.traits.smooth, call.args, call.kwargs)
+        call.needs = call.traits.need_of(call.args, call.kwargs) if repeats or call.slots else SAME_BITS
         if not call.args and formula is not None and formula.masked is None:  # accel's own norms
-            call.smooth = formula.smooth
+            call.needs = formula.needs
         self.planner.position += 1
         for slot in call.slots:
             tensor = slot.tensor
@@ -433,7 +434,7 @@ cdef class Recorder:
                 value.keeper = call.traits.name
             if self.accountant is not None:
                 self.accountant.note_save(call, value, slot.tensor, view)
-            self.planner.save(value, slot, not call.smooth)
+            self.planner.save(value, slot, call.needs)
             value.note_if_it_may_vanish()
 
     cdef bint is_copy_of_overwritten(self, Call call, saved, View* view) except -1:

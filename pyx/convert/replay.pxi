@@ -61,9 +61,9 @@ cdef class Replayer:
         cdef Op op = value.op
         if not value.dropped:  # these classes do not check for None
             raise RuntimeError("accel has lost a tensor that backward needs: please report this")
-        if op.needs_autograd or (op.costly and value.exact and op.traits.products is not None):
+        if op.needs_autograd or (op.costly and value.need and op.traits.products is not None):
             return self.replay_with_autograd(value)
-        cdef bint fuses = op.fusable and not value.exact  # invariant 1
+        cdef bint fuses = op.fusable and value.need == ROUNDED  # invariant 1
         cdef list args = [self.thaw(argument, fuses) for argument in op.args]
         if op.rule is not None:
             return Step(op.rule, args, op.result)
@@ -228,7 +228,7 @@ cdef list missing_ancestors(Value target):
             source = operand.value
             if not source.dropped or source.tensor is not None:
                 continue
-            if value.op.fusable and not value.exact and runs_inside_reader(operand):
+            if value.op.fusable and value.need == ROUNDED and runs_inside_reader(operand):
                 walked.append(source)
             elif source in seen:
                 source.waiting_readers += 1

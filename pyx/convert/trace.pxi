@@ -11,15 +11,17 @@ cdef struct ValueRecord:
     int first_saved, last_saved
     int readers  # calls that could be replayed from it
     bint differentiable
-    bint saved_exactly  # a node needs its very bits
+    int nodes_need  # a Fidelity
     bint retired  # overwritten, or out of sight
     bint pinned  # nodes hold it whatever the plan says
     # What has been done to it in this step.
     bint gone  # it can no longer be kept
     bint in_use  # the model still holds it, and may read it again
-    bint dropped, approximate, exact
+    bint dropped
+    int fidelity, need  # as a Value's
     # The plan.
-    bint replayed, needs_exact, can_be_exact
+    bint replayed
+    int planned_need, best  # the Fidelity that it must have, and that it can
     int due, last_due  # where backward needs it first, and where last
     int last_user  # the last call that saves it or is replayed from it
     double price  # of having it in backward: kept, or replayed
@@ -33,9 +35,11 @@ cdef struct CallRecord:
     int64_t workspace  # what else it takes while it runs, forward or backward
     int64_t fixed  # the bytes that it keeps outside any Value
     int64_t copies  # of small operands, which its replay reads
-    bint replayable, heavy, fusable, smooth, repeatable
+    bint replayable, heavy, fusable
+    int needs, gives  # as an Op's
     # The plan.
-    bint replayed, possible, can_be_exact
+    bint replayed, possible
+    int best  # the Fidelity that its replay can have
     bint cut  # no later call asks for a replay of this one, or of any before it
     int due
     double price  # of its replay, with what that needs and nothing else pays for
@@ -60,7 +64,7 @@ cdef class Trace:
     cdef int* reads  # the inputs of replayable calls
     cdef readonly int value_count, call_count
     cdef int read_count
-    cdef bint has_exact_saves  # other than masks
+    cdef bint has_demanding_saves  # that need more than ROUNDED, other than masks
 
     def __cinit__(self):
         self.calls = <CallRecord*>with_room(NULL, 0, sizeof(CallRecord))
@@ -78,7 +82,7 @@ cdef class Trace:
         """One that the current call has `made` and could make again, or else has met."""
         self.values = <ValueRecord*>with_room(self.values, self.value_count, sizeof(ValueRecord))
         cdef ValueRecord* value = &self.values[self.value_count]
-        value.nbytes, value.differentiable = nbytes, differentiable
+        value.nbytes, value.differentiable, value.fidelity = nbytes, differentiable, SAME_BITS
         value.born = value.last_read = self.call_count
         value.maker = self.call_count if made else NEVER
         value.first_saved = value.last_saved = NEVER
@@ -92,19 +96,18 @@ cdef class Trace:
         self.values[index].readers += 1
         self.values[index].last_read = self.call_count
 
-    cpdef add_save(self, int index, bint exact):
+    cpdef add_save(self, int index, int need):
         cdef ValueRecord* value = &self.values[index]
         if value.first_saved == NEVER:
             value.first_saved = self.call_count
         value.last_saved = self.call_count
-        value.saved_exactly |= exact
-        value.exact |= exact
-        self.has_exact_saves |= exact and value.differentiable
+        value.nodes_need, value.need = max(value.nodes_need, need), max(value.need, need)
+        self.has_demanding_saves |= need > ROUNDED and value.differentiable
 
-    cpdef describe_replay(self, double cost, bint heavy, bint fusable, bint smooth, bint repeatable):
+    cpdef describe_replay(self, double cost, bint heavy, bint fusable, int needs, int gives):
         cdef CallRecord* call = self.current()
         call.replayable, call.cost, call.heavy = True, cost, heavy
-        call.fusable, call.smooth, call.repeatable = fusable, smooth, repeatable
+        call.fusable, call.needs, call.gives = fusable, needs, gives
 
     cpdef end_call(self, int64_t gradients):
         self.current().gradients = gradients
@@ -118,7 +121,7 @@ cdef class Trace:
         cdef int index
         for index in range(self.value_count):
             value = &self.values[index]
-            value.gone, value.approximate, value.exact = value.retired, False, value.saved_exactly
+            value.gone, value.fidelity, value.need = value.retired, SAME_BITS, value.nodes_need
             value.in_use = False
 
     def replayed_calls(self):

@@ -8,6 +8,11 @@ cpdef enum Effect:  # what a callable may do to its arguments
     BACKWARD  # runs autograd, whose hooks go unseen
     UNKNOWN  # may write to any argument, now or later, unseen
 
+cpdef enum Fidelity:  # of a rebuilt tensor to that of forward (invariant 1)
+    ROUNDED  # right to rounding, as from a fused chain
+    SAME_CALLS  # what torch could have given: a heavy op may pick another algorithm, or add in another order
+    SAME_BITS
+
 
 @cython.final
 cdef class ForKnownKeywords:
@@ -40,11 +45,11 @@ cdef inline consult(trait, tuple args, dict kwargs):
 cdef class Traits:
     """See `Declaration` for the fields."""
 
-    cdef object declaration, name, smooth, reads_only_shape, autocast, route, composite, formula
+    cdef object declaration, name, smooth, continuous, reads_only_shape, autocast, route, composite, formula
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, reads_statistics
     cdef object products, draws, settings, torch_keeps, result_bytes
-    cdef bint updates_others, deterministic, flattens_batches, keeps_input_instead, moves
+    cdef bint updates_others, flattens_batches, keeps_input_instead, moves
     cdef double work, workspace
 
     def __init__(self, declaration):
@@ -56,8 +61,14 @@ cdef class Traits:
         self.autocast, self.route, self.composite = declaration.autocast, declaration.route, declaration.composite
         self.repeats, self.work, self.copies = declaration.repeats, declaration.work, declaration.copies
         self.formula, self.reads_statistics = declaration.formula, declaration.reads_statistics
-        self.products, self.deterministic = declaration.products, declaration.deterministic
+        self.products, self.continuous = declaration.products, declaration.continuous
         self.draws, self.settings, self.workspace = declaration.draws, declaration.settings, declaration.workspace
         self.torch_keeps, self.result_bytes = declaration.torch_keeps, declaration.result_bytes
         self.flattens_batches, self.moves = declaration.flattens_batches, declaration.moves
         self.keeps_input_instead = declaration.keeps_input_instead
+
+    cdef int need_of(self, tuple args, dict kwargs) except -1:
+        """The Fidelity that a call needs, of what it reads or saves."""
+        if consult(self.smooth, args, kwargs):
+            return ROUNDED
+        return SAME_CALLS if consult(self.continuous, args, kwargs) else SAME_BITS

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 
@@ -30,6 +31,17 @@ def heavy_calls():
         yield calls
     events = profile.profiler.kineto_results.events()
     calls.update((event.name(), str(event.shapes())) for event in events if event.name() in HEAVY)
+
+
+class OtherAlgorithms(TorchDispatchMode):
+    """Heavy ops round in another way, as under `cudnn.benchmark`, with atomics, or on another number of threads."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func._schema.name in {*HEAVY, "aten::cumsum"}:
+            first = result[0] if isinstance(result, tuple) else result
+            first.mul_(1 + 2 * torch.finfo(first.dtype).eps)
+        return result
 
 
 def count_of(calls, name=None):

@@ -199,13 +199,13 @@ def test_attention_is_replayed_with_the_same_dropout(composed, monkeypatch):
 @pytest.mark.filterwarnings("ignore:TF32 acceleration")
 @pytest.mark.parametrize("enabled", [False, True])
 def test_a_convolution_is_replayed_with_the_flags_that_were_set_around_it(enabled):
-    """The two kernels round differently, and `amax` looks for the very bits of its result."""
+    """The two kernels round differently."""
 
     def forward(m, x):
         for layer in m.layers:
             with torch.backends.mkldnn.flags(enabled=enabled):
                 x = layer(x)
-            x = x - x.amax(-1, keepdim=True)
+            x = x.sin()
         return x
 
     with torch.backends.mkldnn.flags(enabled=not enabled):
@@ -247,7 +247,7 @@ def test_an_exact_product_is_replayed_by_the_kernel_that_gradients_chose():
 
     def forward(m, x):
         for layer in (*m.before, *m.after):
-            x = largest(x.view(4, -1, WIDTH).transpose(0, 1) @ layer.weight).sin()
+            x = (x.view(4, -1, WIDTH).transpose(0, 1) @ layer.weight).sin()
         return x
 
     use = functools.partial(one_step, dtype=torch.float32)

@@ -6,21 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel._host.conversion import Search, Trace
+from accel._host.conversion import Fidelity, Search, Trace
 
 SIZE = 1000
 CHEAP, DEAR = 200, 2000  # FLOPs for each byte of a result
 
 
-def call(trace, inputs=(), *, saves=(), price=CHEAP, nbytes=SIZE, heavy=True, smooth=True, repeatable=True):
+def call(trace, inputs=(), *, saves=(), price=CHEAP, nbytes=SIZE, heavy=True, needs=Fidelity.ROUNDED):
     """Records a call, and returns its result. With no price it cannot be replayed."""
     for value in saves:
-        trace.add_save(value, exact=not smooth)
+        trace.add_save(value, needs)
     result = trace.add_value(nbytes, differentiable=True, made=price is not None)
     if price is not None:
         for value in inputs:
             trace.add_read(value)
-        trace.describe_replay(price * nbytes, heavy, False, smooth, repeatable)
+        trace.describe_replay(price * nbytes, heavy, False, needs, Fidelity.SAME_CALLS if heavy else Fidelity.SAME_BITS)
     trace.end_call(2 * SIZE)
     return result
 
@@ -79,10 +79,11 @@ def test_a_value_that_would_need_a_larger_one_kept_stays():
     assert Search(trace, 0, math.inf).forecast["held"] == SIZE
 
 
-def test_what_must_be_exact_is_not_replayed_by_an_op_that_may_differ():
-    trace = chain([CHEAP] * 10, smooth=False, repeatable=False)
+@pytest.mark.parametrize("needs", Fidelity)
+def test_what_must_be_exact_is_not_replayed_by_an_op_that_may_differ(needs):
+    trace = chain([CHEAP] * 10, needs=needs)
     Search(trace, 0, math.inf)
-    assert trace.replayed_calls() == []
+    assert (trace.replayed_calls() == []) == (needs == Fidelity.SAME_BITS)
 
 
 def test_what_follows_the_peak_does_not_pay_for_it():

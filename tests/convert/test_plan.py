@@ -2,18 +2,19 @@
 
 import pytest
 
-from accel._host.conversion import Op, Operand, Planner, Slot, Value
+from accel._host.conversion import Fidelity, Op, Operand, Planner, Slot, Value
 
 SIZE = 1000
+ROUNDED, SAME_CALLS, SAME_BITS = Fidelity
 
 
 class Graph:
     def __init__(self):
         self.planner, self.slots = Planner(), {}
 
-    def save(self, value, exact=False):
+    def save(self, value, need=ROUNDED):
         self.planner.position += 1
-        self.planner.save(value, slot := Slot(), exact)
+        self.planner.save(value, slot := Slot(), need)
         self.slots.setdefault(value, []).append(slot)
         return value
 
@@ -24,9 +25,9 @@ class Graph:
         del self.slots[value]
 
 
-def made(*inputs, nbytes=SIZE, reads=None, fusable=True, smooth=True, **traits):
+def made(*inputs, nbytes=SIZE, reads=None, fusable=True, needs=ROUNDED, **traits):
     operands = [Operand(each, reads or each.nbytes, whole=each.nbytes == nbytes) for each in inputs]
-    return Value(nbytes, Op(operands, fusable=fusable, smooth=smooth, **traits))
+    return Value(nbytes, Op(operands, fusable=fusable, needs=needs, **traits))
 
 
 @pytest.fixture
@@ -79,22 +80,23 @@ def test_discarding_a_reader_frees_its_whole_history(graph):
 def test_a_demand_for_the_very_bits_reaches_all_that_is_rebuilt_for_it(graph):
     early = graph.save(made(graph.kept()))
     late = graph.save(made(middle := made(early)))
-    assert not (early.exact or middle.exact)
-    graph.save(late, exact=True)
-    assert late.dropped and early.exact and middle.exact
+    assert early.need == middle.need == ROUNDED
+    graph.save(late, SAME_BITS)
+    assert late.dropped and early.need == middle.need == SAME_BITS
 
 
 def test_an_op_that_is_not_smooth_makes_that_demand(graph):
-    result = graph.save(made(middle := made(graph.kept()), smooth=False))
-    assert result.dropped and middle.exact and not result.exact
+    result = graph.save(made(middle := made(graph.kept()), needs=SAME_CALLS))
+    assert result.dropped and (middle.need, result.need) == (SAME_CALLS, ROUNDED)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-def test_what_cannot_be_repeated_exactly_is_kept_for_it(graph, is_saved):
-    rough = made(graph.kept(), repeatable=False)
+@pytest.mark.parametrize("gives", [ROUNDED, SAME_CALLS])
+def test_what_cannot_be_repeated_well_enough_is_kept_for_it(graph, is_saved, gives):
+    rough = made(graph.kept(), gives=gives)
     result = graph.save(made(graph.save(rough) if is_saved else rough))
-    assert result.dropped
-    graph.save(result, exact=True)
+    assert graph.save(result, gives).dropped
+    graph.save(result, gives + 1)
     assert result.kept and "exact" in result.refusal and not rough.readers
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from accel._convert import fusion
 
 from .. import as_cuda
-from .budget_support import assert_replays_and_follows, backward_from
-from .support import assert_follows, image_model, images
+from .budget_support import OtherAlgorithms, assert_replays_and_follows
+from .support import assert_follows, image_model, images, loss_of
+from .unseen import by_capsule, scripts
 
 
 def edit_data(m, a, b):
@@ -28,6 +29,14 @@ def edit_slice(m, a, b):
     return a
 
 
+def unseen(write, is_to_the_newest):
+    def op(m, a, b):
+        write(a if is_to_the_newest else b)
+        return a
+
+    return op
+
+
 def log(m, a, b):
     m.logged = b.square().mean().item()
     return a
@@ -40,7 +49,7 @@ def log_late(m, a, b):
     return a
 
 
-# Each takes the model and two earlier values. Those that write do so to the newest value, which is `a`.
+# Each takes the model and two earlier values, of which `a` is the newest.
 OPS = {
     "conv": lambda m, a, b: m.conv(a),
     "linear": lambda m, a, b: TF.linear(b, m.matrix),
@@ -57,6 +66,9 @@ OPS = {
     "gate": lambda m, a, b: a * torch.sigmoid(1.7 * b),
     "exp": lambda m, a, b: torch.exp(-a.square()),
     "largest": lambda m, a, b: a - b.amax(-1, keepdim=True),
+    "largest_of_a_conv": lambda m, a, b: a + m.conv(b).amax(1, keepdim=True),
+    "median": lambda m, a, b: a * b.median(),
+    "where": lambda m, a, b: a.where(b > 0, 0.5),
     "dropout": lambda m, a, b: TF.dropout(a, 0.25),
     "channel_dropout": lambda m, a, b: TF.dropout2d(a, 0.25),
     "shift": lambda m, a, b: TF.pad(a, (1, -1)),
@@ -83,6 +95,11 @@ OPS = {
     "edit_data": edit_data,
     "edit_with_out": edit_with_out,
     "edit_slice": edit_slice,
+    # Writes that no mode sees.
+    "script": unseen(scripts.scale, True),
+    "script_on_an_older_one": unseen(scripts.scale, False),
+    "capsule": unseen(by_capsule, True),
+    "capsule_on_an_older_one": unseen(by_capsule, False),
     # Other dtypes.
     "cast": lambda m, a, b: a.float().double(),
     "mixed": lambda m, a, b: a + (b.bfloat16() * 0.3).float() * 1.1,
@@ -115,9 +132,12 @@ def model_of(forward):
 
 def assume_a_gradient(model, *args):
     try:
-        model(*args).sum().backward()
+        loss = model(*args).sum()
+        with OtherAlgorithms():
+            loss.backward()
     except RuntimeError:  # it overwrites something that torch saved: there is no gradient to compare with
         assume(False)
+    assume(model.first.weight.grad.isfinite().all())  # not after an unseen write to what `amax` saved
     model.zero_grad()
 
 
@@ -127,6 +147,14 @@ def test_random_graphs_follow_torch(program):
     model, x = model_of(lambda m, x: run(m, x, program)), images()
     assume_a_gradient(model, x)
     assert_follows(model, x)
+
+
+@pytest.mark.parametrize("either_detector", ["clones"], indirect=True)
+@settings(max_examples=40)
+@given(programs)
+def test_random_graphs_follow_torch_without_storage_hooks(either_detector, program):
+    with without_new_kernels():
+        test_random_graphs_follow_torch.hypothesis.inner_test(program)
 
 
 @pytest.mark.as_cuda
@@ -144,6 +172,9 @@ def test_a_mask_of_a_view_with_gaps_follows_an_unseen_write():
     assert_follows(model, torch.randn(5, 8, 13, 12, dtype=torch.float64))
 
 
+budgets = pytest.mark.parametrize("budget", [0, 0.4])
+
+
 def run_between_layers(m, x, program):
     """With so many heavy ops around it, any program is over a budget without their replay."""
     for _ in range(3):
@@ -155,13 +186,16 @@ def run_between_layers(m, x, program):
 
 
 def assert_steps_follow(steps, budget):
-    """Each step is a program and a batch size."""
+    """Each step is a program and a batch size. No replay of a heavy op gives the bits of forward."""
 
     def use(model, step):
         program, batch = steps[step]
         x = torch.randn(batch, 8, 13, 12, dtype=torch.float64, requires_grad=True)
         model.constant = torch.randn_like(x)
-        return backward_from(model(x, program)), x.grad
+        loss = loss_of(output := model(x, program)) * batch
+        with OtherAlgorithms():
+            loss.backward()
+        return output.detach(), x.grad
 
     model = model_of(run_between_layers)
     for program, _ in steps:
@@ -169,12 +203,24 @@ def assert_steps_follow(steps, budget):
     assert_replays_and_follows(model, use, budget, len(steps))
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        [("channels_last", 0), ("layer_norm", 3), ("script_on_an_older_one", 7), ("conv", 5)],
+        [("relu_", 8), ("hardswish", 5), ("sum", 8), ("product_", 3), ("threshold", 8), ("signs", 8),
+         ("capsule_on_an_older_one", 7)],
+        [("selu", 0), ("sum_", 1), ("signs", 2), ("log", 0), ("channel_dropout", 1), ("script_on_an_older_one", 0)],
+    ],
+    ids=["after_the_write", "with_its_earlier_version", "and_keeps_after_all"],
+)  # fmt: skip
+@budgets
+def test_a_written_tensor_that_a_budget_drops(either_detector, program, budget):
+    assert_steps_follow([(program, 4)] * 2, budget)
+
+
 def without_new_kernels():
     """Chains that have no kernel yet run step by step. Compiling them would take most of the time."""
     return mock.patch.object(fusion, "_MOST_FREE_CHAINS", 0)
-
-
-budgets = pytest.mark.parametrize("budget", [0, 0.4])
 
 
 @budgets

@@ -10,7 +10,7 @@ from .inference import infer
 from .table import Table
 
 UNKNOWN: Declaration = Declaration("an unknown function", Effect.UNKNOWN)
-OWN: Declaration = Declaration("one of accel's ops", Effect.READS)
+OWN: Declaration = Declaration("one of accel's ops", Effect.READS, continuous=True)
 
 _FAMILIES = plumbing, arithmetic, masked, dropout, norms, attention, heavy, losses
 TABLE = Table(each for family in _FAMILIES for each in family.DECLARATIONS)

@@ -49,6 +49,17 @@ def _divides_by_a_number(input: object, other: object, *, rounding_mode: str | N
     return rounding_mode is None and not isinstance(other, Tensor)
 
 
+def _divides_by_statistics(input: object, other: object, *, rounding_mode: str | None = None) -> bool:
+    """A divisor that is broadcast is a sum, a norm or a scale, and stays clear of 0."""
+    are_tensors = isinstance(input, Tensor) and isinstance(other, Tensor)
+    return rounding_mode is None and are_tensors and other.numel() < input.numel()  # type: ignore[attr-defined]
+
+
+def _is_euclidean(input: object, p: object = 2, *_: object, ord: object = 2, **__: object) -> bool:
+    """The largest norm compares each element with the result, and one below 1 has a pole."""
+    return all(each is None or (isinstance(each, (int, float, str)) and each in (2, "fro")) for each in (p, ord))
+
+
 def _is_whole_power(input: object, exponent: object) -> bool:
     """Any other power is steep or undefined around 0."""
     return type(exponent) in (int, float) and exponent in range(1, 100)
@@ -58,7 +69,7 @@ def _activation(name: str, rule: Rule, *, smooth: bool) -> Declaration:
     def formula(op: Op, input: Term, inplace: bool = False) -> Step:
         return Step(rule, (input,), op.result)
 
-    return Declaration(name, smooth=smooth, saves_copy=True, repeats=True, work=1, formula=formula)
+    return Declaration(name, smooth=smooth, continuous=True, saves_copy=True, repeats=True, work=1, formula=formula)
 
 
 def _prelu(op: Op, input: Term, weight: Term) -> Step | None:
@@ -77,7 +88,8 @@ DECLARATIONS = [
     ),
     Declaration(
         "div div_ divide true_divide __truediv__ __div__ __itruediv__ __idiv__",
-        smooth=_divides_by_a_number, saves_copy=True, repeats=True, formula=_quotient,
+        smooth=_divides_by_a_number, continuous=_divides_by_statistics, saves_copy=True, repeats=True,
+        formula=_quotient,
     ),
     Declaration("pow __pow__", autocast=to_float_like(lambda x: x**2), smooth=_is_whole_power, repeats=True),
     Declaration("neg negative __neg__ __rsub__ sum mean", saves=False, smooth=True, repeats=True),
@@ -86,7 +98,7 @@ DECLARATIONS = [
     Declaration("gelu mish glu tanh", smooth=True, saves_copy=True, repeats=True, work=1),
     _activation("silu", smooth.silu, smooth=True),
     _activation("hardswish", arithmetic.hardswish, smooth=False),  # its slope jumps, like those of ELU and softplus
-    Declaration("prelu", repeats=True, formula=_prelu),
+    Declaration("prelu", continuous=True, repeats=True, formula=_prelu),
     # torch's nodes for these keep an input of which they read only the shape.
     Declaration("pad", smooth=True, reads_only_shape=True, repeats=True),
     Declaration(
@@ -96,10 +108,16 @@ DECLARATIONS = [
     # Aliases, operators and compositions, which torch leaves untagged.
     Declaration(
         """
-        arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix floor_divide expit gammaln ndtr psi logsigmoid softsign
-        tanhshrink normalize softmax softmin log_softmax _safe_softmax __rtruediv__ __rpow__ __ipow__ __mod__ __rmod__
-        __floordiv__ __rfloordiv__
+        arccos arccosh arcsin arctan2 arctanh fix floor_divide gammaln psi __rtruediv__ __rpow__ __ipow__ __mod__
+        __rmod__ __floordiv__ __rfloordiv__
         """,
         repeats=True, work=2,
     ),
+    Declaration(
+        "arcsinh arctan expit ndtr logsigmoid softsign tanhshrink softmax softmin log_softmax _safe_softmax",
+        continuous=True, repeats=True, work=2,
+    ),
+    Declaration("normalize", continuous=_is_euclidean, repeats=True, work=2),
+    Declaration("norm linalg.vector_norm", continuous=_is_euclidean, repeats=True, work=1),
+    Declaration("linalg.norm", continuous=_is_euclidean),  # of a matrix it may be an SVD
 ]  # fmt: skip

@@ -32,6 +32,9 @@ class Declaration:
     saves_factors: bool = False  # each of two only if the other needs a gradient; True only spares the hooks
     saves_only_inputs: bool = False  # or views or copies of them; True only spares a `detach`
     smooth: Trait = False  # its result and its gradients move by a rounding error if what it reads or saves does
+    # It is not smooth, but compares no two tensors and has no pole, so a heavy op's replay may feed it. Any other gets
+    # the very bits of forward.
+    continuous: Trait = False
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
     saves_copy: bool = False  # in place, torch keeps a clone of its input
@@ -52,7 +55,6 @@ class Declaration:
 
     # For a budget.
     products: Callable[..., float] | None = None  # for each element of its result; it is pure, but not cheap
-    deterministic: bool = True  # such an op gives the same bits each time
     draws: Trait = False  # random numbers, from the default generator
     settings: Settings | None = None  # that pick its kernel
     workspace: float = 0  # what it takes while it runs, as a multiple of its arguments and result

@@ -45,7 +45,7 @@ _PRODUCT = Declaration(
 )  # fmt: skip
 # oneDNN reorders the operands of a convolution, and cuDNN takes a workspace.
 _CONVOLUTION = Declaration(
-    "conv1d conv2d conv3d",
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     saves_only_inputs=True, smooth=True, reads_only_shape=_weight_is_frozen, autocast=to_half, products=_filter_size,
     settings=settings.OF_CONVOLUTIONS, workspace=1,
 )  # fmt: skip
@@ -57,9 +57,8 @@ DECLARATIONS = [
     _PRODUCT.but("addmm baddbmm", products=_row_length_of_the_second),
     _PRODUCT.but("F.grouped_mm torch._grouped_mm", saves_only_inputs=False, autocast=None),
     _CONVOLUTION,
-    _CONVOLUTION.but("conv_transpose1d conv_transpose2d conv_transpose3d", deterministic=False),  # cuDNN's atomics
     Declaration("einsum tensordot bilinear", smooth=True, products=_guessed_length, settings=settings.OF_PRODUCTS),
-    Declaration("F.unfold F.fold grid_sample local_response_norm", products=_a_few),
-    Declaration("cumsum", smooth=True, products=_a_few, deterministic=False),
+    Declaration("F.unfold F.fold grid_sample local_response_norm", continuous=True, products=_a_few),
+    Declaration("cumsum", smooth=True, products=_a_few),
     Declaration("addbmm mv addmv convolution var mse_loss", smooth=True),
 ]

@@ -9,6 +9,14 @@ from .table import effect_by_name
 _PYTHON_HOMES = "torch.nn.functional", "torch.functional"
 _CHEAP = {"pointwise", "reduction"}
 _UNREPEATABLE = {"nondeterministic_seeded", "nondeterministic_bitwise", "dynamic_output_shape"}
+# torch has no tag for these.
+_CONTINUOUS = {
+    "sigmoid", "exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh", "atan", "asinh", "erf", "erfc", "elu", "selu", "celu",
+    "softplus", "logsumexp", "logaddexp", "lerp", "std", "std_mean", "var_mean", "cosine_similarity", "nll_loss",
+    "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "kl_div", "lstm", "gru", "rnn_tanh", "rnn_relu",
+    "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "outer", "inner", "dot", "cross", "kron",
+    "tanh", "neg", "square", "addcmul",  # in place
+}  # fmt: skip
 
 
 def infer(func: object) -> Declaration | None:
@@ -22,7 +30,10 @@ def infer(func: object) -> Declaration | None:
     repeats = bool(tags & _CHEAP) and not tags & _UNREPEATABLE
     autocast = to_float_like(func) if repeats and "pointwise" in tags else None  # type: ignore[arg-type]
     updates_others = _torch.updates_other_arguments(name)
-    return Declaration(name, effect_by_name(name), updates_others, autocast=autocast, repeats=repeats, work=1)
+    return Declaration(
+        name, effect_by_name(name), updates_others, continuous=base.removeprefix("special_") in _CONTINUOUS,
+        autocast=autocast, repeats=repeats, work=1,
+    )  # fmt: skip
 
 
 def _is_plain_aten_op(func: object, name: str) -> bool:

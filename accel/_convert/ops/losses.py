@@ -34,5 +34,5 @@ def _cross_entropy(input: Tensor, *args: object, **kwargs: object) -> Tensor | N
     )
 
 
-DECLARATIONS = [Declaration("F.cross_entropy", route=_cross_entropy, keeps_input_instead=True)]
+DECLARATIONS = [Declaration("F.cross_entropy", continuous=True, route=_cross_entropy, keeps_input_instead=True)]
 DEFERRED_LINEAR = Declaration("linear", Effect.READS, saves_only_inputs=True, smooth=True, autocast=to_half)

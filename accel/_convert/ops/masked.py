@@ -36,11 +36,15 @@ def _of_the_same_name(*routes: Callable[..., object], **traits: object) -> list[
 
 
 DECLARATIONS = [
-    *_of_the_same_name(activations.relu, activations.relu_, saves_result=True, repeats=True),
-    *_of_the_same_name(activations.leaky_relu, activations.leaky_relu_, repeats=True),
+    *_of_the_same_name(activations.relu, activations.relu_, continuous=True, saves_result=True, repeats=True),
+    *_of_the_same_name(activations.leaky_relu, activations.leaky_relu_, continuous=True, repeats=True),
     *_of_the_same_name(
-        activations.relu6, activations.hardtanh, activations.hardtanh_, activations.threshold, activations.threshold_,
-        activations.hardsigmoid, activations.hardshrink, activations.softshrink, activations.abs_,
+        activations.relu6, activations.hardtanh, activations.hardtanh_, activations.hardsigmoid, activations.softshrink,
+        activations.abs_,
+        continuous=True, saves_copy=True, repeats=True,
+    ),
+    *_of_the_same_name(
+        activations.threshold, activations.threshold_, activations.hardshrink,
         bounds.clamp, bounds.clamp_, bounds.clamp_min, bounds.clamp_min_, bounds.clamp_max, bounds.clamp_max_,
         bounds.clip, bounds.clip_,
         saves_copy=True, repeats=True,
@@ -48,13 +52,13 @@ DECLARATIONS = [
     *_of_the_same_name(
         bounds.maximum, bounds.minimum, bounds.max, bounds.min, saves_copy=True, repeats=True, torch_keeps=_operands
     ),
-    Declaration("abs absolute __abs__", route=activations.abs, repeats=True),
-    Declaration("torch.where", route=selection.where, repeats=True, torch_keeps=_masks),
-    Declaration("Tensor.where", route=_where_as_method, repeats=True, torch_keeps=_masks),
-    *_of_the_same_name(selection.masked_fill, selection.masked_fill_, repeats=True, torch_keeps=_masks),
+    Declaration("abs absolute __abs__", continuous=True, route=activations.abs, repeats=True),
+    Declaration("torch.where", continuous=True, route=selection.where, repeats=True, torch_keeps=_masks),
+    Declaration("Tensor.where", continuous=True, route=_where_as_method, repeats=True, torch_keeps=_masks),
+    *_of_the_same_name(selection.masked_fill, selection.masked_fill_, continuous=True, repeats=True, torch_keeps=_masks),
     *_of_the_same_name(selection.masked_select, selection.masked_scatter, selection.masked_scatter_),
     *_of_the_same_name(
         pooling.max_pool1d, pooling.max_pool2d, pooling.max_pool3d,
-        products=_comparisons, torch_keeps=_input_and_indices,
+        continuous=True, products=_comparisons, torch_keeps=_input_and_indices,
     ),
 ]  # fmt: skip

@@ -12,13 +12,14 @@ from .declaration import Declaration
 
 _OWNERS = {
     "torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "special": torch.special,
-    "autograd": torch.autograd, "_C": torch._C,
+    "linalg": torch.linalg, "autograd": torch.autograd, "_C": torch._C,
 }  # fmt: skip
 _USUAL_OWNERS = "torch", "Tensor", "F", "special"
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 # For each function of a declaration: its answer to a call whose keywords it does not know.
 _PASSED_OVER = {
-    "smooth": False, "reads_only_shape": False, "route": None, "composite": None, "formula": None, "draws": True,
+    "smooth": False, "continuous": False, "reads_only_shape": False, "route": None, "composite": None, "formula": None,
+    "draws": True,
 }  # fmt: skip
 
 
