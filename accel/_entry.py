@@ -7,6 +7,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from . import _torch
+from ._convert import fast_paths
 from ._convert.options import defers_logits
 from ._convert.scope import current
 
@@ -20,7 +21,10 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
     scope = current.scope
     if output:
         scope.leave_forward(module, sys._getframe(1), output[-1])
-    elif not scope.demand.in_forward() and not is_compiling():
+    elif not (scope.demand.in_forward() or scope.is_aside() or is_compiling()):
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
         scope.enter_forward(module, args, sys._getframe(1))
+
+
+fast_paths.install(forward_hook)  # here, so that it serves a model that is unpickled too

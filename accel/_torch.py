@@ -303,6 +303,14 @@ def is_default_device_mode(mode: object) -> bool:
     return isinstance(mode, _device.DeviceContext) and _device.CURRENT_DEVICE is not None
 
 
+def has_first_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_other_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
+    return any(each is not hook for each in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))
+
+
 def has_first_hook(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
     return any(each is hook for each in module._forward_pre_hooks.values())
 

@@ -1,9 +1,11 @@
 """When the mode is on: for one thread, during the outermost converted forward or while torch is replaced."""
 
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -33,6 +35,7 @@ class Scope:
         self.audit: Audit | None = None
         self._budgeted: History | None = None  # the model whose forward runs under a budget
         self._orphans: list[weakref.ref[Value]] = []
+        self._aside: weakref.ref[Forward] | None = None
 
     def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
         """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
@@ -70,6 +73,22 @@ class Scope:
             if budgeted is not None:
                 budgeted.warn()
 
+    def call_aside(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """With the mode off torch's stack, and no module's hook starting it."""
+        if self.is_aside():
+            return function(*args, **kwargs)
+        call = Forward(sys._getframe(1))
+        self._aside = weakref.ref(call)
+        try:
+            _put_on_the_stack(None)
+            return function(*args, **kwargs)
+        finally:
+            _put_on_the_stack(self.mode)
+
+    def is_aside(self) -> bool:
+        call = None if self._aside is None else self._aside()
+        return call is not None and call.is_running()
+
     def update(self, replayer: Replayer = _outside_models) -> None:
         """Makes torch's stack of modes match what is wanted."""
         if not self.demand.on_own_thread():
@@ -96,13 +115,17 @@ class Scope:
             if self.audit is not None:
                 self.audit.before_close(self.mode.recorder.ledger)
             self.mode.recorder.close()
-        modes = [mode for mode in _torch.function_modes() if not isinstance(mode, Recording)]
         self.mode = Recording(self.demand, self._orphans, replayer) if wanted else None
         watch.current.watcher = None if self.mode is None else self.mode.recorder
-        if wanted:
-            # Below the others, so that leaving a `with` block that was entered earlier pops its own mode, not ours.
-            modes.insert(bool(modes) and _torch.is_default_device_mode(modes[0]), self.mode)
-        _torch.set_function_modes(modes)
+        _put_on_the_stack(self.mode)
+
+
+def _put_on_the_stack(own: Recording | None) -> None:
+    modes = [mode for mode in _torch.function_modes() if not isinstance(mode, Recording)]
+    if own is not None:
+        # Below the others, so that leaving a `with` block that was entered earlier pops its own mode, not ours.
+        modes.insert(bool(modes) and _torch.is_default_device_mode(modes[0]), own)
+    _torch.set_function_modes(modes)
 
 
 class _PerThread(threading.local):

@@ -35,6 +35,7 @@ class Place:
 class Forward:
     frame: FrameType
     def __init__(self, frame: FrameType) -> None: ...
+    def is_running(self) -> bool: ...
 
 class Demand:
     forward: weakref.ref[Forward] | None

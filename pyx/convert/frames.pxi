@@ -17,7 +17,7 @@ cdef class Forward:
     def __init__(self, frame):
         self.frame, self.instruction = frame, PyFrame_GetLasti(<PyFrameObject*>frame)
 
-    cdef bint is_running(self):
+    cpdef bint is_running(self):
         """A return, or an exception that reaches the frame's handler, moves it to another instruction."""
         return PyFrame_GetLasti(<PyFrameObject*>self.frame) == self.instruction
 

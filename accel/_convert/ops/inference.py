@@ -11,10 +11,10 @@ _CHEAP = {"pointwise", "reduction"}
 _UNREPEATABLE = {"nondeterministic_seeded", "nondeterministic_bitwise", "dynamic_output_shape"}
 # torch has no tag for these.
 _CONTINUOUS = {
-    "sigmoid", "exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh", "atan", "asinh", "erf", "erfc", "elu", "selu", "celu",
-    "softplus", "logsumexp", "logaddexp", "lerp", "std", "std_mean", "var_mean", "cosine_similarity", "nll_loss",
-    "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "kl_div", "lstm", "gru", "rnn_tanh", "rnn_relu",
-    "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "outer", "inner", "dot", "cross", "kron",
+    "sigmoid", "exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh", "atan", "asinh", "erf", "erfc", "elu", "selu",
+    "celu", "softplus", "logsumexp", "logaddexp", "lerp", "std", "std_mean", "var_mean", "outer", "inner", "dot",
+    "cosine_similarity", "nll_loss", "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "kl_div",
+    "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell",
     "tanh", "neg", "square", "addcmul",  # in place
 }  # fmt: skip
 

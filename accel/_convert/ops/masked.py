@@ -55,7 +55,9 @@ DECLARATIONS = [
     Declaration("abs absolute __abs__", continuous=True, route=activations.abs, repeats=True),
     Declaration("torch.where", continuous=True, route=selection.where, repeats=True, torch_keeps=_masks),
     Declaration("Tensor.where", continuous=True, route=_where_as_method, repeats=True, torch_keeps=_masks),
-    *_of_the_same_name(selection.masked_fill, selection.masked_fill_, continuous=True, repeats=True, torch_keeps=_masks),
+    *_of_the_same_name(
+        selection.masked_fill, selection.masked_fill_, continuous=True, repeats=True, torch_keeps=_masks
+    ),
     *_of_the_same_name(selection.masked_select, selection.masked_scatter, selection.masked_scatter_),
     *_of_the_same_name(
         pooling.max_pool1d, pooling.max_pool2d, pooling.max_pool3d,
