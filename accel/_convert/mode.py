@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,15 @@ def _is_watched(func: object) -> bool:
     return type(func).__hash__ is not None and func in WATCHED
 
 
+def _traced(func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
+    """Dynamo takes `x.unflatten(...)` as one op, but would trace the Python of `Tensor.unflatten(x, ...)`, and fail."""
+    if func is Tensor.unflatten:
+        return args[0].unflatten(*args[1:], **kwargs)
+    if func is Tensor.dim_order:
+        return args[0].dim_order(*args[1:], **kwargs)
+    return func(*args, **kwargs)
+
+
 class Recording(TorchFunctionMode):
     """It stays Python because Dynamo traces it, where a converted model has a compiled part."""
 
@@ -71,7 +81,7 @@ class Recording(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:  # fmt: skip
         if is_dynamo_compiling():
-            return func(*args, **(kwargs or {}))
+            return _traced(func, args, kwargs or {})
         if self.heads is not None and _is_watched(func) and self.demand.is_wanted():
             arguments = self.heads.arguments_for(func, args, kwargs or {})
             if arguments is not None:

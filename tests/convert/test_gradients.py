@@ -500,6 +500,28 @@ def test_torch_compile(whole):
     assert_follows(model, images(), use)
 
 
+PYTHON_METHODS = {
+    "unflatten": lambda h: h.unflatten(1, (2, -1)).softmax(1).flatten(1, 2),
+    "dim_order": lambda h: h * len(h.dim_order()),
+    "others": lambda h: torch.cat(h.split(4, 1)[::-1], 1) / h.norm() + 2 ** (1 - h) + len(h) + 1 / (2 + h.sin()),
+}
+
+
+@pytest.mark.parametrize("name", PYTHON_METHODS)
+def test_a_part_with_methods_that_torch_writes_in_python_compiles_once_as_one_graph(name):
+    graphs = []
+
+    def use(model, x):
+        torch.compiler.reset()
+        model.inner.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        return [train_step(model, x) for _ in range(3)]
+
+    model = image_model(lambda m, x: m.last(m.bn2(m.inner(m.bn(m.first(x)).relu()))))
+    model.inner = Lambda(lambda m, h: PYTHON_METHODS[name](h))
+    assert_follows(model, images(), use)
+    assert len(graphs) == 2  # the converted model's, and the plain one's
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     model, x = image_model(residual).eval(), images()
