@@ -340,7 +340,6 @@ def add_last_hook(module: torch.nn.Module, key: int, hook: Callable[..., None]) 
 
 
 outside_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
-SET_DATA = _C.TensorBase.data.__set__
 
 
 def without_memory(kind: type, like: Tensor, elements: int, device: torch.device) -> Any:
@@ -351,6 +350,26 @@ def without_memory(kind: type, like: Tensor, elements: int, device: torch.device
     )  # fmt: skip
     refuse_writable_pointers(tensor)  # an extension would else write to address 0
     return tensor
+
+
+def own_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """Whatever its class makes of `untyped_storage`."""
+    with outside_torch_function():
+        return _C.TensorBase.untyped_storage(tensor)
+
+
+def before_sharing_data(check: Callable[[Tensor, Tensor], None]) -> object:
+    """Has `tensor.data = data` call `check` first if one of them serves its own ops, as long as the result lives."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(tensor: Tensor, data: Tensor) -> bool:
+        check(tensor, data)
+        with outside_torch_function():
+            return op.decompose(tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, checked, "PythonTLSSnapshot")
+    return library
 
 
 def restride(tensor: Tensor, like: Tensor) -> None:

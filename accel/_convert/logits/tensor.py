@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ..._host import storages
 from ..._ops.losses import walks
 from ..._ops.losses.sources import Source, window
 from ..._runtime import fingerprints
@@ -87,8 +88,23 @@ class DeferredLogits(Tensor):
 
 def _view(store: Store, like: Tensor) -> DeferredLogits:
     tensor: DeferredLogits = _torch.without_memory(DeferredLogits, like, store.elements, store.device)
+    if storages.CAN_LOCK:  # C++ that reads it without asking would else read address 0
+        storages.set_locked(_torch.own_storage(tensor), True)
     tensor._store = store
     return tensor
+
+
+@functools.cache
+def _refuse_to_share_data() -> object:
+    """`other.data = logits` reaches no method of theirs, and would leave `other` without memory."""
+
+    def check(tensor: Tensor, data: Tensor) -> None:
+        if isinstance(tensor, DeferredLogits):
+            raise RuntimeError("deferred logits cannot be given other `.data`: use `logits.data.copy_(values)`")
+        if isinstance(data, DeferredLogits):
+            raise RuntimeError("deferred logits cannot be another tensor's `.data`: use `logits.detach().clone()`")
+
+    return _torch.before_sharing_data(check)
 
 
 def _on_meta(tensor: DeferredLogits) -> Tensor:
@@ -102,6 +118,7 @@ def _values(tensor: DeferredLogits) -> Tensor:
 
 def deferred(source: Source, shape: Sequence[int], order: Order | None = None) -> DeferredLogits:
     """A new tensor, dense in this order of its dims."""
+    _refuse_to_share_data()
     like = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=source.dtype, device="meta")
     return _view(Store(source), like)
 
@@ -157,6 +174,10 @@ class _Whole(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.clone()
+
 
 def whole(tensor: DeferredLogits) -> Tensor:
     """An ordinary tensor with the same memory and history."""
@@ -190,10 +211,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_subclasses():
         if func in _reading_whole:
             return _reading_whole[func](*args, **kwargs)
-        if func in _SNAPSHOTS and args and not args[0].requires_grad:
+        if func in _SNAPSHOTS and args and not (args[0].requires_grad or _torch.is_transforming()):
             return func(whole(args[0]), **kwargs)
-        if func == _torch.SET_DATA:
-            raise RuntimeError("deferred logits cannot be given other `.data`: use `logits.data.copy_(values)`")
         rule = DeferredLogits._above_autograd.get(func)
         if rule is not None and not _torch.is_transforming() and (result := rule(*args, **kwargs)) is not None:
             return result
