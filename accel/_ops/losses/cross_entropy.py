@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import views
-from ..._runtime import gate, links
+from ..._runtime import gate, links, streams
 from . import rows
 from .labels import Labels, dtype_of_loss, labels_for
 
@@ -28,7 +28,8 @@ def _classes_last(logits: Tensor) -> Tensor:
 def _room_for_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """The logits themselves, if nothing else reaches their memory."""
     fills_it = logits.is_contiguous() and logits.nbytes == logits.untyped_storage().nbytes()
-    if logits.dtype == dtype and fills_it and _torch.owns_its_memory(logits) and not _torch.is_shared(logits):
+    is_free = _torch.owns_its_memory(logits) and not (_torch.is_shared(logits) or streams.is_recorded(logits))
+    if logits.dtype == dtype and fills_it and is_free:
         return logits
     return views.prefer_huge_pages(logits.new_empty(logits.shape, dtype=dtype))
 
