@@ -205,7 +205,7 @@ def is_held_by_torch(tensor: Tensor) -> bool:
 class Switch(NamedTuple):
     """A global setting."""
 
-    get: Callable[[], object]
+    get: Callable[[], Any]
     set: Callable[[Any], None]
 
 
@@ -468,14 +468,28 @@ SavedTensor: type = _C._autograd.SavedTensor
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 
 
-def swap_engine_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Replaces what `backward` and `grad` call, and returns the old one.
+def _attribute(owner: object, name: str) -> Switch:
+    return Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
 
-    It gets the roots, their gradients and `retain_graph` first, and `accumulate_grad` by name.
-    """
-    autograd: Any = torch.autograd
-    earlier, autograd._engine_run_backward = autograd._engine_run_backward, function
-    return earlier
+
+# What `backward` and `grad` call. It gets the roots, their gradients and `retain_graph`, and `accumulate_grad` by name.
+ENGINE_CALL = _attribute(torch.autograd, "_engine_run_backward")
+# The bodies of torch's functions that clip, which take the parameters first. Users import the functions by name.
+CLIPPING_CALLS = [
+    _attribute(function.__closure__[function.__code__.co_freevars.index("func")], "cell_contents")  # type: ignore[index]
+    for function in (torch.nn.utils.clip_grads_with_norm_, torch.nn.utils.clip_grad_value_)
+]
+
+
+def inner_tensors_of(tensor: Any) -> list[str] | None:
+    """The attributes that have the values of a subclass such as DTensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return [name for name in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, name), Tensor)]
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    return getattr(scaler, "_scale", None)
 
 
 @functools.cache

@@ -1,19 +1,23 @@
 """`step_in_backward`: the block's backward runs as the closure of one `step()`, which schedulers and hooks see."""
 
 import itertools
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from .. import _torch
 from .._convert.logits import product
+from .._host import interrupts, storages
+from . import _interception
 from ._early import EarlySteps
 from ._graph import Uses, members, uses_of
-from ._interception import intercepting
+from ._locks import Locks, is_from_a_lock
 from ._replicas import wrapper_of
+from ._scalers import is_scaled
 
 _SECOND_BACKWARD = (
     "step_in_backward() has already stepped, so this block can have no further backward through those parameters. "
@@ -22,6 +26,19 @@ _SECOND_BACKWARD = (
 _LATE_GRADIENT = (
     "a parameter of shape {} got a gradient after step_in_backward() had stepped it, so it missed that part. Something "
     "that accel cannot see uses it in backward: call backward() and step() as usual."
+)
+_STEPPED_WEIGHT = (
+    "code inside step_in_backward(), such as a hook, used a weight that the block had already stepped, where ordinary "
+    "training would still have the old one. Give that code a copy from before the block, or move it out of the block. "
+    "To accumulate gradients, wrap only the last backward."
+)
+_CLIPPING = (
+    "step_in_backward() frees each gradient once it is applied, so torch's functions cannot clip them all inside the "
+    "block. Give the optimizer a max_grad_norm, or clip each parameter in a hook of its own."
+)
+_SCALED_LOSS = (
+    "step_in_backward() cannot take a loss that a GradScaler has scaled, since an overflow is known only when all "
+    "gradients are. Use bfloat16 with no scaler, or call backward() and the scaler's step() as usual."
 )
 _WIDE_CHECKPOINTS = (
     "the checkpointed functions can each reach nearly the whole model, so its gradients wait for them all. Pass "
@@ -43,31 +60,64 @@ class _Optimizer(Protocol):
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None: ...
 
 
-@contextmanager
-def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) -> Iterator[None]:
+def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) -> AbstractContextManager[None]:
     """`own_step` is the `step` method that is known to treat each parameter by itself."""
     block = _Block(optimizer, own_step)
-    with intercepting(block.around_backward):
-        yield
-    if block.has_stepped:
-        _check_no_gradients(block.params)
-    else:
-        if block.reason_to_wait:
-            block.warn(f"it steps at the end of the block, since {block.reason_to_wait}")
-        optimizer.step()
-    optimizer.zero_grad()
+    return interrupts.Block(block.begin, block.undo, block.end)
 
 
 class _Block:
     def __init__(self, optimizer: _Optimizer, own_step: Callable[..., Any]) -> None:
         self.optimizer, self.own_step = optimizer, own_step
-        self.has_stepped = False
+        self.thread = threading.get_ident()
+        self.is_in_backward = self.has_stepped = False
         self.reason_to_wait: str | None = None
         self.params: list[Tensor] = []
         self.groups: list[int] = []  # of each parameter
+        self.stepped: dict[int, Tensor] = {}  # by id
+        self.locks = Locks([])
+
+    def begin(self) -> None:
+        self.thread = threading.get_ident()
+        _interception.start(self)
+
+    def undo(self) -> None:
+        self.locks.unlock()
+        _interception.stop(self)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._explain(error)
+            return
+        if self.has_stepped:
+            _check_no_gradients(self.params)
+        else:
+            if self.reason_to_wait:
+                self.warn(f"it steps at the end of the block, since {self.reason_to_wait}")
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def before_clipping(self, params: Sequence[Tensor]) -> None:
+        """A hook may clip the gradients that are still there."""
+        own = (param for group in self.optimizer.param_groups for param in group["params"])
+        refused = self.stepped.keys() if _torch.current_backward() >= 0 else set(map(id, own))
+        if not refused.isdisjoint(map(id, params)):
+            raise RuntimeError(_CLIPPING)
 
     @_torch.outside_compiler
     def around_backward(self, roots: Sequence[Any], retains_graph: bool, backward: Callable[[], object]) -> None:
+        if is_scaled(roots):
+            raise RuntimeError(_SCALED_LOSS)
+        try:
+            self.is_in_backward = True
+            self._step_in(roots, retains_graph, backward)
+        except RuntimeError as error:
+            self._explain(error)
+            raise
+        finally:
+            self.is_in_backward = False
+
+    def _step_in(self, roots: Sequence[Any], retains_graph: bool, backward: Callable[[], object]) -> None:
         groups = self.optimizer.param_groups
         self.params = [param for group in groups for param in group["params"]]
         self.groups = [index for index, group in enumerate(groups) for _ in group["params"]]
@@ -78,17 +128,24 @@ class _Block:
         if self.has_stepped or not uses.may_get_gradients:
             backward()
             return
+        self.locks = Locks(self.params)
         self.optimizer.step(product.PinsForItself(self._run_backward, uses, backward))  # and then steps what is left
         self.has_stepped = True
         for param in self.params:
             param.grad = None
+        self.locks.lock(self.stepped.values())
 
     @_torch.outside_compiler
     def _run_backward(self, uses: Uses, backward: Callable[[], object]) -> None:
         early = EarlySteps(self.params, uses, self._step_and_free)
         self._check_before(early)
-        early.run(backward)
+        interrupts.call_then(self.locks.unlock, early.run, backward)  # step hooks see the weights, as they usually do
         _check_no_gradients([self.params[position] for position in early.stepped])
+        self.stepped |= {id(param): param for param in self.params if param.grad is not None}
+
+    def _explain(self, error: BaseException) -> None:
+        if self.stepped and is_from_a_lock(error):
+            raise RuntimeError(_STEPPED_WEIGHT) from error
 
     def _find_reason_to_wait(self, retains_graph: bool) -> str | None:
         if self.optimizer.max_grad_norm is not None:
@@ -99,6 +156,8 @@ class _Block:
             return "step() is overridden, and may need all the gradients"
         if len(set(map(id, self.params))) < len(self.params):
             return "the optimizer has a parameter twice"
+        if not storages.CAN_LOCK:
+            return "with this torch, accel could not tell if a hook reads a weight that is already stepped"
         return "a retained graph still needs the weights" if retains_graph else None
 
     def _check_before(self, early: EarlySteps) -> None:
@@ -117,12 +176,13 @@ class _Block:
         by_group = itertools.groupby(positions, key=self.groups.__getitem__)
         self.optimizer._step_parameters((index, [self.params[each] for each in some]) for index, some in by_group)
         for param in params:
-            param.grad = None
+            param.grad, self.stepped[id(param)] = None, param
+        self.locks.lock(params)
 
     def warn(self, cause: str) -> None:
         if cause not in self.optimizer._warnings_given:
             self.optimizer._warnings_given.add(cause)
-            warnings.warn(f"step_in_backward() saves no memory here: {cause}.", stacklevel=4)
+            warnings.warn(f"step_in_backward() saves no memory here: {cause}.", stacklevel=3)
 
 
 def _check_no_gradients(stepped: Sequence[Tensor]) -> None:

@@ -13,6 +13,7 @@ from .. import _torch
 from .._host import tables
 from .._rules.optimizers import GRAD, PARAM
 from . import _callers
+from ._backward import stepping_in_backward
 from ._batches import Batch, batches_of, check
 from ._clipping import clipped
 from ._engine import Method, Scaling, Step
@@ -86,8 +87,6 @@ class FusedOptimizer(StatefulOptimizer):
         >>> model.weight.grad is None
         True
         """
-        from ._backward import stepping_in_backward  # it loads much of `convert`
-
         return stepping_in_backward(self, FusedOptimizer.step)
 
     @_torch.outside_compiler

@@ -3,14 +3,15 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
+from .._host import interrupts
 from ._graph import Uses, members
 from ._shards import own_part, sharding_of
 
@@ -48,24 +49,33 @@ class EarlySteps:
         self.lock = threading.Lock()  # autograd has a thread for each device
         self.outer_pass: int | None = None
         self.streams_seen: set[object] = set()
+        self.hooks: list[RemovableHandle] = []
+        self.is_over = False
 
     def run(self, backward: Callable[[], object]) -> None:
+        interrupts.call_then(self._remove_hooks, self._run_with_hooks, backward)
+
+    def _run_with_hooks(self, backward: Callable[[], object]) -> None:
         uses = self.uses
-        with ExitStack() as hooks:
-            for root in uses.roots:
-                hooks.callback(root.register_prehook(self._note_pass).remove)
-            leaves = [(param, [node]) for node, param in uses.leaves.items()]
-            for params, nodes in (*leaves, *uses.readers.items()):
-                hook = functools.partial(self._after_node, _Wait(params, len(nodes)))
-                for position in members(params):
-                    self.waits[position] += 1
-                for node in nodes:
-                    hooks.callback(node.register_hook(hook).remove)
-            for position in members(uses.sharded):
-                if (param := self.params[position]).requires_grad and not _is_offloaded(param):
-                    hook = functools.partial(self._after_reduction, position)
-                    hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
-            backward()
+        for root in uses.roots:
+            self.hooks.append(root.register_prehook(self._note_pass))
+        leaves = [(param, [node]) for node, param in uses.leaves.items()]
+        for params, nodes in (*leaves, *uses.readers.items()):
+            hook = functools.partial(self._after_node, _Wait(params, len(nodes)))
+            for position in members(params):
+                self.waits[position] += 1
+            for node in nodes:
+                self.hooks.append(node.register_hook(hook))
+        for position in members(uses.sharded):
+            if (param := self.params[position]).requires_grad and not _is_offloaded(param):
+                hook = functools.partial(self._after_reduction, position)
+                self.hooks.append(param.register_post_accumulate_grad_hook(hook))
+        backward()
+
+    def _remove_hooks(self) -> None:
+        self.is_over = True  # for a hook whose handle Ctrl-C has lost
+        for hook in self.hooks:
+            hook.remove()
 
     def _note_pass(self, _: object) -> None:
         if self.outer_pass is None:
@@ -100,7 +110,7 @@ class EarlySteps:
         return tuple(map(torch.cuda.current_stream, self.gpus))
 
     def _enqueue(self, position: int, streams: object) -> None:
-        if self.params[position].grad is None:
+        if self.is_over or self.params[position].grad is None:
             return
         queue = self.queues.setdefault(streams, _Queue())
         queue.positions.append(position)

@@ -94,8 +94,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
         param = row[PARAM]
         if is_provisional:
             self._provisional.add(param)
-        for name in sorted(row.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index):  # in torch's order
-            self.state[param][self._key(name)] = row[name]
+        made = sorted(row.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index)  # in torch's order
+        if made:  # all at once, so that Ctrl-C leaves no state that lacks a tensor
+            self.state[param].update({self._key(name): row[name] for name in made})
 
     def _settle_provisional(self) -> None:
         """On a GPU it synchronises."""

@@ -275,6 +275,22 @@ def test_offloaded_shards_wait_for_the_end(two):
     two.run(with_shards_on_another_device)
 
 
+def reading_a_stepped_shard(rank, size):
+    def forward(m, x):
+        hidden = m.blocks[0](x)
+        hidden.register_hook(lambda grad: grad * next(m.blocks[2].parameters()).to_local().norm())
+        return m.head(through(m.blocks[1:], hidden))
+
+    model = sharded(model_of(forward))
+    with pytest.raises(RuntimeError, match="had already stepped"), FusedAdamW(model.parameters()).step_in_backward():
+        loss_of(model, rows()).backward()
+    assert all(whole(param).isfinite().all() and whole(param).std() > 0 for param in model.blocks[2].parameters())
+
+
+def test_a_hook_that_reads_a_stepped_shard_raises(two):
+    two.run(reading_a_stepped_shard)
+
+
 def under_fsdp1(rank, size):
     from torch.distributed.fsdp import FullyShardedDataParallel
 

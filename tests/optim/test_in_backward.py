@@ -291,9 +291,13 @@ def test_checkpoints_that_reach_the_whole_model_warn_once():
 
 
 def test_a_gradient_from_where_accel_cannot_see_raises():
+    class ReadsNothing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, bias: x + 0)
+        backward = staticmethod(lambda ctx, grad: (grad, grad.sum(0)))
+
     model = model_of(chain)
-    hidden = itertools.repeat(model.layers[4])
-    loss = loss_of(model, reentrant(lambda x: next(hidden)(x), rows().requires_grad_()))
+    hidden = itertools.repeat(model.layers[4].bias)
+    loss = loss_of(model, reentrant(lambda x: ReadsNothing.apply(x, next(hidden)), rows().requires_grad_()))
     with pytest.raises(RuntimeError, match="got a gradient after"), FusedSGD(model.parameters()).step_in_backward():
         loss.backward()
 
@@ -538,8 +542,8 @@ def test_once_a_second_stream_is_seen_the_rest_waits():
 def test_a_second_backward_raises_before_it_runs():
     model, _, optimizer, _ = twins()
     with pytest.raises(RuntimeError, match="only the last backward"), optimizer.step_in_backward():
-        for _ in range(2):
-            loss_of(model, rows()).backward()
+        for loss in [loss_of(model, rows()) for _ in range(2)]:
+            loss.backward()
     assert all(param.grad is None for param in model.parameters())
 
 
@@ -547,7 +551,7 @@ def test_gradients_that_come_after_the_step_are_not_dropped_in_silence():
     model, _, optimizer, _ = twins()
     with pytest.raises(RuntimeError, match="got a gradient after"), optimizer.step_in_backward():
         loss_of(model, rows()).backward()
-        on_another_thread(model, rows())
+        model.layers[0].bias.grad = torch.ones(WIDTH, dtype=torch.float64)
 
 
 def test_a_loss_without_a_graph_gets_torchs_error():
