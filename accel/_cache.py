@@ -17,12 +17,16 @@ import time
 import types
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ._lanes.kernel import Plan
+
+Result = TypeVar("Result")
 
 _PATIENCE = 2.0  # seconds of compiling after which the user is told why
 
 lock = threading.RLock()  # held while compiling or loading
+_working = threading.Lock()  # held by the thread of `uninterrupted`, which Ctrl-C may leave running
 _seconds_compiling = 0.0
 _held_across_fork: list[Callable[[], None]] = []
 
@@ -43,12 +47,40 @@ def fetch(plan: Plan, target: str, compile_plan: Callable[[], tuple[str, bytes]]
             stored_symbol, _, code = entry[32:].partition(b"\0")
             return stored_symbol.decode(), code
     start = time.perf_counter()
-    symbol, code = compile_plan()
+    symbol, code = uninterrupted(compile_plan)
     _explain_wait(time.perf_counter() - start)
     content = symbol.encode() + b"\0" + code
     with contextlib.suppress(OSError):
         _write(path, _digest(name.encode() + content) + content)
     return symbol, code
+
+
+def uninterrupted(function: Callable[[], Result]) -> Result:
+    """Calls it on a thread that Ctrl-C does not reach. Numba survives none in its import, nor in a compilation."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        with _working:
+            try:
+                results.append(function())
+            except BaseException as error:
+                _forget_half_imported("numba")
+                errors.append(error)
+
+    thread = threading.Thread(target=work, name="accel compiling")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _forget_half_imported(package: str) -> None:
+    """Python forgets a package whose import fails, but not its modules, and the next import then trips over those."""
+    if package not in sys.modules:
+        for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+            del sys.modules[name]
 
 
 def _write(path: Path, entry: bytes) -> None:
@@ -97,11 +129,15 @@ def _explain_wait(seconds: float) -> None:
 
 def _before_fork() -> None:
     """A child that inherited a lock from a compiling thread could never compile."""
-    numba_locks = sys.modules.get("numba.core.compiler_lock")
-    for each in (lock, getattr(numba_locks, "global_compiler_lock", None)):
-        if each is not None:
-            each.acquire()
-            _held_across_fork.append(each.release)
+
+    def hold(each: Any) -> None:
+        each.acquire()
+        _held_across_fork.append(each.release)
+
+    hold(lock)
+    hold(_working)
+    if (numba_locks := sys.modules.get("numba.core.compiler_lock")) is not None:
+        hold(numba_locks.global_compiler_lock)
 
 
 def _after_fork() -> None:

@@ -90,12 +90,16 @@ def has_kernels(device: int) -> bool:
     with _cache.lock:
         if device not in _usable:
             if device == CPU:
-                from .._cpu.backend import CpuBackend
-
-                backends[CPU], _usable[CPU] = CpuBackend(), True
+                backends[CPU], _usable[CPU] = _cache.uninterrupted(_cpu_backend), True
             else:
                 admit(device, torch.device("cuda", device), lambda: _cuda_backend(device))
     return _usable[device]
+
+
+def _cpu_backend() -> Any:
+    from .._cpu.backend import CpuBackend
+
+    return CpuBackend()
 
 
 def _cuda_backend(index: int) -> Any:

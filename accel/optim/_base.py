@@ -17,6 +17,7 @@ from ._backward import stepping_in_backward
 from ._batches import Batch, batches_of, check
 from ._clipping import clipped
 from ._engine import Method, Scaling, Step
+from ._grad_mode import with_gradients
 from ._numbers import Number, is_remote, optional_number
 from ._shards import Row
 from ._state import Group, StatefulOptimizer
@@ -66,10 +67,7 @@ class FusedOptimizer(StatefulOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = None if closure is None else with_gradients(True, closure)
         self._step_parameters(enumerate(group["params"] for group in self.param_groups))
         return loss
 
@@ -91,22 +89,24 @@ class FusedOptimizer(StatefulOptimizer):
 
     @_torch.outside_compiler
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
+        with_gradients(False, self._plan_and_step, by_group)
+
+    def _plan_and_step(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         if (limit := _checked_limit(self.max_grad_norm)) is not None:
             self._check_has_all_gradients()
         may_skip = scaling.found_inf is not None or (limit is not None and self._runs_ahead())
-        with torch.no_grad():
-            plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
-            if limit is not None:
-                batches = [batch for work in plan for batch in work.batches]
-                self.grad_norm, scaling = clipped(batches, scaling, limit, may_skip)
-            if scaling.skips():
-                return
-            for work in plan:  # the first write
-                for row in work.rows:
-                    self._store(row, work.method.state, is_provisional=may_skip and work.is_first)
-                for batch in work.batches:
-                    Step(work.method, scaling, work.is_first).run(batch)
+        plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
+        if limit is not None:
+            batches = [batch for work in plan for batch in work.batches]
+            self.grad_norm, scaling = clipped(batches, scaling, limit, may_skip)
+        if scaling.skips():
+            return
+        for work in plan:  # the first write
+            for row in work.rows:
+                self._store(row, work.method.state, is_provisional=may_skip and work.is_first)
+            for batch in work.batches:
+                Step(work.method, scaling, work.is_first).run(batch)
 
     def _check_has_all_gradients(self) -> None:
         """It raises on every rank, whether or not its part has a gradient."""

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from .._host import interrupts
+from ._grad_mode import with_gradients
 from ._graph import Uses, members
 from ._shards import own_part, sharding_of
 
@@ -42,8 +43,7 @@ class EarlySteps:
         self.stepped: list[int] = []
         self.waits = [0] * len(params)  # for each parameter, how many are open
         self.queues: dict[object, _Queue] = {}  # of complete gradients, by the streams that they are complete on
-        with torch.no_grad():
-            self.sizes = [own_part(param).nbytes if param.layout == torch.strided else 0 for param in params]
+        self.sizes = with_gradients(False, list, map(_own_bytes, params))
         self.batch_bytes = min(sum(self.sizes) // 32, _LARGEST_BATCH)
         self.gpus = sorted({param.get_device() for param in params if param.is_cuda})
         self.lock = threading.Lock()  # autograd has a thread for each device
@@ -119,6 +119,10 @@ class EarlySteps:
             del self.queues[streams]
             self.step(sorted(queue.positions))
             self.stepped += queue.positions
+
+
+def _own_bytes(param: Tensor) -> int:
+    return own_part(param).nbytes if param.layout == torch.strided else 0
 
 
 def _is_offloaded(param: Any) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .. import _torch
 from .._host.conversion import Slot, marks_behind
+from ._grad_mode import with_gradients
 from ._reach import reach_of
 from ._shards import own_part
 
@@ -53,8 +53,7 @@ def uses_of(params: Sequence[Tensor], roots: Sequence[Any]) -> Uses:
             for root in roots
             if getattr(root, "requires_grad", True)
         ]
-        with torch.no_grad():
-            return _Scan(params, Uses([edge.node for edge in edges])).run()
+        return with_gradients(False, lambda: _Scan(params, Uses([edge.node for edge in edges])).run())
 
 
 class _Scan:
