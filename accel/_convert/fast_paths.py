@@ -21,7 +21,8 @@ _OF_A_LAYER = {f"self_attn.{name}" for name in _OF_ATTENTION} | {
 }
 _LAYERS_FORWARD = TransformerEncoderLayer.forward.__code__
 
-Arguments, Keywords = tuple[object, ...], dict[str, object]
+Arguments = tuple[object, ...]
+Keywords = dict[str, object]
 
 
 def _only_infers(module: Module, input: object, weights: set[str]) -> bool:
@@ -74,4 +75,4 @@ def install(own_hook: Callable[..., None]) -> None:
             return found
         return (module for module in found if _torch.has_other_hooks(module, own_hook))
 
-    TransformerEncoderLayer.modules = modules  # type: ignore[method-assign]
+    TransformerEncoderLayer.modules = modules  # type: ignore[assignment,method-assign]

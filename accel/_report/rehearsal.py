@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import copy
 import operator
 import random
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
 
@@ -38,8 +41,8 @@ class Backups:
             self._copies[id(storage)] = storage, storage.clone()
 
     def restore(self) -> None:
-        for storage, copy in self._copies.values():
-            storage.copy_(copy)
+        for storage, values in self._copies.values():
+            storage.copy_(values)
 
 
 class Rehearsal(contextlib.ExitStack):
@@ -57,7 +60,33 @@ class Rehearsal(contextlib.ExitStack):
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())
         self.callback(self.backups.restore)
+        self.enter_context(register_optimizer_step_pre_hook(self._refuse_step))
         return self
+
+    def _refuse_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if any(id(param) in self._protected for group in optimizer.param_groups for param in group["params"]):
+            raise RuntimeError(
+                f"the model steps its {type(optimizer).__name__}, whose state could not be put back afterwards: pass "
+                "only the forward pass and its loss"
+            )
+
+    def protect_argument(self, value: object, package: str | None = None) -> None:
+        """For one that is not copied, such as a key-value cache. It follows the objects of that one's own package."""
+        if id(value) in self._protected or callable(value):
+            return
+        home = type(value).__module__.partition(".")[0]
+        if isinstance(value, Tensor):
+            if package is not None and storage_of(value) is not None:
+                self._protect_tensor(value)
+        elif isinstance(value, torch.Generator):
+            self.callback(value.set_state, value.get_state())
+        elif type(value) in _CONTAINERS or isinstance(value, tuple):
+            self._protected.add(id(value))
+            self.callback(_restore, value, copy.copy(value))
+            for member in _members(value):
+                self.protect_argument(member, package)
+        elif hasattr(value, "__dict__") and package in (None, home) and home not in sys.stdlib_module_names:
+            self.protect_argument(vars(value), home)
 
     def protect(self, model: nn.Module) -> None:
         modules = [module for module in nn.Module.modules(model) if id(module) not in self._protected]
@@ -140,10 +169,10 @@ def _members(container: Any) -> Iterable[object]:
     return (*container, *container.values()) if isinstance(container, dict) else container
 
 
-def _restore(container: Any, copy: Any, unless: Callable[[object], bool] | None = None) -> None:
+def _restore(container: Any, before: Any, unless: Callable[[object], bool] | None = None) -> None:
     if unless is not None:
-        copy = {name: value for name, value in copy.items() if not unless(value)}
-        copy |= {name: value for name, value in container.items() if unless(value)}
-    if len(container) != len(copy) or not all(map(operator.is_, _members(container), _members(copy))):
+        before = {name: value for name, value in before.items() if not unless(value)}
+        before |= {name: value for name, value in container.items() if unless(value)}
+    if len(container) != len(before) or not all(map(operator.is_, _members(container), _members(before))):
         container.clear()
-        (container.update if isinstance(container, (dict, set)) else container.extend)(copy)
+        (container.update if isinstance(container, (dict, set)) else container.extend)(before)

@@ -43,6 +43,7 @@ class Step:
             self.admit(model)
         for leaf in subject.hidden_leaves.values():
             self.intercept(leaf)
+        rehearsal.protect_argument((subject.args, subject.kwargs))
         self._input_numbers = itertools.count()
         self._args, self._kwargs = inputs.copied((subject.args, subject.kwargs), self._stand_in)
 

@@ -43,7 +43,7 @@ class EarlySteps:
         self.stepped: list[int] = []
         self.waits = [0] * len(params)  # for each parameter, how many are open
         self.queues: dict[object, _Queue] = {}  # of complete gradients, by the streams that they are complete on
-        self.sizes = with_gradients(False, list, map(_own_bytes, params))
+        self.sizes = with_gradients(False, lambda: list(map(_own_bytes, params)))
         self.batch_bytes = min(sum(self.sizes) // 32, _LARGEST_BATCH)
         self.gpus = sorted({param.get_device() for param in params if param.is_cuda})
         self.lock = threading.Lock()  # autograd has a thread for each device

@@ -143,6 +143,47 @@ def test_a_gradient_that_no_longer_fits_its_parameter():
     assert all(param.grad is grad for param, grad in zip(model.parameters(), grads, strict=True))
 
 
+class Entry:
+    def __init__(self):
+        self.keys, self.total = None, torch.zeros(32)
+
+
+class Cache:
+    def __init__(self):
+        self.entries, self.calls = [Entry()], 0
+
+
+def test_an_argument_with_state_of_its_own(look):
+    def forward(m, x, cache, generator):
+        (entry, *_), cache.calls = cache.entries, cache.calls + 1
+        entry.keys = x if entry.keys is None else torch.cat([entry.keys, x])
+        entry.total += x.detach().mean(0)
+        cache.entries.append(Entry())
+        return m.mlp(entry.keys + entry.total + torch.rand(32, generator=generator)) * cache.calls
+
+    cache, generator = Cache(), torch.Generator().manual_seed(3)
+    look(Lambda(forward, mlp=mlp()), (rows(), cache, generator))
+    (entry,) = cache.entries
+    assert (entry.keys, cache.calls, entry.total.any()) == (None, 0, False)
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(3).get_state())
+
+
+def test_a_function_that_steps_an_optimizer_is_refused(look):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def whole_step(x):
+        squares(model(x)).backward()
+        optimizer.step()
+        return model(x)
+
+    with pytest.raises(RuntimeError, match="steps its Adam"):
+        look(whole_step, rows())
+    assert not optimizer.state
+    whole_step(rows())
+    assert optimizer.state
+
+
 def test_no_hook_steps_an_optimizer(look):
     model, stepped = mlp(1), []
     for param in model.parameters():
