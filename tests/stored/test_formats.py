@@ -35,7 +35,7 @@ def test_it_opens_whole(path):
     assert "Relu" in accel.revert(model)(stored["input"].repeat(512, 1)).grad_fn.name()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_model_stored_without_a_budget_has_none(version):
     model = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)["model"]
     assert {limit_of(module) for module in model.modules()} == {None}
@@ -84,8 +84,9 @@ def test_an_optimizer_stored_without_the_later_options_has_their_defaults(versio
 @pytest.mark.parametrize(
     ("name", "kind", "options"), [("adamw", "FusedAdamW", (0.5, True)), ("adam", "FusedAdam", (None, None))]
 )
-def test_adam_goes_on_where_it_stopped(name, kind, options):
-    stored = torch.load(FOLDER / "version_4.pt", weights_only=False)
+@pytest.mark.parametrize("version", [4, 5])
+def test_adam_goes_on_where_it_stopped(name, kind, options, version):
+    stored = torch.load(FOLDER / f"version_{version}.pt", weights_only=False)
     unpickled = stored[name]
     assert type(unpickled) is getattr(accel.optim, kind)
     assert (unpickled.max_grad_norm, unpickled.unscale_in_step) == options
