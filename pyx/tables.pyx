@@ -11,7 +11,7 @@ from libc.stdlib cimport qsort
 
 from accel._host.tripwires cimport quiet_exchange
 from dlpack cimport (
-    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, is_dense, is_real, plain_types_of,
+    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
     read_plain, read_view, same_layout,
 )
 from prefetch cimport fetch_ahead, impl_word_of
@@ -19,6 +19,7 @@ from prefetch cimport fetch_ahead, impl_word_of
 import torch
 
 cdef Exchange* api = quiet_exchange()
+cdef Exchange* to_write = exchange_of(torch.Tensor)  # its views trip wires
 cdef tuple plain_types = plain_types_of(torch)
 cdef int impl_word = impl_word_of(torch)
 cdef object grad_of = torch.Tensor.grad  # the property itself
@@ -111,7 +112,7 @@ def partition(list columns, int64_t chunk, *, list counters=None, bytearray memo
                 tensor = (<list>columns[column])[position]
                 view = &other if column else &first
                 if not (
-                    read_view(api, plain_types, tensor, view)
+                    read_view(to_write, plain_types, tensor, view)
                     and is_real(view)
                     and same_layout(&first, view)
                     and (

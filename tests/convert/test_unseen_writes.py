@@ -13,11 +13,12 @@ from torch.testing import assert_close
 from torch.utils.dlpack import to_dlpack
 
 import accel
+import accel.nn.functional as F
 
 from ..support import kernels_run, using_threads
 from .budget_support import around, assert_replays_and_follows, backward_from, rows
 from .support import assert_edit_is_followed, assert_follows, image_model, images, loss_of, share
-from .unseen import WRITES, by_address, by_capsule, scripts
+from .unseen import WRITES, by_a_worker, by_address, by_capsule, scripts
 
 pytestmark = pytest.mark.usefixtures("either_detector")
 any_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
@@ -151,6 +152,16 @@ def with_its_tensors(m, x):
 
 
 AFTER_FORWARD = WRITES | {"data": lambda h: h.data.mul_(-0.5), "numpy": lambda h: h.detach().numpy().__imul__(-0.5)}
+BY_A_KERNEL = {
+    "dropout": lambda h: F.dropout(h.data, inplace=True),
+    "clamp_": lambda h: F.clamp_(h.data, min=h.new_zeros(h.shape, requires_grad=True)),
+    "addcmul_": lambda h: accel.addcmul_(h.data, *[h.new_ones(h.shape, requires_grad=True)] * 2),
+    "unflatten_into": lambda h: accel.comm.unflatten_into(h.new_zeros(h.numel()), [h.data]),
+    "fused_sgd_": lambda h: accel.optim.fused_sgd_(
+        [h.data], [torch.ones_like(h)], [], weight_decay=0, momentum=0, lr=1, dampening=0, nesterov=False,
+        maximize=False, is_first_step=True,
+    ),
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("write", AFTER_FORWARD.values(), ids=AFTER_FORWARD)
@@ -169,11 +180,14 @@ def test_a_write_after_forward_to_a_dropped_tensor_gives_torchs_gradient(write, 
         assert_follows(image_model(with_its_tensors), images(), use, most=None)
 
 
-@pytest.mark.parametrize("write", AFTER_FORWARD.values(), ids=AFTER_FORWARD)
-def test_a_write_after_forward_to_what_a_rebuild_reads_raises(write):
+@pytest.mark.parametrize("write", (AFTER_FORWARD | BY_A_KERNEL).values(), ids=AFTER_FORWARD | BY_A_KERNEL)
+@pytest.mark.parametrize("earlier_backwards", [0, 1])
+def test_a_write_after_forward_to_what_a_rebuild_reads_raises(write, earlier_backwards):
     model = accel.convert(image_model(with_its_tensors))
     loss = loss_of(model(images()))
     del model.dropped
+    for _ in range(earlier_backwards):
+        loss.backward(retain_graph=True)
     write(model.source)
     with pytest.raises(RuntimeError, match=OVERWRITTEN):
         loss.backward()
@@ -221,6 +235,19 @@ def test_a_write_from_another_thread():
 def test_a_write_from_one_of_torchs_own_threads():
     with using_threads(2):
         assert_edit_is_followed(lambda m, x, write: (m.last(h := TF.gelu(m.first(x))), write(h))[0], scripts.forked)
+
+
+def test_a_write_from_a_worker_whose_caller_holds_the_gil_raises(either_detector):
+    if either_detector == "clones":
+        pytest.skip("a clone needs no GIL")
+
+    def forward(m, x):
+        out = m.last(TF.gelu(source := m.first(x)))
+        by_a_worker(source)
+        return out
+
+    with pytest.raises(RuntimeError, match="could not keep its values"):
+        accel.convert(image_model(forward))(images()).sum().backward()
 
 
 def test_a_script_may_resize_an_activation(either_detector):

@@ -72,7 +72,7 @@ def apply(
     call = Call(rule, scalars, None, inplace, layout)
     watcher = watch.current.watcher
     if watcher is None:
-        return _run(call, operands)
+        return watch.overwrite(first, partial(_run, call, operands)) if inplace else _run(call, operands)
     formula = None
     if not rule.random:
         formula = watch.Formula(rule.forward, operands + scalars, exact=True, smooth=rule.continuous, masked=rule)
