@@ -2,9 +2,9 @@
 #
 # The invariants of the conversion. The code that keeps one cites its number.
 #
-# 1. A Value comes back with the Fidelity that all who get it need. The demand passes from a Slot, and from an op, to all
-#    that is rebuilt for it. Above ROUNDED it is met by making the very same calls again, and for SAME_BITS none of them
-#    may be a heavy op.
+# 1. A Value comes back with the Fidelity that all who get it need. The demand passes from a Slot, and from an op, to
+#    all that is rebuilt for it. Above ROUNDED it is met by making the very same calls again, and for SAME_BITS none of
+#    them may be a heavy op.
 # 2. Only a Value that a node saved is held, so accel never holds more than torch. It is rebuilt once, and stays until
 #    its last node has had it. Any other Value lives for one rebuild.
 # 3. A replay reads only tensors that a node keeps, and private copies of small ones. It never reads a large

@@ -291,6 +291,29 @@ def test_a_hook_that_reads_a_stepped_shard_raises(two):
     two.run(reading_a_stepped_shard)
 
 
+def losing_the_handles_of_hooks(rank, size):
+    model = sharded(model_of())
+    optimizer = FusedAdamW(model.parameters())
+    loss = loss_of(model, rows())
+    register, params = torch.Tensor.register_post_accumulate_grad_hook, optimizer.param_groups[0]["params"]
+
+    def interrupted(param, hook):
+        register(param, hook)
+        if param is params[-1]:
+            raise KeyboardInterrupt
+        return mock.Mock()
+
+    patch = mock.patch.object(torch.Tensor, "register_post_accumulate_grad_hook", interrupted)
+    with patch, pytest.raises(KeyboardInterrupt), optimizer.step_in_backward():
+        loss.backward()
+    loss.backward()
+    assert not optimizer.state and all(param.grad is not None for param in params)
+
+
+def test_a_hook_that_ctrl_c_has_left_behind_steps_nothing_later(two):
+    two.run(losing_the_handles_of_hooks)
+
+
 def under_fsdp1(rank, size):
     from torch.distributed.fsdp import FullyShardedDataParallel
 

@@ -30,10 +30,10 @@ SIGNAL = "signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)"
 @pytest.mark.parametrize(
     ("module", "how"),
     [
-        ("llvmlite.binding.value", SIGNAL),
+        ("llvmlite.binding.orcjit", SIGNAL),
         ("numba.core.typing.templates", SIGNAL),
         ("numba.cpython.listobj", SIGNAL),  # the first compilation imports it
-        ("numba.np.ufunc", "raise KeyboardInterrupt"),
+        ("numba.core.imputils", "raise KeyboardInterrupt"),
     ],
     ids=["llvmlite", "numba", "compiling", "failed_import"],
 )

@@ -12,6 +12,7 @@ import accel
 
 from ..convert.budget_support import count_of, heavy_calls, through_data, through_numpy, with_a_version, with_out
 from ..convert.support import Lambda
+from ..convert.unseen import WRITES
 from ..support import kernels_run, peak_bytes
 from .support import LOGITS, flat_loss, gradients_of, hidden, language_model
 
@@ -115,6 +116,12 @@ def test_the_model_may_edit_its_logits_after_the_loss(edit, budget):
         return result
 
     assert_follows(language_model(loss), hidden(), budget=budget)
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_even_where_no_mode_sees_it(write, budget):
+    assert_follows(language_model(lambda _, z: (flat_loss(z), write(z))[0]), hidden(), budget=budget)
 
 
 @pytest.mark.parametrize("budget", [None, 0])
