@@ -101,12 +101,15 @@ class _Block:
         """A hook may clip the gradients that are still there."""
         own = (param for group in self.optimizer.param_groups for param in group["params"])
         refused = self.stepped.keys() if _torch.current_backward() >= 0 else set(map(id, own))
-        if not refused.isdisjoint(map(id, params)):
+        is_filtered = self.stepped and not params and threading.get_ident() == self.thread  # by `grad is not None`
+        if is_filtered or not refused.isdisjoint(map(id, params)):
             raise RuntimeError(_CLIPPING)
 
     @_torch.outside_compiler
-    def around_backward(self, roots: Sequence[Any], retains_graph: bool, backward: Callable[[], object]) -> None:
-        if is_scaled(roots):
+    def around_backward(
+        self, roots: Sequence[Any], grads: Sequence[Tensor | None], retains_graph: bool, backward: Callable[[], object]
+    ) -> None:
+        if is_scaled(roots, grads):
             raise RuntimeError(_SCALED_LOSS)
         try:
             self.is_in_backward = True

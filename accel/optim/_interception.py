@@ -17,7 +17,9 @@ class Interceptor(Protocol):
     thread: int
     is_in_backward: bool
 
-    def around_backward(self, roots: Sequence[Any], retains_graph: bool, backward: Callable[[], object]) -> None:
+    def around_backward(
+        self, roots: Sequence[Any], grads: Sequence[Tensor | None], retains_graph: bool, backward: Callable[[], object]
+    ) -> None:
         """Gets its thread's calls of `backward`, unless it `is_in_backward`."""
 
     def before_clipping(self, params: Sequence[Tensor]) -> None: ...
@@ -50,7 +52,7 @@ def _run_backward(
     if not (waiting and kwargs.get("accumulate_grad")):
         return torchs(roots, grads, retain_graph, *args, **kwargs)
     backward = functools.partial(_run_backward, torchs, roots, grads, retain_graph, *args, **kwargs)
-    return waiting[-1].around_backward(roots, retain_graph, backward)
+    return waiting[-1].around_backward(roots, grads, retain_graph, backward)
 
 
 def _clip(torchs: Callable[..., Any], parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:

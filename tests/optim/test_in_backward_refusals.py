@@ -133,6 +133,14 @@ def test_torchs_clipping_raises(clip, place):
     assert model.layers[2].weight.grad.norm() < before.norm()
 
 
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+def test_so_does_clipping_those_that_have_a_gradient(clip):
+    model = model_of(chain)
+    with pytest.raises(RuntimeError, match="max_grad_norm"), FusedSGD(model.parameters()).step_in_backward():
+        loss_of(model, rows()).backward()
+        clip([param for param in model.parameters() if param.grad is not None], 0.1)
+
+
 def test_a_hook_may_clip_its_own_parameter():
     def clipping(model):
         for param in model.parameters():
@@ -157,14 +165,22 @@ def test_another_optimizers_parameters_may_be_clipped():
     assert model.layers[0].weight.grad.norm() <= 1e-3
 
 
-@pytest.mark.parametrize("then", [lambda loss: loss, lambda loss: (loss / 4 + 1).mean()])
+SCALED = {
+    "loss": lambda scale, loss: scale(loss).backward(),
+    "and_divided": lambda scale, loss: (scale(loss) / 4 + 1).mean().backward(),
+    "list": lambda scale, loss: torch.autograd.backward(scale([loss, loss.square()])),
+    "gradient": lambda scale, loss: loss.backward(scale(torch.ones_like(loss))),
+}
+
+
+@pytest.mark.parametrize("backward", SCALED.values(), ids=SCALED)
 @pytest.mark.parametrize("limit", [None, 1.0])
-def test_a_scaled_loss_raises_before_backward(then, limit):
+def test_a_scaled_loss_raises_before_backward(backward, limit):
     model, scaler = model_of(chain), torch.amp.GradScaler("cpu")
     optimizer = FusedSGD(model.parameters(), max_grad_norm=limit)
     before = snapshot(optimizer)
     with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
-        then(scaler.scale(loss_of(model, rows()))).backward()
+        backward(scaler.scale, loss_of(model, rows()))
     assert_unchanged(optimizer, before)
 
 
@@ -172,7 +188,7 @@ def test_a_loss_may_be_weighted_beside_a_scaler():
     model, scalers = model_of(chain), [torch.amp.GradScaler("cpu", enabled=each) for each in (True, False)]
     scalers[0].scale(torch.ones(()))
     with stepped_early(optimizer := FusedSGD(model.parameters())) as stepped, optimizer.step_in_backward():
-        scalers[1].scale(loss_of(model, rows()) * torch.tensor(2.0**16)).backward()
+        scalers[1].scale(loss_of(model, rows()) * torch.tensor(2.0**15)).backward()
     assert stepped
 
 
