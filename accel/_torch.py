@@ -152,8 +152,9 @@ def unseen_lazy_clone(tensor: Tensor) -> Tensor:
         return lazy_clone(tensor.detach())
 
 
-def has_tensors(storage: torch.UntypedStorage) -> bool:
-    return _C._storage_Use_Count(storage._cdata) > 1
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors and slices it has."""
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def copy_on_any_stream(storage: torch.UntypedStorage) -> torch.UntypedStorage:

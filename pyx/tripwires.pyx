@@ -288,7 +288,7 @@ cdef class Tripwires:
         """Lets go of each held storage that nobody else has."""
         cdef Wire wire
         for wire, storage in list(self.held.items()):
-            if not _torch.has_tensors(storage):
+            if not _torch.users_of(storage):
                 if wire.is_broken():
                     wire.trip()
                 wire.set_may_vanish(False)

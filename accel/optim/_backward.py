@@ -173,7 +173,9 @@ class _Block:
         if total >= _WORTH_A_WARNING and any(regions.count(each) > 1 for each in wide):
             self.warn(_WIDE_CHECKPOINTS)
 
-    def _step_and_free(self, positions: list[int]) -> None:
+    def _step_and_free(self, positions: list[int]) -> list[int]:
+        """Returns those that it has stepped. The others wait for the end."""
+        positions = [position for position in positions if self.locks.can_cover(self.params[position])]
         params = [self.params[position] for position in positions]
         product.pin_for(params)
         by_group = itertools.groupby(positions, key=self.groups.__getitem__)
@@ -181,6 +183,7 @@ class _Block:
         for param in params:
             param.grad, self.stepped[id(param)] = None, param
         self.locks.lock(params)
+        return positions
 
     def warn(self, cause: str) -> None:
         if cause not in self.optimizer._warnings_given:

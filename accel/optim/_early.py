@@ -38,7 +38,7 @@ class _Queue:
 class EarlySteps:
     """`step` takes positions in `params`. Whatever is in doubt is not given to it, and so waits for the end."""
 
-    def __init__(self, params: Sequence[Tensor], uses: Uses, step: Callable[[list[int]], None]) -> None:
+    def __init__(self, params: Sequence[Tensor], uses: Uses, step: Callable[[list[int]], list[int]]) -> None:
         self.params, self.uses, self.step = params, uses, step
         self.stepped: list[int] = []
         self.waits = [0] * len(params)  # for each parameter, how many are open
@@ -117,8 +117,7 @@ class EarlySteps:
         queue.nbytes += self.sizes[position]
         if queue.nbytes >= self.batch_bytes:
             del self.queues[streams]
-            self.step(sorted(queue.positions))
-            self.stepped += queue.positions
+            self.stepped += self.step(sorted(queue.positions))
 
 
 def _own_bytes(param: Tensor) -> int:

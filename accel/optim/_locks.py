@@ -14,8 +14,20 @@ class Locks:
     def __init__(self, params: Sequence[Tensor]) -> None:
         with _torch.outside_torch_function():
             self._sharers = collections.Counter(map(_torch.storage_address, filter(_torch.has_storage, params)))
+        self._twins: collections.Counter[int] = collections.Counter()  # of each storage, by its address
         self._storages: list[torch.UntypedStorage] = []
         self._hidden: list[tuple[Tensor, str, Tensor]] = []  # the values of an attribute that has a stand-in
+
+    def can_cover(self, param: Tensor) -> bool:
+        """Not if it may have an alias that no lock would stop: a numpy array, or a tensor in a storage of several."""
+        with _torch.outside_torch_function():
+            if _torch.inner_tensors_of(param) is not None or not _torch.has_storage(param):
+                return True
+            storage = param.untyped_storage()
+            if storage.resizable() and self._is_alone_in(storage, param):  # numpy makes it unresizable
+                return True
+            address = _torch.address_of(storage)
+            return _torch.users_of(storage) <= self._sharers[address] + self._twins[address]
 
     def lock(self, params: Iterable[Tensor]) -> None:
         """A lock on the storage covers all aliases. Where others need that storage, only the parameter is covered."""
@@ -49,6 +61,7 @@ class Locks:
         twin = values.untyped_storage()[:]  # the same memory, with a lock of its own
         stand_in = values.new_empty(0).set_(twin, values.storage_offset(), values.shape, values.stride())
         storages.set_locked(twin, True)
+        self._twins[_torch.storage_address(values)] += 1
         self._hidden.append((param, name, values))
         setattr(param, name, stand_in)
 

@@ -230,7 +230,7 @@ def test_a_frozen_argument_of_a_checkpoint(run, as_tensor):
 def test_parameters_in_one_storage():
     model = model_of(lambda m, x: chain(m, frozen(m.layers[4], x)))
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
-    follows_ordinary_training(model, early=6)
+    follows_ordinary_training(model, early=0)  # the last node that runs has saved a view of it
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

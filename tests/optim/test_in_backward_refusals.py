@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_
 from torch.testing import assert_close
 
+import accel
 from accel._host import storages
 from accel.optim import FusedSGD
 
-from ..convert.budget_support import rows
+from ..convert.budget_support import WIDTH, rows
 from .support import assert_unchanged, snapshot, stepped_early
 from .test_in_backward import chain, follows_ordinary_training, loss_of, model_of, non_reentrant
 
@@ -23,6 +24,12 @@ STEPPED = "inside step_in_backward.* had already stepped"
 def flattened(model):
     """As cuDNN's recurrent layers keep their weights."""
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    return model
+
+
+def sliced(model):
+    """As pruning leaves a weight."""
+    model.layers[4].weight = nn.Parameter(model.layers[4].weight.detach().repeat(2, 1)[:WIDTH])
     return model
 
 
@@ -46,7 +53,7 @@ def by_a_write(weight, hidden):
 @pytest.mark.parametrize(
     ("read", "prepare"),
     [
-        *itertools.product([by_a_tensors_hook, by_a_nodes_hook, by_a_write], [copy.copy, flattened]),
+        *itertools.product([by_a_tensors_hook, by_a_nodes_hook, by_a_write], [copy.copy, sliced]),
         (by_an_alias, copy.copy),
     ],
 )
@@ -65,7 +72,29 @@ def test_a_hook_that_uses_a_stepped_weight_raises(read, prepare, either_way):
     follows_ordinary_training(model)
 
 
-def test_so_does_a_checkpoint_that_reads_one_out_of_sight():
+@pytest.mark.parametrize(
+    ("prepare", "alias_of"),
+    [(sliced, torch.detach), (flattened, torch.detach), (copy.copy, lambda weight: weight.detach().numpy())],
+    ids=["sliced", "flattened", "numpy"],
+)
+def test_a_weight_whose_alias_no_lock_would_stop_waits_for_the_end(prepare, alias_of):
+    model, seen = prepare(model_of(chain)), []
+    alias, before = alias_of(model.layers[4].weight), model.layers[4].weight.tolist()
+    (x := rows().requires_grad_()).register_hook(lambda _: seen.append(alias.tolist()))
+    with FusedSGD(model.parameters(), 0.1).step_in_backward():
+        loss_of(model, x).backward()
+    assert seen == [before] and alias.tolist() != before
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_weights_that_lie_in_a_files_memory_do_not_wait(budget):
+    model = model_of(chain)
+    for param in model.parameters():
+        param.data = torch.frombuffer(bytearray(param.detach().numpy()), dtype=param.dtype).view_as(param)
+    follows_ordinary_training(model, prepare=lambda model: accel.convert(model, budget=budget))
+
+
+def test_a_checkpoint_that_reads_a_stepped_weight_out_of_sight_raises():
     model = model_of(chain)
     hidden = itertools.repeat(model.layers[4].weight.detach())
     loss = loss_of(model, non_reentrant(lambda x: (x @ next(hidden)).sin(), rows().requires_grad_()))
@@ -88,7 +117,7 @@ def test_a_hook_may_read_a_weight_that_is_not_yet_stepped():
         return output
 
     follows_ordinary_training(model_of(forward))
-    follows_ordinary_training(flattened(model_of(forward)))
+    follows_ordinary_training(sliced(model_of(forward)))
 
 
 def test_a_step_hook_sees_the_stepped_weights():
@@ -199,4 +228,11 @@ def test_someone_elses_replacement_of_backward_may_outlive_a_block(monkeypatch):
         block.enter_context(FusedSGD(model.parameters()).step_in_backward())
         below = torch.autograd._engine_run_backward
         torch.autograd._engine_run_backward = lambda *args, **kwargs: below(*args, **kwargs)
+    follows_ordinary_training(model)
+
+
+def test_a_layers_weights_in_one_storage_do_not_wait():
+    model = model_of(chain)
+    for layer in model.layers:
+        flattened(layer)
     follows_ordinary_training(model)
