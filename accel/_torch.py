@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -487,6 +488,10 @@ def inner_tensors_of(tensor: Any) -> list[str] | None:
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
     return [name for name in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, name), Tensor)]
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:

@@ -16,6 +16,7 @@ from . import _interception
 from ._early import EarlySteps
 from ._graph import Uses, members, uses_of
 from ._locks import Locks, is_from_a_lock
+from ._pre_hooks import GradientsOnDemand
 from ._replicas import wrapper_of
 from ._scalers import is_scaled
 
@@ -56,7 +57,7 @@ class _Optimizer(Protocol):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any: ...
     def zero_grad(self) -> None: ...
-    def _method(self, group: dict[str, Any]) -> object: ...
+    def _check_group(self, index: int, params: list[Tensor]) -> None: ...
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None: ...
 
 
@@ -132,18 +133,29 @@ class _Block:
             backward()
             return
         self.locks = Locks(self.params)
-        self.optimizer.step(product.PinsForItself(self._run_backward, uses, backward))  # and then steps what is left
+        on_demand = GradientsOnDemand(self.params, backward)
+        interrupts.call_then(on_demand.stop, self._call_step, on_demand, uses, backward)
         self.has_stepped = True
         for param in self.params:
             param.grad = None
         self.locks.lock(self.stepped.values())
 
+    def _call_step(self, on_demand: GradientsOnDemand, uses: Uses, backward: Callable[[], object]) -> None:
+        """After its closure, `step` takes the gradients that are left."""
+        if _torch.has_step_pre_hooks(self.optimizer):
+            on_demand.start()
+        self.optimizer.step(product.PinsForItself(self._run_backward, on_demand, uses, backward))
+
     @_torch.outside_compiler
-    def _run_backward(self, uses: Uses, backward: Callable[[], object]) -> None:
-        early = EarlySteps(self.params, uses, self._step_and_free)
-        self._check_before(early)
-        interrupts.call_then(self.locks.unlock, early.run, backward)  # step hooks see the weights, as they usually do
-        _check_no_gradients([self.params[position] for position in early.stepped])
+    def _run_backward(self, on_demand: GradientsOnDemand, uses: Uses, backward: Callable[[], object]) -> None:
+        on_demand.stop()
+        if on_demand.has_run:
+            self.warn("a step pre-hook uses the gradients")
+        else:
+            early = EarlySteps(self.params, uses, self._step_and_free)
+            self._check_before(early)
+            interrupts.call_then(self.locks.unlock, early.run, backward)  # step hooks see the weights, as usual
+            _check_no_gradients([self.params[position] for position in early.stepped])
         self.stepped |= {id(param): param for param in self.params if param.grad is not None}
 
     def _explain(self, error: BaseException) -> None:
@@ -166,8 +178,9 @@ class _Block:
     def _check_before(self, early: EarlySteps) -> None:
         """Nothing has been written yet."""
         with_gradients = (position for position, param in enumerate(self.params) if param.grad is not None)
-        for index in {self.groups[position] for position in (*members(early.uses.may_get_gradients), *with_gradients)}:
-            self.optimizer._method(self.optimizer.param_groups[index])
+        positions = sorted({*members(early.uses.may_get_gradients), *with_gradients})
+        for index, some in itertools.groupby(positions, key=self.groups.__getitem__):
+            self.optimizer._check_group(index, [self.params[each] for each in some])
         total, regions = sum(early.sizes), early.uses.regions
         wide = [each for each in set(regions) if sum(early.sizes[member] for member in members(each)) > 0.75 * total]
         if total >= _WORTH_A_WARNING and any(regions.count(each) > 1 for each in wide):

@@ -67,6 +67,11 @@ class FusedOptimizer(StatefulOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
+        if (wrapper := _callers.wrapper_with_own_limit(self.max_grad_norm)) is not None:
+            raise RuntimeError(
+                f"max_grad_norm was set on the {wrapper}, which does not pass it on: set it on the optimizer inside, "
+                "or call clip_grad_norm_"
+            )
         loss = None if closure is None else with_gradients(True, closure)
         self._step_parameters(enumerate(group["params"] for group in self.param_groups))
         return loss
@@ -124,6 +129,14 @@ class FusedOptimizer(StatefulOptimizer):
     def _runs_ahead(self) -> bool:
         """Whether the host should not wait to know if a step is skipped."""
         return any(is_remote(param) for group in self.param_groups for param in group["params"][:1])
+
+    def _check_group(self, index: int, params: list[Tensor]) -> None:
+        """What a step checks of its settings, and of these parameters' state."""
+        group = self.param_groups[index]
+        _check_has_no_limit(group)
+        names = self._method(group).state
+        for param in params:
+            self._starts_afresh(param, names)
 
     def _plan(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
         """Checks and sorts these parameters of one group."""

@@ -1,26 +1,48 @@
 """Wrappers that change what a step must do, and leave no mark on the optimizer. The call stack shows them."""
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 # Each gives the optimizer of a rank a part of the model, or of its flattened weights.
 _PARTITIONERS = (
     "torch.distributed.optim.zero_redundancy_optimizer", "deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer",
     "fairscale.optim.oss",
 )  # fmt: skip
+# Each stands in for an optimizer, but keeps an attribute that is assigned to it.
+_STAND_INS = (
+    "accelerate.optimizer", "lightning.pytorch.core.optimizer", "pytorch_lightning.core.optimizer",
+    "torch.distributed.optim.zero_redundancy_optimizer",
+)  # fmt: skip
+
+
+def _frames_in(modules: tuple[str, ...]) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(modules):
+            yield frame
+        frame = frame.f_back
 
 
 def partitioner() -> str | None:
     """The module of the wrapper that is stepping this rank's part, if there is one."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (module := str(frame.f_globals.get("__name__"))).startswith(_PARTITIONERS):
-            return module
-        frame = frame.f_back
+    return next((frame.f_globals["__name__"] for frame in _frames_in(_PARTITIONERS)), None)
+
+
+def wrapper_with_own_limit(limit: object) -> str | None:
+    """The class of a wrapper that is stepping, if it has another `max_grad_norm` than this."""
+    if is_dynamo_compiling() or sys.modules.keys().isdisjoint(_STAND_INS):
+        return None
+    for frame in _frames_in(_STAND_INS):
+        wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        own = getattr(wrapper, "__dict__", {}).get("max_grad_norm", limit)
+        if own is not limit and own != limit:
+            return type(wrapper).__name__
     return None
 
 

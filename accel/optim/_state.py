@@ -129,21 +129,24 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _check_before_loading(self, state_dict: dict[str, Any]) -> None:
         for number, group in enumerate(map(dict, state_dict["param_groups"])):
             _migrations.upgrade_group(group, self.defaults)
-            names, lacking = self._method(self.defaults | group).state, None
+            names = self._method(self.defaults).state
+            refusal: Exception | None = None  # of its settings. A missing tensor tells more
             try:
-                self._method(group)
+                names = self._method(group).state
             except KeyError as error:
-                lacking = error.args[0]
+                refusal = ValueError(
+                    f"stored group {number} lacks the setting {error.args[0]}: is it that of another algorithm than "
+                    f"{type(self).__name__}?"
+                )
+            except TypeError as error:
+                refusal = error
             for index in group["params"]:
                 stored = state_dict["state"].get(index, {})
                 # torch's SGD lets other state lie beside its own, or in place of it.
-                if (self._counts_steps or lacking) and any(each is not None for each in stored.values()):
+                if (self._counts_steps or refusal) and any(each is not None for each in stored.values()):
                     self._check_whole(stored, names, f"the stored state of parameter {index!r}")
-            if lacking:
-                raise ValueError(
-                    f"stored group {number} lacks the setting {lacking}: is it that of another algorithm than "
-                    f"{type(self).__name__}?"
-                )
+            if refusal:
+                raise refusal
 
     def _restore_float32(self, state_dict: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):

@@ -348,17 +348,22 @@ def clipping_a_part(rank, size, way):
     elif way == "ZeRO, assigned":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), FusedSGD, lr=1)
         optimizer.optim.max_grad_norm = 0.1
+    elif way == "ZeRO, assigned to the wrapper":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), FusedSGD, lr=1)
+        optimizer.max_grad_norm = 0.1
     else:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), clipping, lr=1)
     loss_of(model, rows()).backward()
     if rank:
         model.zero_grad()  # this rank must not go on to the next collective alone
     before = copy.deepcopy([param.detach() for param in model.parameters()])
-    with pytest.raises(RuntimeError, match="max_grad_norm would see only this rank's part"):
+    with pytest.raises(RuntimeError, match=r"max_grad_norm (would see only this rank's part|was set on the Zero)"):
         optimizer.step()
     assert_close(list(model.parameters()), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("way", ["FSDP1", "FSDP1, flat", "ZeRO, assigned", "ZeRO, by a partial"])
+@pytest.mark.parametrize(
+    "way", ["FSDP1", "FSDP1, flat", "ZeRO, assigned", "ZeRO, assigned to the wrapper", "ZeRO, by a partial"]
+)
 def test_no_rank_clips_its_part_of_the_model_alone(two, way):
     two.run(clipping_a_part, way)

@@ -8,11 +8,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import accel
+from accel import _torch
 from accel._host import storages
-from accel.optim import FusedSGD
+from accel.optim import FusedAdamW, FusedSGD
 
 from ..convert.budget_support import WIDTH, rows
 from .support import assert_unchanged, snapshot, stepped_early
@@ -236,3 +238,37 @@ def test_a_layers_weights_in_one_storage_do_not_wait():
     for layer in model.layers:
         flattened(layer)
     follows_ordinary_training(model)
+
+
+def clamp_all(params):
+    for param in params:
+        if param.grad is not None:
+            param.grad.clamp_(-0.01, 0.01)
+
+
+@pytest.mark.parametrize("edit", [clamp_all, lambda params: setattr(params[2], "grad", None)], ids=["clamp", "drop"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_step_pre_hook_that_uses_the_gradients_gets_them(edit, is_global):
+    reference, x = copy.deepcopy(model := model_of(chain)), rows()
+    loss_of(reference, x).backward()
+    edit(list(reference.parameters()))
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    optimizer = FusedSGD(params := list(model.parameters()), 0.1)
+    register = register_optimizer_step_pre_hook if is_global else optimizer.register_step_pre_hook
+    with register(lambda *_: edit(params)), pytest.warns(UserWarning, match="pre-hook"), optimizer.step_in_backward():
+        loss_of(model, x).backward()
+    assert_close(params, list(reference.parameters()))
+    assert not _torch.function_modes() and all(param.grad is None for param in params)
+
+
+@pytest.mark.parametrize("setting", [{"amsgrad": True}, {"max_grad_norm": 1.0}], ids=str)
+def test_a_bad_group_raises_before_any_other_is_stepped(setting):
+    model = model_of(chain)
+    optimizer = FusedAdamW([{"params": layer.parameters()} for layer in model.layers])
+    with optimizer.step_in_backward():
+        loss_of(model, rows()).backward()
+    optimizer.param_groups[0] |= setting
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"max_exp_avg_sq|max_grad_norm"), optimizer.step_in_backward():
+        loss_of(model, rows()).backward()
+    assert_unchanged(optimizer, before)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.testing import assert_close
 
 from accel.optim import FusedAdam, FusedAdamW, FusedSGD
 
@@ -65,10 +66,27 @@ def test_a_distributed_checkpoint_of_torchs_loads(kind, tmp_path):
     assert_same(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_so_it_does_into_master_weights_as_a_partial_load(tmp_path):
+    theirs = torch.optim.AdamW((model := torch.nn.Linear(5, 7).bfloat16()).parameters())
+    train(theirs)
+    theirs.zero_grad()
+    dcp.save(get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
+    ours = FusedAdamW((resumed := torch.nn.Linear(5, 7).bfloat16()).parameters(), master_weights=True)
+    state, planner = get_optimizer_state_dict(resumed, ours), dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner)
+    resumed.load_state_dict(model.state_dict())
+    set_optimizer_state_dict(resumed, ours, state)
+    train(ours, theirs, steps=1)
+    assert_close(ours.state[resumed.weight]["master_weight"], model.weight.float(), rtol=2**-7, atol=0)
+    assert ours.state[resumed.weight]["step"] == theirs.state[model.weight]["step"]
+
+
 @pytest.mark.parametrize(
     ("kind", "other", "lacking"),
     [
         (FusedAdamW, torch.optim.Adamax, "exp_avg_sq"),
+        (FusedAdamW, torch.optim.Adafactor, "exp_avg and exp_avg_sq"),
         (FusedAdam, torch.optim.Adagrad, "exp_avg and exp_avg_sq"),
         (FusedAdam, lambda params: torch.optim.SGD(params, momentum=0.9), "exp_avg and exp_avg_sq and step"),
         (FusedAdam, torch.optim.SGD, "eps"),
@@ -77,7 +95,8 @@ def test_a_distributed_checkpoint_of_torchs_loads(kind, tmp_path):
     ],
 )
 def test_the_state_of_another_algorithm_is_refused_and_nothing_changes(kind, other, lacking):
-    ours, theirs = kind(leaves(), **USUAL[kind]), other(leaves())
+    own, others = ([leaf for leaf in leaves() if leaf.numel()] for _ in range(2))  # Adafactor takes no empty one
+    ours, theirs = kind(own, **USUAL[kind]), other(others)
     train(ours, theirs)
     before, groups = snapshot(ours), ours.state_dict()["param_groups"]
     with pytest.raises(ValueError, match=f"lacks (the setting )?{lacking}"):
