@@ -1,10 +1,13 @@
 """torch's transformer layers have an inference path that they refuse under any mode, and beside any hook.
 
 It gives other outputs than their ordinary path, such as zeros at padded positions. So accel steps aside where a layer
-may take it. No hook can do that, as the layer counts hooks: this wraps two methods of torch's classes.
+may take it. No hook can do that, as the layer counts hooks: this wraps methods of torch's classes.
 """
 
+import functools
+import inspect
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,21 +45,27 @@ def _layer_may(module: Module, args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _encoder_may(module: Any, args: Arguments, kwargs: Keywords) -> bool:
-    """It looks at its first layer alone, and needs a mask of the padding, which a subclass may make itself."""
-    padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
-    if padding is None and type(module).forward is TransformerEncoder.forward:
+    """It looks at its first layer alone, and needs a mask of the padding."""
+    if (args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")) is None:
         return False
     return getattr(module, "use_nested_tensor", False) and _layer_may(module.layers[0], args, kwargs)
 
 
-def _wrap_call(kind: Any, may_take_it: Callable[[Any, Arguments, Keywords], bool]) -> None:
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = super(kind, self).__call__
-        if is_dynamo_compiling() or not _meets_accel(self) or not may_take_it(self, args, kwargs):
-            return call(*args, **kwargs)
-        return current.scope.call_aside(call, args, kwargs)
+def _wrap_forward(kind: Any, may_take_it: Callable[[Any, Arguments, Keywords], bool]) -> None:
+    torchs = kind.forward
 
-    kind.__call__ = __call__
+    def run(module: Module, args: Arguments, kwargs: Keywords) -> Any:
+        if is_dynamo_compiling() or not _meets_accel(module) or not may_take_it(module, args, kwargs):
+            return torchs(module, *args, **kwargs)
+        return current.scope.call_aside(torchs, (module, *args), kwargs)
+
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(self, args, kwargs)
+
+    # TorchScript reads the source of the function inside, but looks its names up in the wrapper's globals.
+    wrapper = types.FunctionType(forward.__code__, torchs.__globals__, closure=forward.__closure__)
+    kind.forward = functools.update_wrapper(wrapper, torchs)
+    kind.forward.__signature__ = inspect.signature(torchs)
 
 
 def _meets_accel(module: Module) -> bool:
@@ -64,9 +73,9 @@ def _meets_accel(module: Module) -> bool:
 
 
 def install(own_hook: Callable[..., None]) -> None:
-    _wrap_call(MultiheadAttention, _attention_may)
-    _wrap_call(TransformerEncoderLayer, _layer_may)
-    _wrap_call(TransformerEncoder, _encoder_may)
+    _wrap_forward(MultiheadAttention, _attention_may)
+    _wrap_forward(TransformerEncoderLayer, _layer_may)
+    _wrap_forward(TransformerEncoder, _encoder_may)
 
     def modules(self: TransformerEncoderLayer, *args: Any, **kwargs: Any) -> Iterator[Module]:
         """The layer's forward looks through these for hooks, and is not shown those that have only accel's."""

@@ -36,6 +36,8 @@ CASES = {
     "encoder": lambda: Lambda(lambda m, x: m.part(x, src_key_padding_mask=PADDING), part=encoder()),
     "by_position": lambda: Lambda(lambda m, x: m.part(x, None, PADDING), part=encoder()),
     "by_name": lambda: Lambda(lambda m, x: m.part(src_key_padding_mask=PADDING, src=x), part=encoder()),
+    "forward": lambda: Lambda(lambda m, x: m.part.forward(x, src_key_padding_mask=PADDING), part=encoder()),
+    "a_layers_forward": lambda: Lambda(lambda m, x: m.part.forward(x), part=layer(activation=nn.GELU("tanh"))),
     "no_padding": lambda: Lambda(lambda m, x: m.part(x), part=encoder()),
     "transformer": lambda: Lambda(
         lambda m, x: m.part(x, x, src_key_padding_mask=PADDING), part=nn.Transformer(64, 4, 1, 1, 96, batch_first=True)
