@@ -41,11 +41,12 @@ def seeded():
 
 @contextlib.contextmanager
 def running_on(target):
+    from accel._runtime import gate
+
     if target == "cpu":
+        assert gate.has_kernels(gate.CPU)  # a test that launches a kernel itself may be the first to run
         yield torch.device("cpu")
     elif target == "cuda":
-        from accel._runtime import gate
-
         from .support import following_small_tensors
 
         assert gate.is_open(0), gate.refusals.get(0)  # or a test would count the launches of the known answers
