@@ -292,21 +292,22 @@ def test_a_hook_that_reads_a_stepped_shard_raises(two):
 
 
 def losing_the_handles_of_hooks(rank, size):
-    model = sharded(model_of())
+    model = sharded(model_of(lambda m, x: m.head(through(m.blocks[: len(x)], x))))
     optimizer = FusedAdamW(model.parameters())
-    loss = loss_of(model, rows())
+    loss_of(model, rows()).backward()
+    loss = loss_of(model, rows(1))  # so the hooks of the later blocks wait for no node
     register, params = torch.Tensor.register_post_accumulate_grad_hook, optimizer.param_groups[0]["params"]
 
     def interrupted(param, hook):
         register(param, hook)
-        if param is params[-1]:
+        if param is params[0]:  # it comes last
             raise KeyboardInterrupt
         return mock.Mock()
 
     patch = mock.patch.object(torch.Tensor, "register_post_accumulate_grad_hook", interrupted)
     with patch, pytest.raises(KeyboardInterrupt), optimizer.step_in_backward():
         loss.backward()
-    loss.backward()
+    (loss + loss_of(model, rows())).backward()
     assert not optimizer.state and all(param.grad is not None for param in params)
 
 

@@ -233,11 +233,8 @@ def test_someone_elses_replacement_of_backward_may_outlive_a_block(monkeypatch):
     follows_ordinary_training(model)
 
 
-def test_a_layers_weights_in_one_storage_do_not_wait():
-    model = model_of(chain)
-    for layer in model.layers:
-        flattened(layer)
-    follows_ordinary_training(model)
+def test_weights_in_one_storage_that_has_no_other_tensor_do_not_wait():
+    follows_ordinary_training(flattened(model_of(lambda m, x: x @ sum(each.weight + each.bias for each in m.layers))))
 
 
 def clamp_all(params):
