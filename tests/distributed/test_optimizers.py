@@ -358,7 +358,8 @@ def clipping_a_part(rank, size, way):
     if rank:
         model.zero_grad()  # this rank must not go on to the next collective alone
     before = copy.deepcopy([param.detach() for param in model.parameters()])
-    with pytest.raises(RuntimeError, match=r"max_grad_norm (would see only this rank's part|was set on the Zero)"):
+    cause = "was set on the Zero" if way == "ZeRO, assigned to the wrapper" else "would see only this rank's part"
+    with pytest.raises(RuntimeError, match=f"max_grad_norm {cause}"):
         optimizer.step()
     assert_close(list(model.parameters()), before, rtol=0, atol=0)
 
