@@ -12,7 +12,7 @@ from .._host.conversion import Allowance, Replayer
 from .._runtime import fingerprints
 from . import options
 from .fusion import Fuser
-from .logits.heads import Verdicts
+from .logits.heads import Backoffs
 from .repeat import call_again, call_with_autograd
 from .sizes import readable
 
@@ -28,7 +28,7 @@ class History:
         self.options, limit = options.of(model), options.limit_of(model)
         self.replayer = new_replayer(1 if limit is None else 2, wrap)
         self.allowance = None if limit is None else Allowance(limit.share, limit.size)
-        self.verdicts: Verdicts | None = {} if options.defers_logits(model) else None
+        self.backoffs: Backoffs | None = {} if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
         self.is_silent = False
 

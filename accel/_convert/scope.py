@@ -50,8 +50,8 @@ class Scope:
 
     def _begin(self, history: History) -> None:
         self.update(history.replayer)
-        if history.verdicts is not None and self.mode is not None:
-            self.mode.heads = Heads(history.verdicts)
+        if history.backoffs is not None and self.mode is not None:
+            self.mode.heads = Heads(history.backoffs)
         if history.allowance is not None and self.mode is not None and torch.is_grad_enabled():
             self._budgeted = history
             if (allowance := history.allowance_for_a_forward()) is not None:

@@ -216,7 +216,7 @@ def take_census(subject: Subject, way: Way, with_backward: bool = True) -> Censu
             step.forward()
         census.held, census.needs_gradient = watch.held(), step.scalar is not None
         census.has_budget = any(each.allowance is not None for each in way.histories.values())
-        census.defers_logits = any(each.verdicts is not None for each in way.histories.values())
+        census.defers_logits = any(each.backoffs is not None for each in way.histories.values())
         for leaf in list(watch.leaves.values()):
             step.intercept(leaf, lasting=True)
         try:

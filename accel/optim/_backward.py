@@ -144,7 +144,7 @@ class _Block:
         """After its closure, `step` takes the gradients that are left."""
         if _torch.has_step_pre_hooks(self.optimizer):
             on_demand.start()
-        self.optimizer.step(product.PinsForItself(self._run_backward, on_demand, uses, backward))
+        self.optimizer.step(product.UnsharingClosure(self._run_backward, on_demand, uses, backward))
 
     @_torch.outside_compiler
     def _run_backward(self, on_demand: GradientsOnDemand, uses: Uses, backward: Callable[[], object]) -> None:
@@ -190,7 +190,7 @@ class _Block:
         """Returns those that it has stepped. The others wait for the end."""
         positions = [position for position in positions if self.locks.can_cover(self.params[position])]
         params = [self.params[position] for position in positions]
-        product.pin_for(params)
+        product.unshare_weights(params)
         by_group = itertools.groupby(positions, key=self.groups.__getitem__)
         self.optimizer._step_parameters((index, [self.params[each] for each in some]) for index, some in by_group)
         for param in params:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import accel
 from accel._convert.logits.tensor import DeferredLogits
-from accel._ops.losses import walks
+from accel._ops.losses import tiled
 from tests.support import kernels_run
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 2, 13, 8, 8209
@@ -52,9 +52,9 @@ def backward_from(model, tokens):
 
 @contextlib.contextmanager
 def in_pieces():
-    with kernels_run(), mock.patch.object(walks, "whole", wraps=walks.whole) as whole:
+    with kernels_run(), mock.patch.object(tiled, "materialize", wraps=tiled.materialize) as materialize:
         yield
-    assert not whole.called, "the logits or their gradient were computed whole"
+    assert not materialize.called, "the logits or their gradient were computed whole"
 
 
 def gathered(tensors):

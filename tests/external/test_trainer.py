@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import accel
 from accel._convert.logits.tensor import DeferredLogits
-from accel._ops.losses import walks
+from accel._ops.losses import tiled
 
 from ..support import ROOT, kernels_run, peak_bytes
 from .test_language_models import BATCH, LOGITS, assert_same_to_rounding, language_model, quick_and_slow, random_batch
@@ -76,14 +76,14 @@ def trained(model, folder, settings, **options):
 
 def trained_with_deferred_logits(model, folder, settings, **options):
     """Trains a copy, whose logits must stay in pieces in every step. An evaluation may read its own."""
-    model, kinds, whole = accel.convert(copy.deepcopy(model), defer_logits=True), set(), walks.whole
+    model, kinds, materialize = accel.convert(copy.deepcopy(model), defer_logits=True), set(), tiled.materialize
 
-    def only_in_evaluation(source):
+    def only_in_evaluation(matrix):
         assert not model.training, "the logits or their gradient were computed whole"
-        return whole(source)
+        return materialize(matrix)
 
     model.register_forward_hook(lambda module, _, output: kinds.add(type(output.logits)) if module.training else None)
-    with kernels_run(), mock.patch.object(walks, "whole", only_in_evaluation):
+    with kernels_run(), mock.patch.object(tiled, "materialize", only_in_evaluation):
         run = trained(model, folder, settings, **options)
     assert kinds == {DeferredLogits}
     return run

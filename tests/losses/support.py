@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import accel
 from accel._convert.logits.tensor import DeferredLogits
-from accel._ops.losses import walks
+from accel._ops.losses import tiled
 
 from ..convert.support import Lambda
 
@@ -19,11 +19,11 @@ LOGITS = torch.Size((*BATCH, CLASSES))
 
 
 @contextlib.contextmanager
-def computed_whole(times):
-    """Fails unless just so many deferred tensors are computed whole in the block."""
-    calls, whole = [], walks.whole
+def materializes(times):
+    """Fails unless just so many deferred tensors are materialized in the block."""
+    calls, materialize = [], tiled.materialize
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(walks, "whole", lambda source: calls.append(None) or whole(source))
+        patch.setattr(tiled, "materialize", lambda matrix: calls.append(None) or materialize(matrix))
         yield
     assert len(calls) == times
 
@@ -70,7 +70,7 @@ def both_logits(dtype=torch.float64):
 
 
 def assert_use_follows(use, model=None, whole=0, dtype=torch.float64, converted=None, **tolerance):
-    """`use(output, model)` gives torch's result and gradients, and computes so many deferred tensors whole."""
+    """`use(output, model)` gives torch's result and gradients, and materializes `whole` deferred tensors."""
     model, x = model or language_model(dtype=dtype), hidden(dtype)
 
     def outcome(subject):
@@ -81,9 +81,9 @@ def assert_use_follows(use, model=None, whole=0, dtype=torch.float64, converted=
             result.backward(torch.rand(result.shape, dtype=result.dtype) + 0.5)
         return result, gradients_of(subject)
 
-    with computed_whole(whole), pytest.MonkeyPatch.context() as patch:
-        made, make = [], walks.Source.__init__
-        patch.setattr(walks.Source, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
+    with materializes(whole), pytest.MonkeyPatch.context() as patch:
+        made, make = [], tiled.LazyMatrix.__init__
+        patch.setattr(tiled.LazyMatrix, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
         found = outcome(converted or deferring(model))
     assert made, "nothing was deferred"
     assert_close(found, outcome(model), **(tolerance or {"rtol": 1e-9, "atol": 1e-11}))

@@ -14,7 +14,7 @@ from accel._convert.ops import losses
 
 from ..convert.support import Lambda
 from ..support import kernels_run
-from .support import computed_whole
+from .support import materializes
 
 F = accel.nn.functional
 
@@ -52,7 +52,7 @@ def way(request, monkeypatch):
         with kernels_run(0 if (args[3] == -100).all() else 2):
             return request.param(*args, **settings)
 
-    with computed_whole(0):
+    with materializes(0):
         yield run
 
 

@@ -25,12 +25,12 @@ from .support import (
     FEATURES,
     assert_use_follows,
     both_logits,
-    computed_whole,
     deferring,
     flat_loss,
     hidden,
     labels,
     language_model,
+    materializes,
 )
 
 
@@ -125,7 +125,7 @@ def test_losses_stay_in_pieces(name):
 def test_losses_have_torchs_dtype_in_half_types_and_under_autocast(name):
     _, logits, expected = both_logits(torch.bfloat16)
     for enabled in (False, True):
-        with torch.autocast("cpu", enabled=enabled), computed_whole(0):
+        with torch.autocast("cpu", enabled=enabled), materializes(0):
             assert_close(LOSSES[name](logits), LOSSES[name](expected), rtol=0.03, atol=0.03)
 
 
@@ -234,7 +234,7 @@ def test_they_serve_as_the_gradient_of_strided_classes():
         return torch.autograd.grad(logits[..., ::2], list(model.parameters()), logits.detach()[..., : CLASSES // 2])
 
     model, x = language_model(), hidden()
-    with computed_whole(1):
+    with materializes(1):
         assert_close(gradients(deferring(model)), gradients(model))
 
 
@@ -267,7 +267,7 @@ def test_an_ignored_row_may_hold_an_impossible_class():
     model, x = language_model(), hidden()
     model.head.bias.data[0] = -torch.inf
     target = labels().flatten()[1:]
-    with computed_whole(0):
+    with materializes(0):
         found, expected = (
             TF.nll_loss(f(x).flatten(0, 1)[1:].log_softmax(1), target) for f in (deferring(model), model)
         )
@@ -322,7 +322,7 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_they_read_as_an_ordinary_tensor(name, inference):
     _, logits, expected = both_logits()
-    with computed_whole(1), torch.inference_mode(inference):
+    with materializes(1), torch.inference_mode(inference):
         found, wanted = READS[name](logits), READS[name](expected)
     assert type(found) is type(wanted)
     assert found == wanted if isinstance(found, str) else assert_close(found, wanted) is None
@@ -380,7 +380,7 @@ def test_nor_do_later_writes_to_an_index_or_to_the_gradient_of_a_loss():
 
 def test_autocast_around_a_later_read_does_not_narrow_them():
     _, logits, expected = both_logits(torch.float32)
-    with torch.autocast("cpu"), computed_whole(0):
+    with torch.autocast("cpu"), materializes(0):
         assert_close(logits.logsumexp(-1), expected.logsumexp(-1))
 
 

@@ -16,7 +16,7 @@ from accel._convert.logits import product
 from ..convert.budget_support import one_element, through_data, through_numpy, with_a_version
 from ..convert.support import Lambda
 from ..support import peak_bytes, run_python
-from .support import CLASSES, both_logits, computed_whole, deferring, flat_loss, hidden, language_model
+from .support import CLASSES, both_logits, deferring, flat_loss, hidden, language_model, materializes
 
 OPTIMIZERS = {
     "SGD": lambda params: torch.optim.SGD(params, lr=1),
@@ -79,7 +79,7 @@ def test_after_an_optimizers_step_they_are_those_of_forward(name, closure):
         (loss := flat_loss(seen[0])).backward()
         return loss
 
-    with computed_whole(0):
+    with materializes(0):
         if closure is None:
             forward_and_backward()
             optimizer.step()
@@ -150,7 +150,7 @@ def test_logits_that_are_smaller_than_the_weight_are_kept_instead():
 def test_a_weight_that_is_no_parameter_is_copied_at_once():
     queue, x = torch.randn(CLASSES, 8), torch.randn(32, 8)
     expected = x @ queue.t()
-    with computed_whole(0):
+    with materializes(0):
         logits = accel.convert(Lambda(lambda _, x: TF.linear(x, queue)), defer_logits=True)(x)
     queue.zero_()
     assert type(logits) is not torch.Tensor
@@ -172,11 +172,11 @@ def test_a_product_goes_with_its_last_user_and_needs_no_garbage_collector(use):
     gc.collect()
     gc.disable()
     try:
-        before = set(product._borrowing)
+        before = set(product._sharing_a_weight)
         logits = deferring(copy.deepcopy(language_model()))(hidden())
-        (alive,) = map(weakref.ref, set(product._borrowing) - before)
+        (alive,) = map(weakref.ref, set(product._sharing_a_weight) - before)
         use(logits)
-        if logits._store.data is None:
+        if logits._lazy_storage.data is None:
             del logits
         assert alive() is None
     finally:

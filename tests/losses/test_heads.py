@@ -19,12 +19,12 @@ from ..support import peak_bytes
 from .support import (
     CLASSES,
     assert_use_follows,
-    computed_whole,
     deferring,
     flat_loss,
     gradients_of,
     hidden,
     language_model,
+    materializes,
 )
 
 
@@ -80,7 +80,7 @@ def test_nothing_is_deferred_while_a_graph_is_captured():
 @pytest.mark.parametrize("budget", [None, "1 kB"])
 def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
     model, x = language_model(lambda _, z: (flat_loss(z.float()[:, 1:]), z.argmax(-1), z)), hidden()
-    with without_gradients(), computed_whole(0):
+    with without_gradients(), materializes(0):
         found = deferring(model, budget=budget)(x)
     assert_close(found, model(x))
     assert not found[2].requires_grad and not recwarn
@@ -88,7 +88,7 @@ def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
 
 def test_what_an_evaluation_reads_teaches_nothing():
     model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z.softmax(-1).amax(-1)))
-    with torch.no_grad(), computed_whole(1):
+    with torch.no_grad(), materializes(1):
         model(hidden())
     assert defers(model)
 

@@ -329,21 +329,21 @@ def test_deferred_logits_are_those_of_the_forward_pass(tied, either_way):
         reference[2].weight = reference[0].weight
     model = accel.convert(copy.deepcopy(reference), defer_logits=True)
     ours, theirs = FusedAdamW(model.parameters(), **USUAL[FusedAdamW]), torchs(FusedAdamW, reference.parameters())
-    tokens, pin, pinned_in = torch.randint(8192, (64,)), HeadProduct.pin, []
+    tokens, unshare_weight, unshared_in = torch.randint(8192, (64,)), HeadProduct.unshare_weight, []
 
-    def note_pin(product, copies):
-        pinned_in.append("backward" if torch._C._current_graph_task_id() >= 0 else "step")
-        pin(product, copies)
+    def note_unsharing(product, copies):
+        unshared_in.append("backward" if torch._C._current_graph_task_id() >= 0 else "step")
+        unshare_weight(product, copies)
 
     for _ in range(2):
         logits, expected = model(tokens), reference(tokens)
         TF.cross_entropy(expected, tokens).backward()
         theirs.step()
         theirs.zero_grad()
-        with mock.patch.object(HeadProduct, "pin", note_pin), ours.step_in_backward():
+        with mock.patch.object(HeadProduct, "unshare_weight", note_unsharing), ours.step_in_backward():
             TF.cross_entropy(logits, tokens).backward()
         assert_close(logits.detach().clone(), expected.detach())
-    assert pinned_in == ["backward"] * 2
+    assert unshared_in == ["backward"] * 2
     assert_same(ours, theirs)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import accel
-from accel._ops.losses import walks
+from accel._ops.losses import tiled
 
 from ..support import ROOT
 
@@ -47,7 +47,7 @@ def test_each_training_loop_trains_with_the_logits_in_pieces(tmp_path, monkeypat
     names["load_model"] = lambda: (models.append(copy.deepcopy(first)), models[-1])[1]
     batch = next(iter(names["loader"]))
     for loop in loops:
-        with mock.patch.object(walks, "through_product", wraps=walks.through_product) as in_pieces:
+        with mock.patch.object(tiled, "linear_backward", wraps=tiled.linear_backward) as in_pieces:
             exec(loop, names)
         assert in_pieces.call_count == 4
         assert models[-1].cpu()(**batch).loss < first(**batch).loss - 0.05

@@ -17,26 +17,26 @@ from ..._ops.losses.labels import dtype_of_loss, wide
 from ..._runtime import watch
 from ..._runtime.scalars import plain
 from . import nodes
-from .tensor import FLOATS, DeferredLogits, Rule, dims_in, matrix_of, order_of, whole, with_last
+from .tensor import FLOATS, DeferredLogits, Handler, dims_in, materialized, matrix_of, order_of, with_last
 
 _MOST_GATHERED = 256  # from each row: every tile looks at all of them
 
 
-def _rule_for(*functions: object) -> Callable[[Rule], Rule]:
-    """A call that does not fit the rule's signature goes to torch."""
+def _handles(*functions: object) -> Callable[[Handler], Handler]:
+    """A call that does not fit the handler's signature goes to torch."""
 
-    def register(rule: Rule) -> Rule:
-        signature = inspect.signature(rule)
+    def register(handler: Handler) -> Handler:
+        signature = inspect.signature(handler)
 
         def if_it_fits(*args: object, **kwargs: object) -> object:
             try:
                 given = signature.bind(*args, **kwargs).arguments
             except TypeError:
                 return None
-            return rule(*args, **kwargs) if isinstance(given["input"], DeferredLogits) else None
+            return handler(*args, **kwargs) if isinstance(given["input"], DeferredLogits) else None
 
         DeferredLogits._above_autograd.update(dict.fromkeys(functions, if_it_fits))
-        return rule
+        return handler
 
     return register
 
@@ -51,19 +51,19 @@ def _note_loss(logits: Tensor) -> None:
     watch.note_loss(logits.numel() * dtype_of_loss(logits.dtype, logits.device).itemsize)
 
 
-@_rule_for(TF.cross_entropy)
+@_handles(TF.cross_entropy)
 def _cross_entropy(input: DeferredLogits, *args: Any, **kwargs: Any) -> Tensor | None:
     if (labels := labels_of_call(input, *args, **kwargs)) is None:
         return None
     if (dim := _dim_of_classes(input, class_dim(input))) is None:
         # The clone is what torch's log-softmax would be: a copy that no later edit of the logits reaches.
-        return by_kernels(whole(input).clone(), labels) if suits_kernels(whole(input)) else None
+        return by_kernels(materialized(input).clone(), labels) if suits_kernels(materialized(input)) else None
     labels.check(input.shape[dim])
     _note_loss(input)
     return nodes.cross_entropy(input.movedim(dim, -1), labels)
 
 
-@_rule_for(TF.nll_loss)
+@_handles(TF.nll_loss)
 def _nll_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     dim, labels = _dim_of_classes(input, class_dim(input)), labels_of_call(input, target, *args, **kwargs)
     if dim is None or labels is None:
@@ -82,37 +82,37 @@ def _dtype_of_result(function: Callable[..., Tensor], input: Tensor, **named: ob
     return function(torch.empty(0, 1, dtype=input.dtype, device=input.device), 1, **named).dtype
 
 
-@_rule_for(torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax)
+@_handles(torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax)
 def _log_softmax(input: Tensor, dim: object, dtype: torch.dtype | None = None) -> Tensor | None:
     if (dim := _dim_of_classes(input, plain(dim))) is None or dtype not in (None, *FLOATS):
         return None
     _note_loss(input)
     logits = input.movedim(dim, -1).contiguous().to(dtype or input.dtype)
     logits = logits.to(wide(logits.dtype))
-    largest, rest = nodes.norm(logits)
+    largest, rest = nodes.log_sum_exp(logits)
     return (logits - largest - rest).to(_dtype_of_result(torch.log_softmax, input, dtype=dtype)).movedim(-1, dim)
 
 
-@_rule_for(TF.log_softmax)
+@_handles(TF.log_softmax)
 def _functional_log_softmax(
     input: Tensor, dim: object = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor | None:
     return _log_softmax(input, dim, dtype)
 
 
-@_rule_for(torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp)
+@_handles(torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp)
 def _logsumexp(input: Tensor, dim: object, keepdim: bool = False) -> Tensor | None:
     if (dim := _dim_of_classes(input, dim)) is None:
         return None
     _note_loss(input)
-    largest, rest = nodes.norm(input.movedim(dim, -1))
+    largest, rest = nodes.log_sum_exp(input.movedim(dim, -1))
     total = torch.where(largest == torch.inf, largest, largest + rest)
     total = total.movedim(-1, dim) if keepdim else total.squeeze(-1)
     return total.to(_dtype_of_result(torch.logsumexp, input)).contiguous()
 
 
-def _summed(function: Callable[..., Tensor]) -> Rule:
-    def rule(input: Tensor, dim: object = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+def _summed(function: Callable[..., Tensor]) -> Handler:
+    def handler(input: Tensor, dim: object = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
         order, dims = order_of(input), dims_in(input, range(input.dim()) if dim is None else dim)
         if not (order and dims and order[-1] in dims and dtype in (None, *FLOATS)):
             return None
@@ -122,18 +122,18 @@ def _summed(function: Callable[..., Tensor]) -> Rule:
         total = function(sums / input.shape[classes] if function is torch.mean else sums, dims, keepdim)
         return total.to(_dtype_of_result(function, input, dtype=dtype))
 
-    return rule
+    return handler
 
 
-_rule_for(torch.sum, Tensor.sum)(_summed(torch.sum))
-_rule_for(torch.mean, Tensor.mean)(_summed(torch.mean))
+_handles(torch.sum, Tensor.sum)(_summed(torch.sum))
+_handles(torch.mean, Tensor.mean)(_summed(torch.mean))
 
 
 def _is_index(index: object, input: Tensor, *dtypes: torch.dtype) -> bool:
     return isinstance(index, Tensor) and views.plain_device(index) == input.get_device() and index.dtype in dtypes
 
 
-@_rule_for(torch.gather, Tensor.gather)
+@_handles(torch.gather, Tensor.gather)
 def _gather(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
     if (dim := _dim_of_classes(input, dim)) is None or not _is_index(index, input, torch.int64, torch.int32):
         return None
@@ -146,7 +146,7 @@ def _gather(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
     return nodes.Gather.apply(logits, index).movedim(-1, dim).contiguous()
 
 
-@_rule_for(torch.take_along_dim, Tensor.take_along_dim)
+@_handles(torch.take_along_dim, Tensor.take_along_dim)
 def _take_along_dim(input: Tensor, indices: Tensor, dim: object = None) -> Tensor | None:
     """It broadcasts where `gather` leaves rows out."""
     if (dim := _dim_of_classes(input, dim)) is None or not isinstance(indices, Tensor) or indices.dim() != input.dim():
@@ -155,7 +155,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: object = None) -> Tenso
     return _gather(input, dim, indices) if fits else None
 
 
-@_rule_for(Tensor.__getitem__)
+@_handles(Tensor.__getitem__)
 def _indexed(input: Tensor, index: Any) -> Tensor | None:
     """`logits[mask]`, and `logits[arange(n), labels]`."""
     if _is_index(index, input, torch.bool) and index.shape == input.shape[:-1] and matrix_of(input) is not None:

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host.conversion import tensors_in
-from ..._ops.losses import walks
+from ..._ops.losses import tiled
 from ..._ops.losses.linear_cross_entropy import dtype_of_product
 from ..._runtime import gate, watch
-from .product import HeadProduct, Use
+from .product import HeadProduct, ProductUsage
 from .tensor import deferred, matrix_of
 
 # A head at first sight. The inner layers of transformers widen by up to 5.3 times, or twice that if fused with a gate.
@@ -32,10 +32,12 @@ _LONGEST_WAIT = 256
 
 class _DeferredLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, use: Use, is_private: bool) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, usage: ProductUsage, is_private: bool
+    ) -> Tensor:
         needs, ctx.shape = ctx.needs_input_grad, input.shape
         ctx.save_for_backward(input if needs[1] else None, weight if needs[0] else None)
-        product = HeadProduct(input.reshape(-1, input.shape[-1]), weight, bias, use, is_private)
+        product = HeadProduct(input.reshape(-1, input.shape[-1]), weight, bias, usage, is_private)
         watch.note_copy(input.nbytes)
         return deferred(product, (*input.shape[:-1], len(weight)))
 
@@ -43,17 +45,19 @@ class _DeferredLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         operands = None if input is None else input.reshape(-1, ctx.shape[-1]), weight, ctx.needs_input_grad[2]
-        if not torch.is_grad_enabled() and (source := matrix_of(grad)) is not None:
-            of_input, of_weight, of_bias = walks.through_product(source, *operands)
+        if not torch.is_grad_enabled() and (matrix := matrix_of(grad)) is not None:
+            of_input, of_weight, of_bias = tiled.linear_backward(matrix, *operands)
         else:
-            of_input, of_weight, of_bias = walks.through_product_by_torch(grad.reshape(-1, grad.shape[-1]), *operands)
+            of_input, of_weight, of_bias = tiled.linear_backward_by_torch(grad.reshape(-1, grad.shape[-1]), *operands)
         return None if of_input is None else of_input.reshape(ctx.shape), of_weight, of_bias, None, None
 
 
-def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None, use: Use, is_private: bool) -> Tensor:
+def deferred_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, usage: ProductUsage, is_private: bool
+) -> Tensor:
     """The call that the recorder sees in place of torch's. It saves what torch's would."""
     bias = None if bias is None else bias.to(weight.dtype)
-    return _DeferredLinear.apply(input.to(weight.dtype), weight, bias, use, is_private)
+    return _DeferredLinear.apply(input.to(weight.dtype), weight, bias, usage, is_private)
 
 
 class _Layer(NamedTuple):
@@ -72,12 +76,12 @@ class _Layer(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Verdict:
+class _Backoff:
     wait: int  # it is deferred again after so many forward passes in which it seems to be a head
-    failures: int = 0  # passes in a row in which it was deferred, and the model needed it whole
+    failures: int = 0  # passes in a row in which it was deferred, and the model materialized it
 
 
-Verdicts = dict[_Layer, _Verdict]
+Backoffs = dict[_Layer, _Backoff]
 
 PRODUCTS = {TF.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
 LOSSES = {
@@ -89,10 +93,10 @@ WATCHED = frozenset(PRODUCTS | LOSSES)
 class Heads:
     """Serves one forward pass."""
 
-    def __init__(self, verdicts: Verdicts) -> None:
-        self._verdicts, self._learns = verdicts, torch.is_grad_enabled()  # an evaluation reads what training does not
+    def __init__(self, backoffs: Backoffs) -> None:
+        self._backoffs, self._learns = backoffs, torch.is_grad_enabled()  # an evaluation reads what training does not
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._uses: dict[_Layer, Use] = {}
+        self._usages: dict[_Layer, ProductUsage] = {}
         self._sizes_in_losses: set[int] = set()
 
     def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,26 +119,26 @@ class Heads:
         shape = len(weight), weight.shape[1]
         self._counts[shape] += 1
         layer = _Layer(*shape, self._counts[shape])
-        verdict = self._verdicts.setdefault(layer, _Verdict(wait=0 if layer.looks_like_a_head() else 1))
+        backoff = self._backoffs.setdefault(layer, _Backoff(wait=0 if layer.looks_like_a_head() else 1))
         dtype = dtype_of_product(input, weight, bias)
-        if verdict.wait or dtype is None or not layer.is_worth_deferring(input.shape[:-1].numel()):
+        if backoff.wait or dtype is None or not layer.is_worth_deferring(input.shape[:-1].numel()):
             return None
-        self._uses[layer] = use = Use()
-        return input, weight.to(dtype), bias, use, weight.dtype != dtype
+        self._usages[layer] = usage = ProductUsage()
+        return input, weight.to(dtype), bias, usage, weight.dtype != dtype
 
     def learn(self, output: object) -> None:
         """Call at the end of the forward pass. What the user then does with its output is the user's choice."""
         if not self._learns:
             return
         returned = _class_counts(tensors_in(output))
-        for layer, verdict in self._verdicts.items():
-            if (use := self._uses.get(layer)) is not None:
-                verdict.failures = verdict.failures + 1 if use.was_computed_whole else 0
-                verdict.wait = min((1 << verdict.failures) // 2, _LONGEST_WAIT)
-            may_be_returned = use is None and layer.classes in returned and layer.looks_like_a_head()
+        for layer, backoff in self._backoffs.items():
+            if (usage := self._usages.get(layer)) is not None:
+                backoff.failures = backoff.failures + 1 if usage.was_materialized else 0
+                backoff.wait = min((1 << backoff.failures) // 2, _LONGEST_WAIT)
+            may_be_returned = usage is None and layer.classes in returned and layer.looks_like_a_head()
             is_last = layer.number == self._counts[layer.classes, layer.features]
-            if verdict.wait and is_last and (may_be_returned or layer.classes in self._sizes_in_losses):
-                verdict.wait -= 1
+            if backoff.wait and is_last and (may_be_returned or layer.classes in self._sizes_in_losses):
+                backoff.wait -= 1
 
 
 def _class_counts(tensors: list[Tensor]) -> set[int]:

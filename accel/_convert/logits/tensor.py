@@ -1,7 +1,7 @@
 """A tensor whose values are computed only where they are needed.
 
-It lies below autograd, so its history, views, version and hooks are torch's own. An op that has no rule here gets the
-values, which are then computed once and stay.
+It lies below autograd, so its history, views, version and hooks are torch's own. An op that has no handler here gets
+the values, which are then computed once and stay.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import storages
-from ..._ops.losses import walks
-from ..._ops.losses.sources import Source, window
+from ..._ops.losses import tiled
+from ..._ops.losses.lazy import LazyMatrix, submatrix
 from ..._runtime import fingerprints
 from ..._runtime.scalars import plain
-from .product import uses_behind
+from .product import usages_behind
 
 aten = torch.ops.aten
 Order = tuple[int, ...]  # of all dims, with that of the classes last
-Rule = Callable[..., Any]  # takes the arguments of a call, and returns None to decline it
+Handler = Callable[..., Any]  # takes the arguments of a call, and returns None to decline it
 
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
@@ -37,45 +37,45 @@ _RAW_READERS = [
 _SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
 
 
-class Store:
-    """What a storage is to an ordinary tensor: a matrix, which views share. It has a source, or is filled."""
+class LazyStorage:
+    """What a storage is to an ordinary tensor: a matrix, which views share. It is lazy until materialized."""
 
-    def __init__(self, source: Source) -> None:
-        self.source: Source | None = source
-        self.elements, self.dtype, self.device = source.count * source.width, source.dtype, source.device
+    def __init__(self, matrix: LazyMatrix) -> None:
+        self.matrix: LazyMatrix | None = matrix
+        self.elements, self.dtype, self.device = matrix.count * matrix.width, matrix.dtype, matrix.device
         self.data: Tensor | None = None
         self._is_checkpointed = False
         self._fingerprint: fingerprints.Fingerprint | None = None
 
-    def usable_source(self) -> Source | None:
-        """Checkpointing makes its calls twice, and both must save the same, even if the store is filled in between."""
+    def usable_matrix(self) -> LazyMatrix | None:
+        """Checkpointing makes its calls twice, and both must save the same, even if it is materialized in between."""
         under_hooks = _torch.saving_is_customised()
         if self.data is None:
             self._is_checkpointed |= under_hooks
-            return self.source
-        is_needed = under_hooks and self.source is not None
-        return self.source if is_needed and fingerprints.take(self.data) == self._fingerprint else None
+            return self.matrix
+        is_needed = under_hooks and self.matrix is not None
+        return self.matrix if is_needed and fingerprints.take(self.data) == self._fingerprint else None
 
-    def filled(self) -> Tensor:
+    def materialize(self) -> Tensor:
         if self.data is None:
-            assert self.source is not None
+            assert self.matrix is not None
             with torch.inference_mode(False):
-                self.data = walks.whole(self.source)
-            for use in uses_behind(self.source):
-                use.was_computed_whole = True
+                self.data = tiled.materialize(self.matrix)
+            for usage in usages_behind(self.matrix):
+                usage.was_materialized = True
             if self._is_checkpointed:
                 self._fingerprint = fingerprints.take(self.data)
             else:
-                self.source = None
+                self.matrix = None
         return self.data
 
 
 class DeferredLogits(Tensor):
     """The result of a head under `defer_logits`, or its gradient. Use it as any tensor."""
 
-    _store: Store
-    _above_autograd: ClassVar[dict[object, Rule]] = {}  # by torch's function
-    _below_autograd: ClassVar[dict[object, Rule]] = {}  # by ATen op; these take the op first
+    _lazy_storage: LazyStorage
+    _above_autograd: ClassVar[dict[object, Handler]] = {}  # by torch's function
+    _below_autograd: ClassVar[dict[object, Handler]] = {}  # by ATen op; these take the op first
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,11 +86,11 @@ class DeferredLogits(Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def _view(store: Store, like: Tensor) -> DeferredLogits:
-    tensor: DeferredLogits = _torch.without_memory(DeferredLogits, like, store.elements, store.device)
+def _view(storage: LazyStorage, like: Tensor) -> DeferredLogits:
+    tensor: DeferredLogits = _torch.without_memory(DeferredLogits, like, storage.elements, storage.device)
     if storages.CAN_LOCK:  # C++ that reads it without asking would else read address 0
         storages.set_locked(_torch.own_storage(tensor), True)
-    tensor._store = store
+    tensor._lazy_storage = storage
     return tensor
 
 
@@ -108,23 +108,23 @@ def _refuse_to_share_data() -> object:
 
 
 def _on_meta(tensor: DeferredLogits) -> Tensor:
-    whole = torch.empty(tensor._store.elements, dtype=tensor.dtype, device="meta")
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    flat = torch.empty(tensor._lazy_storage.elements, dtype=tensor.dtype, device="meta")
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _values(tensor: DeferredLogits) -> Tensor:
-    return tensor._store.filled().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return tensor._lazy_storage.materialize().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def deferred(source: Source, shape: Sequence[int], order: Order | None = None) -> DeferredLogits:
+def deferred(matrix: LazyMatrix, shape: Sequence[int], order: Order | None = None) -> DeferredLogits:
     """A new tensor, dense in this order of its dims."""
     _refuse_to_share_data()
-    like = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=source.dtype, device="meta")
-    return _view(Store(source), like)
+    like = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=matrix.dtype, device="meta")
+    return _view(LazyStorage(matrix), like)
 
 
 def order_of(tensor: Tensor) -> Order | None:
-    """Its dims from the widest step to the narrowest. None unless that one walks along a row of its store."""
+    """Its dims from the widest step to the narrowest. None unless that one runs along a row of its storage."""
     classes = [dim for dim in range(tensor.dim()) if tensor.stride(dim) == 1 and tensor.shape[dim] > 1]
     if len(classes) != 1:
         return None
@@ -146,26 +146,26 @@ def dims_in(tensor: Tensor, given: object) -> list[int] | None:
     return dims if len(set(dims)) == len(dims) else None
 
 
-def matrix_of(tensor: object, order: Order | None = None) -> Source | None:
+def matrix_of(tensor: object, order: Order | None = None) -> LazyMatrix | None:
     """The tensor with its dims in this order, and all but the last flattened; if it is deferred, and that can be."""
     if not isinstance(tensor, DeferredLogits) or not tensor.dim() or not tensor.numel():
         return None
     *others, last = order or range(tensor.dim())
-    if tensor.stride(last) != 1 or (source := tensor._store.usable_source()) is None:
+    if tensor.stride(last) != 1 or (matrix := tensor._lazy_storage.usable_matrix()) is None:
         return None
-    first_row, first_column = divmod(int(tensor.storage_offset()), source.width)
+    first_row, first_column = divmod(int(tensor.storage_offset()), matrix.width)
     rows = np.array(first_row)
     for dim in others:
-        step, rest = divmod(tensor.stride(dim), source.width)
+        step, rest = divmod(tensor.stride(dim), matrix.width)
         if rest and tensor.shape[dim] > 1:
             return None
         rows = rows[..., None] + np.arange(tensor.shape[dim]) * step
-    if first_column + tensor.shape[last] > source.width:
+    if first_column + tensor.shape[last] > matrix.width:
         return None
-    return window(source, rows.reshape(-1), first_column, tensor.shape[last])
+    return submatrix(matrix, rows.reshape(-1), first_column, tensor.shape[last])
 
 
-class _Whole(torch.autograd.Function):
+class _Materialize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DeferredLogits) -> Tensor:
         return _values(tensor).detach()
@@ -179,19 +179,19 @@ class _Whole(torch.autograd.Function):
         return tangent.clone()
 
 
-def whole(tensor: DeferredLogits) -> Tensor:
+def materialized(tensor: DeferredLogits) -> Tensor:
     """An ordinary tensor with the same memory and history."""
     if tensor.is_leaf:
         return _values(tensor).detach().requires_grad_(tensor.requires_grad)
     with torch.inference_mode(False), torch.enable_grad():
-        return _Whole.apply(tensor)
+        return _Materialize.apply(tensor)
 
 
-def _read_whole(func: Callable[..., Any]) -> Callable[..., Any]:
+def _materializing(func: Callable[..., Any]) -> Callable[..., Any]:
     @_torch.outside_compiler
     def read(*args: Any, **kwargs: Any) -> Any:
         with _torch.outside_subclasses():
-            given = [whole(each) if isinstance(each, DeferredLogits) else each for each in args]
+            given = [materialized(each) if isinstance(each, DeferredLogits) else each for each in args]
             result = func(*given, **kwargs)
         return args[0] if result is given[0] else result
 
@@ -199,22 +199,22 @@ def _read_whole(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # As methods too: hooks run inside our `__torch_function__`, where that is off.
-_reading_whole: dict[object, Callable[..., Any]] = {}
+_materializing_methods: dict[object, Callable[..., Any]] = {}
 for _name in filter(functools.partial(hasattr, Tensor), _RAW_READERS):
-    _reading_whole[getattr(Tensor, _name)] = _read_whole(getattr(Tensor, _name))
-    setattr(DeferredLogits, _name, _reading_whole[getattr(Tensor, _name)])
-DeferredLogits.__cuda_array_interface__ = property(_read_whole(operator.attrgetter("__cuda_array_interface__")))  # type: ignore[assignment,method-assign]
+    _materializing_methods[getattr(Tensor, _name)] = _materializing(getattr(Tensor, _name))
+    setattr(DeferredLogits, _name, _materializing_methods[getattr(Tensor, _name)])
+DeferredLogits.__cuda_array_interface__ = property(_materializing(operator.attrgetter("__cuda_array_interface__")))  # type: ignore[assignment,method-assign]
 
 
 @_torch.outside_compiler
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_subclasses():
-        if func in _reading_whole:
-            return _reading_whole[func](*args, **kwargs)
+        if func in _materializing_methods:
+            return _materializing_methods[func](*args, **kwargs)
         if func in _SNAPSHOTS and args and not (args[0].requires_grad or _torch.is_transforming()):
-            return func(whole(args[0]), **kwargs)
-        rule = DeferredLogits._above_autograd.get(func)
-        if rule is not None and not _torch.is_transforming() and (result := rule(*args, **kwargs)) is not None:
+            return func(materialized(args[0]), **kwargs)
+        handler = DeferredLogits._above_autograd.get(func)
+        if handler is not None and not _torch.is_transforming() and (result := handler(*args, **kwargs)) is not None:
             return result
         return func(*args, **kwargs)
 
@@ -227,8 +227,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return result
         if isinstance(args[0] if args else None, DeferredLogits) and (views := _as_views(op, args, kwargs)) is not None:
             return views
-        rule = DeferredLogits._below_autograd.get(op)
-        if rule is not None and (result := rule(op, *args, **kwargs)) is not None:
+        handler = DeferredLogits._below_autograd.get(op)
+        if handler is not None and (result := handler(op, *args, **kwargs)) is not None:
             return result
         return _on_values(op, args, kwargs)
 
@@ -269,4 +269,4 @@ def _as_views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # A view of an ordinary tensor is one too, even in inference mode.
     is_odd = torch.is_inference_mode_enabled() != first.is_inference()
     with torch.inference_mode(first.is_inference()) if is_odd else contextlib.nullcontext():
-        return _torch.pytree.tree_map_only(Tensor, lambda like: _view(first._store, like), likes)
+        return _torch.pytree.tree_map_only(Tensor, lambda like: _view(first._lazy_storage, like), likes)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ... import _torch
 from ..._runtime import fingerprints, gate
-from . import rows, walks
+from . import rows, tiled
 from .cross_entropy import shaped_loss
 from .labels import Labels, dtype_of_loss, labels_for, wide
-from .sources import LossGradient, Mapped, Product, Source
+from .lazy import LazyMatrix, LossGradient, Mapped, Product
 
 _TORCHS_OWN = getattr(TF, "linear_cross_entropy", None)
 _CHANGED = (
@@ -24,7 +24,7 @@ _CHANGED = (
 )
 
 
-class _Seal:
+class _ChangeCheck:
     """Versions miss fused optimizers and `.data`."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -43,7 +43,7 @@ def _through_cap(grad: Tensor, capped: Tensor, cap: float, dtype: torch.dtype) -
     return torch.ops.aten.tanh_backward(grad, capped / cap).to(dtype)
 
 
-def _logits(input: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Source:
+def _logits(input: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> LazyMatrix:
     product = Product(input, weight, bias)
     return product if cap is None else Mapped(functools.partial(_capped, cap=cap), [product], wide(input.dtype))
 
@@ -57,9 +57,11 @@ class LinearCrossEntropy(torch.autograd.Function):
         shape: tuple[int, ...],
     ) -> Tensor:  # fmt: skip
         is_trained = any(ctx.needs_input_grad)
-        ctx.seals = [_Seal(each) for each in (input, linear_weight, bias) if each is not None and is_trained]
+        ctx.change_checks = [
+            _ChangeCheck(each) for each in (input, linear_weight, bias) if each is not None and is_trained
+        ]
         ctx.counted = labels.counted_on_host()
-        summary = walks.summarise(_logits(input, linear_weight, bias, cap), labels, ctx.counted)
+        summary = tiled.summarise(_logits(input, linear_weight, bias, cap), labels, ctx.counted)
         loss, divisor = labels.reduced(summary.losses, summary.shares)
         ctx.save_for_backward(input, linear_weight, bias, summary.norms, divisor, labels.target, labels.weight)
         ctx.labels, ctx.cap = labels._replace(target=None, weight=None), cap  # type: ignore[arg-type]
@@ -69,22 +71,22 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, linear_weight, bias, norms, divisor, target, weight = ctx.saved_tensors
         labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
-        for seal, each in zip(ctx.seals, (input, linear_weight, bias), strict=False):
-            seal.check(each)
+        for change_check, each in zip(ctx.change_checks, (input, linear_weight, bias), strict=False):
+            change_check.check(each)
         needs, cap = ctx.needs_input_grad, ctx.cap
         operands = input if needs[1] else None, linear_weight if needs[0] else None, needs[2]
         through_cap = functools.partial(_through_cap, cap=cap, dtype=input.dtype)
         if gate.serves_backward(scales, input, linear_weight):
             logits = _logits(input, linear_weight, bias, cap)
-            tiled: Source = LossGradient(logits, norms, scales, labels, ctx.counted)
+            of_logits: LazyMatrix = LossGradient(logits, norms, scales, labels, ctx.counted)
             if cap is not None:
-                tiled = Mapped(through_cap, [tiled, logits], input.dtype, tiled.live)
-            return *walks.through_product(tiled, *operands), None, None, None
+                of_logits = Mapped(through_cap, [of_logits, logits], input.dtype, of_logits.nonzero)
+            return *tiled.linear_backward(of_logits, *operands), None, None, None
         with _torch.outside_autocast():
             all_logits = _capped(TF.linear(input, linear_weight, bias), cap)
             dense = rows.gradient_by_torch(all_logits, scales, labels)
             dense = dense.to(input.dtype) if cap is None else through_cap(dense, all_logits)
-        return *walks.through_product_by_torch(dense, *operands), None, None, None
+        return *tiled.linear_backward_by_torch(dense, *operands), None, None, None
 
 
 def dtype_of_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
