@@ -10,7 +10,7 @@ import torch
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
 from .._lanes.values import Lanes, Value, fma
-from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, REACH, StepRule, precise
+from .._rules.optimizers import COUNTER, GRAD, MASTER, OVERFLOW_GUARDS, PARAM, StepRule, precise
 from .chunks import CHUNK, chunk_of
 
 Dtypes = tuple[tuple[str, torch.dtype], ...]  # the name and the dtype of each column
@@ -74,8 +74,8 @@ def count(team: Team, table: Pointer, found_inf: Pointer | None) -> None:
 
 @_over_chunks
 def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lanes, grad_scale: Setting | None) -> None:
-    """For each chunk, two sums of the squares of its unscaled gradients, of which one is 0: see `Reach`."""
-    scale, reach = _read(grad_scale), REACH[sums.dtype]
+    """For each chunk, two sums of the squares of its unscaled gradients, of which one is 0: see `OverflowGuard`."""
+    scale, guard = _read(grad_scale), OVERFLOW_GUARDS[sums.dtype]
 
     def sum_of_squares(shrink: float | None) -> Lanes:
         tensors, tiles = _named_chunk(team, table, rows, dtypes)
@@ -92,5 +92,5 @@ def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lan
             sums[2 * team.row], sums[2 * team.row + 1] = plain, shrunk
 
     store(plain := sum_of_squares(None), 0.0)
-    with team.when(plain > reach.largest):
-        store(0.0, sum_of_squares(reach.shrink))
+    with team.when(plain > guard.largest):
+        store(0.0, sum_of_squares(guard.shrink))

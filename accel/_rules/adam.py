@@ -7,11 +7,11 @@ from .exponentials import expm1
 from .optimizers import Update
 
 
-class Options(NamedTuple):
+class AdamOptions(NamedTuple):
     decays_gradient: bool  # as Adam does; AdamW decays the parameter
 
 
-class Settings(NamedTuple):
+class AdamHyperparameters(NamedTuple):
     """Each beta comes in three forms, since float32 keeps only four digits of `1 - 0.999`."""
 
     lr: Value
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 
 
 def adam(
-    options: Options, settings: Settings, step: Value, param: Value, grad: Value,
+    options: AdamOptions, settings: AdamHyperparameters, step: Value, param: Value, grad: Value,
     exp_avg: Value, exp_avg_sq: Value, max_exp_avg_sq: Value = None,
 ) -> Update:  # fmt: skip
     """With `max_exp_avg_sq`, it is AMSGrad."""

@@ -11,7 +11,7 @@ import torch
 
 from .._lanes.values import Value, rounded, where
 
-# The columns of a step, besides the rule's own state.
+# The names of a parameter's tensors in a step, besides the rule's own state.
 PARAM, GRAD, MASTER, COUNTER = "param", "grad", "master_weight", "step"
 
 
@@ -32,7 +32,7 @@ def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
     return where(rounded(master, dtype) == param, master, param)
 
 
-class Reach(NamedTuple):
+class OverflowGuard(NamedTuple):
     """How a sum of squares is kept from overflowing. One above `largest` is taken again, of values times `shrink`.
 
     Such sums are added up apart from the others, as in Blue 1978, "A Portable Fortran Program to Find the Euclidean
@@ -43,4 +43,4 @@ class Reach(NamedTuple):
     shrink: float
 
 
-REACH = {torch.float32: Reach(2.0**80, 2.0**-88), torch.float64: Reach(2.0**900, 2.0**-560)}
+OVERFLOW_GUARDS = {torch.float32: OverflowGuard(2.0**80, 2.0**-88), torch.float64: OverflowGuard(2.0**900, 2.0**-560)}

@@ -6,12 +6,12 @@ from .._lanes.values import Value, fma, where
 from .optimizers import Update
 
 
-class Options(NamedTuple):
+class SGDOptions(NamedTuple):
     decays: bool
     nesterov: bool
 
 
-class Settings(NamedTuple):
+class SGDHyperparameters(NamedTuple):
     lr: Value
     weight_decay: Value
     momentum: Value
@@ -19,7 +19,12 @@ class Settings(NamedTuple):
 
 
 def sgd(
-    options: Options, settings: Settings, step: Value, param: Value, grad: Value, momentum_buffer: Value = None
+    options: SGDOptions,
+    settings: SGDHyperparameters,
+    step: Value,
+    param: Value,
+    grad: Value,
+    momentum_buffer: Value = None,
 ) -> Update:
     """The first step ignores what is in `momentum_buffer`."""
     if options.decays:

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._rules import adam as rules
 from ._base import FusedOptimizer
-from ._engine import Method
+from ._engine import StepConfig
 from ._numbers import Number, check_not_negative, log, may_be_nonzero, number
 from ._state import Group
 
@@ -49,14 +49,14 @@ class FusedAdam(FusedOptimizer):
         }  # fmt: skip
         super().__init__(params, defaults, max_grad_norm, unscale_in_step)
 
-    def _method(self, group: Group) -> Method:
+    def _step_config(self, group: Group) -> StepConfig:
         lr, weight_decay, eps = (number(name, group[name]) for name in ("lr", "weight_decay", "eps"))
         betas = (form for beta in _checked_betas(group["betas"]) for form in (beta, 1 - beta, log(beta)))
         decouples = group.get("decoupled_weight_decay", self._always_decouples)
-        return Method(
+        return StepConfig(
             rules.adam,
-            rules.Options(decays_gradient=not decouples and may_be_nonzero(weight_decay)),
-            rules.Settings(lr, weight_decay, eps, *betas),
+            rules.AdamOptions(decays_gradient=not decouples and may_be_nonzero(weight_decay)),
+            rules.AdamHyperparameters(lr, weight_decay, eps, *betas),
             state=("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])),
             maximize=bool(group["maximize"]),
             refusal_of_sparse=f"{type(self).__name__} does not support sparse gradients: use torch.optim.SparseAdam",

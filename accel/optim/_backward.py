@@ -63,11 +63,11 @@ class _Optimizer(Protocol):
 
 def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) -> AbstractContextManager[None]:
     """`own_step` is the `step` method that is known to treat each parameter by itself."""
-    block = _Block(optimizer, own_step)
-    return interrupts.Block(block.begin, block.undo, block.end)
+    context = _SteppingContext(optimizer, own_step)
+    return interrupts.Block(context.begin, context.undo, context.end)
 
 
-class _Block:
+class _SteppingContext:
     def __init__(self, optimizer: _Optimizer, own_step: Callable[..., Any]) -> None:
         self.optimizer, self.own_step = optimizer, own_step
         self.thread = threading.get_ident()
@@ -127,7 +127,7 @@ class _Block:
         self.groups = [index for index, group in enumerate(groups) for _ in group["params"]]
         self.reason_to_wait = None if self.has_stepped else self._find_reason_to_wait(retains_graph)
         uses = Uses([]) if self.reason_to_wait else uses_of(self.params, roots)
-        if self.has_stepped and (uses.leaves or uses.readers):
+        if self.has_stepped and (uses.leaves or uses.reading_nodes):
             raise RuntimeError(_SECOND_BACKWARD)
         if self.has_stepped or not uses.may_get_gradients:
             backward()

@@ -14,24 +14,24 @@ from .._host import tables
 from .._rules.optimizers import GRAD, PARAM
 from . import _callers
 from ._backward import stepping_in_backward
-from ._batches import Batch, batches_of, check
+from ._buckets import Bucket, buckets_of, check
 from ._clipping import clipped
-from ._engine import Method, Scaling, Step
+from ._engine import Scaling, StepConfig, Stepper
 from ._grad_mode import with_gradients
 from ._numbers import Number, is_remote, optional_number
-from ._shards import Row
+from ._shards import ParamTensors
 from ._state import Group, StatefulOptimizer
 
 
 class _Work(NamedTuple):
-    method: Method
-    batches: list[Batch]
+    config: StepConfig
+    buckets: list[Bucket]
     is_first: bool
-    rows: list[Row]  # those that may have state that is not stored yet
+    to_store: list[ParamTensors]  # those that may have new state
 
 
 class FusedOptimizer(StatefulOptimizer):
-    """A subclass has a constructor, and `_method`, which names its rule and reads a group's settings."""
+    """A subclass has a constructor, and `_step_config`, which names its rule and reads a group's settings."""
 
     # These also serve the pickles that lack them.
     max_grad_norm: Number | None = None
@@ -94,24 +94,24 @@ class FusedOptimizer(StatefulOptimizer):
 
     @_torch.outside_compiler
     def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
-        with_gradients(False, self._plan_and_step, by_group)
+        with_gradients(False, self._prepare_and_step, by_group)
 
-    def _plan_and_step(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
+    def _prepare_and_step(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         if (limit := _checked_limit(self.max_grad_norm)) is not None:
             self._check_has_all_gradients()
         may_skip = scaling.found_inf is not None or (limit is not None and self._runs_ahead())
-        plan = [work for index, params in by_group for work in self._plan(index, params, may_skip)]
+        all_work = [work for index, params in by_group for work in self._prepare(index, params, may_skip)]
         if limit is not None:
-            batches = [batch for work in plan for batch in work.batches]
-            self.grad_norm, scaling = clipped(batches, scaling, limit, may_skip)
+            buckets = [bucket for work in all_work for bucket in work.buckets]
+            self.grad_norm, scaling = clipped(buckets, scaling, limit, may_skip)
         if scaling.skips():
             return
-        for work in plan:  # the first write
-            for row in work.rows:
-                self._store(row, work.method.state, is_provisional=may_skip and work.is_first)
-            for batch in work.batches:
-                Step(work.method, scaling, work.is_first).run(batch)
+        for work in all_work:  # the first write
+            for tensors in work.to_store:
+                self._store(tensors, work.config.state, may_be_skipped=may_skip and work.is_first)
+            for bucket in work.buckets:
+                Stepper(work.config, scaling, work.is_first).run(bucket)
 
     def _check_has_all_gradients(self) -> None:
         """It raises on every rank, whether or not its part has a gradient."""
@@ -134,38 +134,38 @@ class FusedOptimizer(StatefulOptimizer):
         """What a step checks of its settings, and of these parameters' state."""
         group = self.param_groups[index]
         _check_has_no_limit(group)
-        names = self._method(group).state
+        names = self._step_config(group).state
         for param in params:
             self._starts_afresh(param, names)
 
-    def _plan(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
+    def _prepare(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
         """Checks and sorts these parameters of one group."""
         if all(param.grad is None for param in params):
             return []
         group = self.param_groups[index]
-        method = self._method(group)
+        config = self._step_config(group)
         _check_has_no_limit(group)
 
-        # In the usual step all state exists, and tables take all rows, which leaves nothing to check.
-        names = self._usual_columns(group, method.state)
-        if columns := tables.with_gradients(params, self.state, tuple(map(self._key, names))):
+        # In the usual step all state exists, and chunk tables take all parameters, which leaves nothing to check.
+        names = self._usual_state_names(group, config.state)
+        if lists := tables.with_gradients(params, self.state, tuple(map(self._key, names))):
             memory = self._addresses.setdefault(index, bytearray()) if params is group["params"] else None
-            batch = Batch(dict(zip((PARAM, GRAD, *names), columns, strict=True)), memory)
-            if not batch.rest:
-                return [_Work(method, [batch], is_first=False, rows=[])]
+            bucket = Bucket(dict(zip((PARAM, GRAD, *names), lists, strict=True)), memory)
+            if not bucket.rest:
+                return [_Work(config, [bucket], is_first=False, to_store=[])]
 
-        cohorts: dict[tuple[bool, tuple[str, ...]], list[Row]] = {}
-        rows: dict[int, Row] = {}  # torch lets a group have a parameter twice
+        cohorts: dict[tuple[bool, tuple[str, ...]], list[ParamTensors]] = {}
+        by_id: dict[int, ParamTensors] = {}  # torch lets a group have a parameter twice
         for param in params:
             if (grad := param.grad) is None:
                 continue
-            is_first = self._starts_afresh(param, method.state)
-            if id(param) not in rows:
-                rows[id(param)] = self._row(group, method.state, param, grad, is_first, may_skip)
-            row = rows[id(param)]
-            check(row, method.refusal_of_sparse, f"the {{}} of a parameter in group {index}")
-            cohorts.setdefault((is_first, tuple(row)), []).append(row)
-        return [_Work(method, batches_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
+            is_first = self._starts_afresh(param, config.state)
+            if id(param) not in by_id:
+                by_id[id(param)] = self._tensors_of(group, config.state, param, grad, is_first, may_skip)
+            tensors = by_id[id(param)]
+            check(tensors, config.refusal_of_sparse, f"the {{}} of a parameter in group {index}")
+            cohorts.setdefault((is_first, tuple(tensors)), []).append(tensors)
+        return [_Work(config, buckets_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
 
     def __getstate__(self) -> dict[str, Any]:
         names = "max_grad_norm", "grad_norm", "unscale_in_step"

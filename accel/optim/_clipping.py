@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._kernels import optimizers as kernels
-from .._rules.optimizers import GRAD, REACH
-from ._batches import Batch
+from .._rules.optimizers import GRAD, OVERFLOW_GUARDS
+from ._buckets import Bucket
 from ._engine import Scaling, for_kernel
 from ._numbers import Number, beside
 from ._shards import Sharding, own_part
@@ -16,14 +16,14 @@ from ._shards import Sharding, own_part
 _UNIT = 2.0**24  # in which no norm of up to 2^48 finite gradients overflows
 
 
-def clipped(batches: Sequence[Batch], scaling: Scaling, limit: Number, runs_ahead: bool) -> tuple[Tensor, Scaling]:
+def clipped(buckets: Sequence[Bucket], scaling: Scaling, limit: Number, runs_ahead: bool) -> tuple[Tensor, Scaling]:
     """The 2-norm of all unscaled gradients, in float32 or wider, and the scaling that holds it to `limit`.
 
     That skips the step if the norm is not finite. If the host `runs_ahead` of the device, only the device knows.
     Over DTensors it is a collective.
     """
-    roots = _sums_of_squares(batches, scaling.grad_scale).sqrt()
-    in_units = torch.hypot(roots[0] / _UNIT, roots[1] / (REACH[roots.dtype].shrink * _UNIT))
+    roots = _sums_of_squares(buckets, scaling.grad_scale).sqrt()
+    in_units = torch.hypot(roots[0] / _UNIT, roots[1] / (OVERFLOW_GUARDS[roots.dtype].shrink * _UNIT))
     norm = (in_units * _UNIT).clamp(max=torch.finfo(roots.dtype).max).maximum(in_units)  # inf and NaN stay
     if isinstance(limit, float) and limit == math.inf:
         return norm, scaling
@@ -34,31 +34,31 @@ def clipped(batches: Sequence[Batch], scaling: Scaling, limit: Number, runs_ahea
     return norm, Scaling(scaling.grad_scale, spoiled if runs_ahead else float(spoiled) or None, clip)
 
 
-def _sums_of_squares(batches: Sequence[Batch], grad_scale: Number | None) -> Tensor:
-    """Two numbers, as `Reach` explains."""
+def _sums_of_squares(buckets: Sequence[Bucket], grad_scale: Number | None) -> Tensor:
+    """Two numbers, as `OverflowGuard` explains."""
     sums: dict[Sharding | None, list[Tensor]] = {}
-    for batch in batches:
-        sums.setdefault(batch.sharding, []).extend(_sums_in(batch, grad_scale))
+    for bucket in buckets:
+        sums.setdefault(bucket.sharding, []).extend(_sums_in(bucket, grad_scale))
     totals = [_total(own) if sharding is None else sharding.total(_total(own)) for sharding, own in sums.items()]
     return _total(totals) if totals else torch.zeros(2, dtype=torch.float32)
 
 
-def _sums_in(batch: Batch, grad_scale: Number | None) -> Iterator[Tensor]:
-    for table in batch.tables:
+def _sums_in(bucket: Bucket, grad_scale: Number | None) -> Iterator[Tensor]:
+    for table in bucket.chunk_tables:
         grad = table.sample[GRAD]
         sums = grad.new_empty(table.chunks, 2, dtype=torch.promote_types(grad.dtype, torch.float32))
         squares, scale = kernels.squares(table.dtypes, dtype=grad.dtype), for_kernel(table, grad, grad_scale)
         squares(table.chunks, table.mean_chunk, sums, table.rows, len(table.rows), scale)
         yield sums.sum(0)
-    for row in batch.rest:
-        grad = own_part(row[GRAD])
+    for tensors in bucket.rest:
+        grad = own_part(tensors[GRAD])
         grad = grad.coalesce().values() if grad.is_sparse else grad
         grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
         grad = grad if grad_scale is None else grad / beside(grad, grad_scale)
         plain = torch.linalg.vector_norm(grad).square()
-        reach = REACH[plain.dtype]
-        is_large = plain > reach.largest
-        shrunk = torch.linalg.vector_norm(grad * (is_large.to(plain.dtype) * reach.shrink)).square()
+        guard = OVERFLOW_GUARDS[plain.dtype]
+        is_large = plain > guard.largest
+        shrunk = torch.linalg.vector_norm(grad * (is_large.to(plain.dtype) * guard.shrink)).square()
         yield torch.stack([plain.masked_fill(is_large, 0), torch.where(is_large, shrunk, 0)])
 
 
@@ -70,4 +70,4 @@ def _total(terms: list[Tensor]) -> Tensor:
 
 def _widened(sums: Tensor) -> Tensor:
     plain, shrunk = sums.double()
-    return torch.stack([plain + shrunk / REACH[sums.dtype].shrink ** 2, torch.zeros_like(plain)])
+    return torch.stack([plain + shrunk / OVERFLOW_GUARDS[sums.dtype].shrink ** 2, torch.zeros_like(plain)])

@@ -18,7 +18,7 @@ from ._shards import own_part, sharding_of
 
 # Gradients are stepped together up to a 32nd of them all, and up to this many bytes: each call costs the host some
 # 100 µs besides its kernels.
-_LARGEST_BATCH = 16 * 2**20
+_LARGEST_BUCKET = 16 * 2**20
 
 
 @dataclass
@@ -44,7 +44,7 @@ class EarlySteps:
         self.waits = [0] * len(params)  # for each parameter, how many are open
         self.queues: dict[object, _Queue] = {}  # of complete gradients, by the streams that they are complete on
         self.sizes = with_gradients(False, lambda: list(map(_own_bytes, params)))
-        self.batch_bytes = min(sum(self.sizes) // 32, _LARGEST_BATCH)
+        self.bucket_bytes = min(sum(self.sizes) // 32, _LARGEST_BUCKET)
         self.gpus = sorted({param.get_device() for param in params if param.is_cuda})
         self.lock = threading.Lock()  # autograd has a thread for each device
         self.outer_pass: int | None = None
@@ -60,7 +60,7 @@ class EarlySteps:
         for root in uses.roots:
             self.hooks.append(root.register_prehook(self._note_pass))
         leaves = [(param, [node]) for node, param in uses.leaves.items()]
-        for params, nodes in (*leaves, *uses.readers.items()):
+        for params, nodes in (*leaves, *uses.reading_nodes.items()):
             hook = functools.partial(self._after_node, _Wait(params, len(nodes)))
             for position in members(params):
                 self.waits[position] += 1
@@ -115,7 +115,7 @@ class EarlySteps:
         queue = self.queues.setdefault(streams, _Queue())
         queue.positions.append(position)
         queue.nbytes += self.sizes[position]
-        if queue.nbytes >= self.batch_bytes:
+        if queue.nbytes >= self.bucket_bytes:
             del self.queues[streams]
             self.stepped += self.step(sorted(queue.positions))
 

@@ -1,6 +1,6 @@
-"""How every optimizer steps its batches.
+"""How every optimizer steps its buckets.
 
-Kernels serve the tables. A row that is left goes through dense copies if it can, and else through torch's ops.
+Kernels serve the chunk tables. Any other parameter goes through dense copies if it can, and else through torch's ops.
 """
 
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from .._kernels import optimizers as kernels
 from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, StepRule, precise
 from .._runtime import gate
 from .._runtime.layout import Layout
-from ._batches import Batch, DeviceTable
+from ._buckets import Bucket, DeviceTable
 from ._numbers import Number, beside, optional_number
-from ._shards import Row
+from ._shards import ParamTensors
 
 
-class Method(NamedTuple):
+class StepConfig(NamedTuple):
     """How one group of parameters is stepped."""
 
     rule: StepRule
@@ -48,65 +48,65 @@ class Scaling(NamedTuple):
         return isinstance(self.found_inf, float)
 
 
-class Step:
+class Stepper:
     """The caller has turned gradients off, and has left out a step that `scaling.skips()`."""
 
-    def __init__(self, method: Method, scaling: Scaling, is_first: bool) -> None:
-        """`is_first` stands in for a count, where rows have no counter."""
-        self.method, self.scaling, self.number = method, scaling, 1.0 if is_first else 2.0
-        factor = -scaling.clip if method.maximize else scaling.clip
-        self.given = factor, scaling.grad_scale, scaling.found_inf, *method.settings
+    def __init__(self, config: StepConfig, scaling: Scaling, is_first: bool) -> None:
+        """`is_first` stands in for a count, where parameters have no counter."""
+        self.config, self.scaling, self.number = config, scaling, 1.0 if is_first else 2.0
+        factor = -scaling.clip if config.maximize else scaling.clip
+        self.given = factor, scaling.grad_scale, scaling.found_inf, *config.settings
 
-    def run(self, batch: Batch) -> None:
+    def run(self, bucket: Bucket) -> None:
         if not is_compiling():  # first, while the tensors' records are in the cache
-            written = (column for name, column in batch.columns.items() if self._writes(name))
-            for column in (batch.wrappers, *written):
-                _torch.bump_versions(column)
-        for table in batch.tables:
+            written = (each for name, each in bucket.lists.items() if self._writes(name))
+            for each in (bucket.wrappers, *written):
+                _torch.bump_versions(each)
+        for table in bucket.chunk_tables:
             self._launch(table)
-        for row in batch.rest:
-            if not self._launch_on_copies(row):
-                self._with_torch(row)
+        for tensors in bucket.rest:
+            if not self._launch_on_copies(tensors):
+                self._with_torch(tensors)
 
     def _writes(self, name: str) -> bool:
         """Of the tensors that a graph may have saved."""
         return name != COUNTER and (name != GRAD or self.scaling.grad_scale is not None)
 
     def _launch(self, table: DeviceTable) -> None:
-        method, param = self.method, table.sample[PARAM]
+        config, param = self.config, table.sample[PARAM]
         factor, grad_scale, found_inf, *numbers = (for_kernel(table, param, value) for value in self.given)
         if isinstance(found_inf, float):  # it came from a GPU, and this table is on the CPU
             if found_inf:
                 return
             found_inf = None
-        update = kernels.update(method.rule, method.options, type(method.settings), table.dtypes, dtype=param.dtype)
+        update = kernels.update(config.rule, config.options, type(config.settings), table.dtypes, dtype=param.dtype)
         count, width = table.rows.shape
         update(table.chunks, table.mean_chunk, table.rows, count, self.number, factor, grad_scale, found_inf, *numbers)
         if COUNTER in table.sample:
             kernels.count()(count, width, table.rows, found_inf)
 
-    def _launch_on_copies(self, row: Row) -> bool:
+    def _launch_on_copies(self, tensors: ParamTensors) -> bool:
         """For a strided parameter, or a gradient in another layout."""
-        if not gate.serves_all(*row.values()):
+        if not gate.serves_all(*tensors.values()):
             return False
-        like = row[PARAM] if views.dense(row[PARAM]) else row[PARAM].contiguous()
+        like = tensors[PARAM] if views.dense(tensors[PARAM]) else tensors[PARAM].contiguous()
         copies = {
             name: each if name == COUNTER or views.alike(like, each) else Layout.of(like).empty(each.dtype).copy_(each)
-            for name, each in row.items()
+            for name, each in tensors.items()
         }
-        batch = Batch({name: [copy] for name, copy in copies.items()})
-        if batch.rest:
+        bucket = Bucket({name: [copy] for name, copy in copies.items()})
+        if bucket.rest:
             return False
-        self._launch(*batch.tables)
+        self._launch(*bucket.chunk_tables)
         for name, copy in copies.items():
-            if copy is not row[name] and self._writes(name):
-                row[name].copy_(copy)
+            if copy is not tensors[name] and self._writes(name):
+                tensors[name].copy_(copy)
         return True
 
-    def _with_torch(self, row: Row) -> None:
-        method, param, is_sparse = self.method, row[PARAM], row[GRAD].layout != torch.strided
+    def _with_torch(self, tensors: ParamTensors) -> None:
+        config, param, is_sparse = self.config, tensors[PARAM], tensors[GRAD].layout != torch.strided
         factor, grad_scale, found_inf, *numbers = (beside(param, value) for value in self.given)
-        step = beside(param, row[COUNTER]) + 1 if COUNTER in row else self.number
+        step = beside(param, tensors[COUNTER]) + 1 if COUNTER in tensors else self.number
         if is_sparse:  # `where` takes no sparse tensors, and their ops wait for the device anyway
             if found_inf is not None and found_inf:
                 return
@@ -114,30 +114,30 @@ class Step:
         in_pairs = param.is_complex() and not is_sparse  # as torch does: real and imaginary parts, each by itself
 
         def read(name: str) -> Tensor:
-            wide = row[name].to(torch.promote_types(param.dtype, torch.float32))
+            wide = tensors[name].to(torch.promote_types(param.dtype, torch.float32))
             return torch.view_as_real(wide.resolve_conj()) if in_pairs else wide
 
         def write(name: str, value: Tensor) -> None:
             value = value.coalesce() if value.is_sparse else value
             value = torch.view_as_complex(value.contiguous()) if in_pairs and name != COUNTER else value
-            row[name].copy_(value if found_inf is None else torch.where(found_inf != 0, row[name], value))
+            tensors[name].copy_(value if found_inf is None else torch.where(found_inf != 0, tensors[name], value))
 
         grad = read(GRAD)
         if grad_scale is not None:
             write(GRAD, grad := grad / grad_scale)
-        start = precise(read(PARAM), row[MASTER], param.dtype) if MASTER in row else read(PARAM)
-        state = {name: read(name) for name in method.state}
-        result = method.rule(method.options, type(method.settings)(*numbers), step, start, grad * factor, **state)
+        start = precise(read(PARAM), tensors[MASTER], param.dtype) if MASTER in tensors else read(PARAM)
+        state = {name: read(name) for name in config.state}
+        result = config.rule(config.options, type(config.settings)(*numbers), step, start, grad * factor, **state)
         for name, value in result.state.items():
             write(name, value)
-        if is_sparse and MASTER not in row:
+        if is_sparse and MASTER not in tensors:
             param.sub_(result.direction * result.rate)
         else:
             write(PARAM, stepped := result.start - result.direction * result.rate)
-            if MASTER in row:
+            if MASTER in tensors:
                 write(MASTER, stepped)
-        if COUNTER in row:
-            write(COUNTER, row[COUNTER] + 1)
+        if COUNTER in tensors:
+            write(COUNTER, tensors[COUNTER] + 1)
 
 
 def for_kernel(table: DeviceTable, like: Tensor, value: Number | None) -> Number | None:

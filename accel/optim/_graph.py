@@ -17,7 +17,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from .. import _torch
 from .._host.conversion import Slot, marks_behind
 from ._grad_mode import with_gradients
-from ._reach import reach_of
+from ._reachable import reachable_tensors
 from ._shards import own_part
 
 
@@ -28,7 +28,7 @@ class Uses:
     roots: list[Node]
     sharded: int = 0  # by FSDP2. The graph has stand-ins for them, and they get their gradients later
     leaves: dict[Node, int] = field(default_factory=dict)  # the nodes that accumulate their gradients
-    readers: dict[int, list[Node]] = field(default_factory=dict)  # the other nodes to wait for, by what they read
+    reading_nodes: dict[int, list[Node]] = field(default_factory=dict)  # the other nodes to wait for, by what they read
     reentrant: int = 0  # a node may run a backward of its own through these, and so add to their gradients
     regions: list[int] = field(default_factory=list)  # what each piece of code that runs again may read
 
@@ -82,7 +82,7 @@ class _Scan:
                 if below:
                     self.uses.leaves[node] = below
             elif (reads := self.saved_by(node) | self.held_by(node)) & ~below:
-                self.uses.readers.setdefault(reads, []).append(node)
+                self.uses.reading_nodes.setdefault(reads, []).append(node)
         return self.uses
 
     def walk(self, root: Node) -> int:
@@ -111,7 +111,7 @@ class _Scan:
         if thing is None or isinstance(thing, Tensor):
             return self.sharing_memory(thing)
         params = 0
-        for each in reach_of(thing):
+        for each in reachable_tensors(thing):
             params |= self.read_for(each)
         return params
 
@@ -131,7 +131,7 @@ class _Scan:
         if (code := _torch.backward_of(node)) is None:
             return 0
         params = 0
-        for each in reach_of([vars(node), code, _torch.module_hooks_on(node)]):
+        for each in reachable_tensors([vars(node), code, _torch.module_hooks_on(node)]):
             params |= self.read_for(each)
             if isinstance(each, Tensor) and each.grad_fn is not None:
                 params |= self.walk(each.grad_fn)

@@ -15,16 +15,16 @@ class Instances(Generic[Kind]):
         self.is_complete = False  # `gc.freeze` hides whatever existed then
         self._kind = kind
         self._found: weakref.WeakSet[Kind] = weakref.WeakSet()
-        self._last_census: object = None
+        self._last_counts: object = None
 
     def find(self) -> list[Kind]:
-        if self._census() != self._last_census:
+        if self._counts() != self._last_counts:
             self._found |= weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), self._kind))
             self.is_complete = any(each is self._kind for each in gc.get_objects())
-            self._last_census = self._census()
+            self._last_counts = self._counts()
         return list(self._found)
 
-    def _census(self) -> tuple[int, ...]:
+    def _counts(self) -> tuple[int, ...]:
         """Each instance holds a reference to its class."""
         classes: list[type] = [self._kind]
         for kind in classes:

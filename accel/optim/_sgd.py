@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 from .._rules import sgd as rules
 from .._rules.optimizers import GRAD, PARAM
 from ._base import FusedOptimizer
-from ._batches import Batch, batches_of, check
-from ._engine import Method, Scaling, Step
+from ._buckets import Bucket, buckets_of, check
+from ._engine import Scaling, StepConfig, Stepper
 from ._numbers import check_not_negative, may_be_nonzero, number
 from ._state import Group
 
@@ -68,21 +68,21 @@ class FusedSGD(FusedOptimizer):
         }  # fmt: skip
         super().__init__(params, defaults, max_grad_norm, unscale_in_step)
 
-    def _method(self, group: Group) -> Method:
-        return _method_of(group)
+    def _step_config(self, group: Group) -> StepConfig:
+        return _config_of(group)
 
     def _zeros_for(self, param: Tensor, grad: Tensor) -> Tensor:
         return torch.zeros_like(grad if grad.is_sparse else param, dtype=grad.dtype)  # torch's is a copy of `grad`
 
 
-def _method_of(group: Group) -> Method:
+def _config_of(group: Group) -> StepConfig:
     names = "lr", "weight_decay", "momentum", "dampening"
     lr, weight_decay, momentum, dampening = (number(name, group[name]) for name in names)
     decays = may_be_nonzero(weight_decay)
-    return Method(
+    return StepConfig(
         rules.sgd,
-        rules.Options(decays, bool(group["nesterov"])),
-        rules.Settings(lr, weight_decay, momentum, 1 - dampening),
+        rules.SGDOptions(decays, bool(group["nesterov"])),
+        rules.SGDHyperparameters(lr, weight_decay, momentum, 1 - dampening),
         state=(_BUFFER,) if group["momentum"] else (),
         maximize=bool(group["maximize"]),
         refusal_of_sparse="weight_decay does not support sparse gradients: give them a group without" * decays,
@@ -112,13 +112,13 @@ def fused_sgd_(
         "lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov,
         "maximize": maximize,
     }  # fmt: skip
-    method, scaling = _method_of(settings), Scaling.of(grad_scale, found_inf)
-    columns = {PARAM: list(params), GRAD: list(grads), _BUFFER: list(momentum_buffers)}
-    for name, tensors in columns.items():
-        expected = 0 if name == _BUFFER and not momentum else len(columns[PARAM])
-        if len(tensors) != expected:
-            raise RuntimeError(f"{name}s has {len(tensors)} tensors, but {expected} are needed with {momentum=}")
-        for index, (param, tensor) in enumerate(zip(columns[PARAM], tensors, strict=False)):
+    config, scaling = _config_of(settings), Scaling.of(grad_scale, found_inf)
+    lists = {PARAM: list(params), GRAD: list(grads), _BUFFER: list(momentum_buffers)}
+    for name, given in lists.items():
+        expected = 0 if name == _BUFFER and not momentum else len(lists[PARAM])
+        if len(given) != expected:
+            raise RuntimeError(f"{name}s has {len(given)} tensors, but {expected} are needed with {momentum=}")
+        for index, (param, tensor) in enumerate(zip(lists[PARAM], given, strict=False)):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name}s[{index}] must be a tensor, not {tensor!r}")
             if tensor.dtype != param.dtype or not (param.is_floating_point() or param.is_complex()):
@@ -126,13 +126,13 @@ def fused_sgd_(
                     f"{name}s[{index}] is {tensor.dtype}: a parameter and its partners share a float dtype"
                 )
     if not momentum:
-        del columns[_BUFFER]
+        del lists[_BUFFER]
     with torch.no_grad():
-        batches = [whole := Batch(columns)]
+        buckets = [whole := Bucket(lists)]
         if whole.rest:
-            rows = [whole.row(index) for index in range(len(columns[PARAM]))]
-            for index, row in enumerate(rows):
-                check(row, method.refusal_of_sparse, f"{{}}s[{index}]")
-            batches = batches_of(rows)
-        for batch in () if scaling.skips() else batches:
-            Step(method, scaling, bool(is_first_step)).run(batch)
+            per_param = [whole.tensors_at(index) for index in range(len(lists[PARAM]))]
+            for index, tensors in enumerate(per_param):
+                check(tensors, config.refusal_of_sparse, f"{{}}s[{index}]")
+            buckets = buckets_of(per_param)
+        for bucket in () if scaling.skips() else buckets:
+            Stepper(config, scaling, bool(is_first_step)).run(bucket)

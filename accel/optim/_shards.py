@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._rules.optimizers import COUNTER, GRAD, PARAM
 
-Row = dict[str, Tensor]  # a parameter, its gradient and its state, by name
+ParamTensors = dict[str, Tensor]  # a parameter, its gradient and its state, by name
 
 
 class Sharding(NamedTuple):
@@ -33,14 +33,14 @@ def own_part(tensor: Any) -> Tensor:
     return tensor if sharding_of(tensor) is None else tensor.to_local()
 
 
-def own_row(row: Row) -> Row:
-    """This rank's part of a row. State that is placed unlike its parameter leaves the row to DTensor's own ops."""
-    sharding = sharding_of(row[PARAM])
+def own_parts(tensors: ParamTensors) -> ParamTensors:
+    """This rank's part of each. State that is placed unlike its parameter leaves them all to DTensor's own ops."""
+    sharding = sharding_of(tensors[PARAM])
     if sharding is None:
-        return row
-    grad: Any = row[GRAD]
+        return tensors
+    grad: Any = tensors[GRAD]
     if sharding_of(grad) not in (sharding, None):  # such as a partial sum
-        row = row | {GRAD: grad.redistribute(*sharding)}
-    if any(sharding_of(tensor) != sharding for name, tensor in row.items() if name != COUNTER):
-        return row
-    return {name: own_part(tensor) for name, tensor in row.items()}
+        tensors = tensors | {GRAD: grad.redistribute(*sharding)}
+    if any(sharding_of(tensor) != sharding for name, tensor in tensors.items() if name != COUNTER):
+        return tensors
+    return {name: own_part(tensor) for name, tensor in tensors.items()}

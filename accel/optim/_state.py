@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM
 from . import _migrations
-from ._engine import Method
+from ._engine import StepConfig
 from ._migrations import Group as Group
-from ._shards import Row, own_part
+from ._shards import ParamTensors, own_part
 
 _HALF_TYPES = torch.float16, torch.bfloat16
 _IMPLEMENTATIONS = "fused", "foreach", "capturable"  # torch's groups choose among theirs; accel has one
@@ -18,8 +18,8 @@ _IMPLEMENTATIONS = "fused", "foreach", "capturable"  # torch's groups choose amo
 class StatefulOptimizer(torch.optim.Optimizer):
     """State is in torch's format, with a float32 `master_weight` besides where a group asks for one.
 
-    Whether a step is skipped may be known only on the GPU. State that is made in such a step is *provisional*: it has
-    a counter there, whatever the rule, and is left out of a state dict while that is 0.
+    Whether a step is skipped may be known only on the GPU. So state that is made in such a step has a counter
+    there, whatever the rule, and is left out of a state dict while that is 0.
 
     By default a group has no key that torch's lacks, since a distributed checkpoint must have all the keys of the
     optimizer that loads it.
@@ -29,12 +29,12 @@ class StatefulOptimizer(torch.optim.Optimizer):
     _widens_float16: ClassVar[bool] = True  # in which the square of a gradient below 2e-4 is 0
 
     def __init__(self, params: Any, defaults: Group) -> None:
-        self._provisional: set[Tensor] = set()
+        self._maybe_unstepped: set[Tensor] = set()
         if not defaults.get("master_weights", True):
             del defaults["master_weights"]
         super().__init__(params, defaults)
 
-    def _method(self, group: Group) -> Method:
+    def _step_config(self, group: Group) -> StepConfig:
         """Raises if a setting is bad."""
         raise NotImplementedError
 
@@ -51,12 +51,12 @@ class StatefulOptimizer(torch.optim.Optimizer):
         """What each of the rule's tensors starts as."""
         return torch.zeros_like(param, dtype=torch.promote_types(param.dtype, grad.dtype))
 
-    def _key(self, column: str) -> str:
-        return "provisional_step" if column == COUNTER and not self._counts_steps else column
+    def _key(self, name: str) -> str:
+        return "provisional_step" if name == COUNTER and not self._counts_steps else name
 
-    def _usual_columns(self, group: Group, names: tuple[str, ...]) -> tuple[str, ...]:
-        """The state of a row that has taken steps before. `names` are the rule's tensors."""
-        is_counted = self._counts_steps or bool(names and self._provisional)
+    def _usual_state_names(self, group: Group, names: tuple[str, ...]) -> tuple[str, ...]:
+        """The state of a parameter that has taken steps before. `names` are the rule's tensors."""
+        is_counted = self._counts_steps or bool(names and self._maybe_unstepped)
         return *names, *[MASTER] * bool(group.get("master_weights")), *[COUNTER] * is_counted
 
     def _starts_afresh(self, param: Tensor, names: tuple[str, ...]) -> bool:
@@ -74,44 +74,44 @@ class StatefulOptimizer(torch.optim.Optimizer):
                 f"algorithm than {type(self).__name__}, or of other settings?"
             )
 
-    def _row(
+    def _tensors_of(
         self, group: Group, names: tuple[str, ...], param: Tensor, grad: Tensor, is_first: bool, may_skip: bool
-    ) -> Row:
+    ) -> ParamTensors:
         """A parameter with its state. What is missing is made, but not stored."""
-        stored, row = self.state.get(param, {}), {PARAM: param, GRAD: grad}
+        stored, tensors = self.state.get(param, {}), {PARAM: param, GRAD: grad}
         is_widened = self._has_float32_state(group, param)
         for name in names:
             tensor = self._zeros_for(param, grad) if stored.get(name) is None else stored[name]
-            row[name] = tensor.float() if is_widened else tensor
+            tensors[name] = tensor.float() if is_widened else tensor
         if _has_master(group, param):
-            row[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
+            tensors[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
         counter = stored.get(self._key(COUNTER))
         if self._counts_steps or (names and counter is not None) or (is_first and may_skip):
-            row[COUNTER] = _counter_for(param, 0 if is_first or counter is None else counter)
-        return row
+            tensors[COUNTER] = _counter_for(param, 0 if is_first or counter is None else counter)
+        return tensors
 
-    def _store(self, row: Row, names: tuple[str, ...], is_provisional: bool) -> None:
-        param = row[PARAM]
-        if is_provisional:
-            self._provisional.add(param)
-        made = sorted(row.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index)  # in torch's order
+    def _store(self, tensors: ParamTensors, names: tuple[str, ...], may_be_skipped: bool) -> None:
+        param = tensors[PARAM]
+        if may_be_skipped:
+            self._maybe_unstepped.add(param)
+        made = sorted(tensors.keys() - {PARAM, GRAD}, key=(COUNTER, *names, MASTER).index)  # in torch's order
         if made:  # all at once, so that Ctrl-C leaves no state that lacks a tensor
-            self.state[param].update({self._key(name): row[name] for name in made})
+            self.state[param].update({self._key(name): tensors[name] for name in made})
 
-    def _settle_provisional(self) -> None:
+    def _drop_unstepped_state(self) -> None:
         """On a GPU it synchronises."""
         key = self._key(COUNTER)
-        for param in self._provisional:
+        for param in self._maybe_unstepped:
             stored = self.state.get(param, {})
             if key in stored and not stored[key]:
                 del self.state[param]
             elif not self._counts_steps:
                 stored.pop(key, None)
-        self._provisional = set()
+        self._maybe_unstepped = set()
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in the format of torch's optimizer."""
-        self._settle_provisional()
+        self._drop_unstepped_state()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -129,10 +129,10 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _check_before_loading(self, state_dict: dict[str, Any]) -> None:
         for number, group in enumerate(map(dict, state_dict["param_groups"])):
             _migrations.upgrade_group(group, self.defaults)
-            names = self._method(self.defaults).state
+            names = self._step_config(self.defaults).state
             refusal: Exception | None = None  # of its settings. A missing tensor tells more
             try:
-                names = self._method(group).state
+                names = self._step_config(group).state
             except KeyError as error:
                 refusal = ValueError(
                     f"stored group {number} lacks the setting {error.args[0]}: is it that of another algorithm than "
@@ -157,13 +157,13 @@ class StatefulOptimizer(torch.optim.Optimizer):
                         self.state[param][key] = saved.to(param.device, torch.float32, copy=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle_provisional()
+        self._drop_unstepped_state()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         earlier = getattr(self, "param_groups", [])
         super().__setstate__(state)
-        self._provisional = set()
+        self._maybe_unstepped = set()
         for group, before in zip(self.param_groups, earlier, strict=False):
             if before.get("master_weights"):  # a state that was saved without them does not turn them off
                 group["master_weights"] = True

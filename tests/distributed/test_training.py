@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import accel
 from accel.nn._batch_norm import InPlaceABN, SyncBatchNorm
-from accel.optim._engine import Step
+from accel.optim._engine import Stepper
 from tests.convert.budget_support import WIDTH, count_of, heavy_calls
 from tests.support import ROOT, kernels_run
 
@@ -48,7 +48,7 @@ def follows_one_process(rank, size, model, reference, shape, replays=False):
         plain.step()
         with (
             kernels_run(1, 1),
-            mock.patch.object(Step, "_with_torch", autospec=True, side_effect=Step._with_torch) as slow,
+            mock.patch.object(Stepper, "_with_torch", autospec=True, side_effect=Stepper._with_torch) as slow,
         ):
             optimizer.step()
         assert not any(call.args[1]["param"].numel() for call in slow.call_args_list)

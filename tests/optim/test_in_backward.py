@@ -22,7 +22,7 @@ import accel
 from accel._convert.logits.product import HeadProduct
 from accel.optim import FusedAdamW, FusedSGD
 from accel.optim._early import EarlySteps
-from accel.optim._reach import reach_of
+from accel.optim._reachable import reachable_tensors
 
 from ..convert.budget_support import WIDTH, count_of, heavy_calls, rows, through
 from ..convert.support import Lambda
@@ -274,7 +274,7 @@ def test_checkpoint_sequential_frees_each_segment_in_turn(use_reentrant):
 
 def test_an_attribute_does_not_lead_to_a_global_of_its_name():
     by_global(nn.Linear(2, 2))
-    assert list(reach_of(lambda x: x.LAYER)) == [] and len(list(reach_of(lambda x: LAYER(x)))) == 2
+    assert list(reachable_tensors(lambda x: x.LAYER)) == [] and len(list(reachable_tensors(lambda x: LAYER(x)))) == 2
 
 
 def test_checkpoints_that_reach_the_whole_model_warn_once():

@@ -343,7 +343,9 @@ def test_a_scaled_and_clipped_step_never_waits_for_the_device(kind, capturing, s
                 ours.grad_scale, ours.found_inf = torch.tensor(8.0), torch.tensor(float(overflow))
             with (
                 kernels_run(*(0, 0) if capturing else (3, 3)),
-                mock.patch.object(FusedOptimizer, "_row", autospec=True, side_effect=FusedOptimizer._row) as slow,
+                mock.patch.object(
+                    FusedOptimizer, "_tensors_of", autospec=True, side_effect=FusedOptimizer._tensors_of
+                ) as slow,
                 nothing_read_by_the_host(),
             ):
                 ours.step()

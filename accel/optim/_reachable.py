@@ -27,7 +27,7 @@ _CODE = types.FunctionType, types.MethodType, functools.partial, _torch.SavedTen
 _ENDS = Tensor, Slot
 
 
-def reach_of(root: object) -> Iterator[Tensor | Slot]:
+def reachable_tensors(root: object) -> Iterator[Tensor | Slot]:
     seen: dict[int, object] = {}
     waiting: list[tuple[Iterable[Any], bool]] = [((root,), True)]  # and whether code holds them directly
     while waiting:
