@@ -19,7 +19,7 @@ from .mode import Recording
 _outside_models = new_replayer()
 
 
-class Audit(Protocol):
+class StepObserver(Protocol):
     """Looks on while a model is measured."""
 
     def history_of(self, model: torch.nn.Module) -> History:
@@ -32,7 +32,7 @@ class Scope:
     def __init__(self) -> None:
         self.demand = Demand()
         self.mode: Recording | None = None
-        self.audit: Audit | None = None
+        self.observer: StepObserver | None = None
         self._budgeted: History | None = None  # the model whose forward runs under a budget
         self._orphans: list[weakref.ref[Value]] = []
         self._aside: weakref.ref[Forward] | None = None
@@ -46,7 +46,7 @@ class Scope:
         frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
         self.demand.forward = weakref.ref(call, lambda _: self.update())
         self.demand.set_inputs(args)
-        self._begin(history_of(model) if self.audit is None else self.audit.history_of(model))
+        self._begin(history_of(model) if self.observer is None else self.observer.history_of(model))
 
     def _begin(self, history: History) -> None:
         self.update(history.replayer)
@@ -112,8 +112,8 @@ class Scope:
         if wanted and self.mode is not None:
             return
         if self.mode is not None:
-            if self.audit is not None:
-                self.audit.before_close(self.mode.recorder.ledger)
+            if self.observer is not None:
+                self.observer.before_close(self.mode.recorder.ledger)
             self.mode.recorder.close()
         self.mode = Recording(self.demand, self._orphans, replayer) if wanted else None
         watch.current.watcher = None if self.mode is None else self.mode.recorder

@@ -7,7 +7,7 @@ import torch
 
 from .._convert import ops
 from .._runtime import devices
-from .census import Allocation, Census
+from .op_profile import Allocation, OpProfile
 
 _NOTHING = "nothing"
 _FACTORIES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -49,9 +49,9 @@ def _can_be_replayed(tensor: Allocation) -> bool:
     return tensor.is_differentiable and any((declared.repeats, declared.products, declared.route, declared.composite))
 
 
-def advice_for(tensor: Allocation, census: Census) -> Advice:
+def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
     """For a tensor that is held with accel."""
-    has_budget, defers_logits = census.has_budget, census.defers_logits
+    has_budget, defers_logits = profile.has_budget, profile.defers_logits
     if tensor.is_logits and not defers_logits:
         return Advice("the loss keeps them", "defer_logits=True")
     if tensor.is_logits:

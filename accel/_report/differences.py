@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .objective import flat, is_loss
 from .rounding import OtherRounding
-from .step import step_of, uncompiled
-from .subject import Subject, Way
+from .step import isolated_step, uncompiled
+from .workload import RunConfig, Workload
 
 # A pair of steps for each, until all differences are explained. Long sums round by far more than one unit.
 _ULPS = 2, 8, 32, 32
@@ -34,7 +34,7 @@ class Difference(NamedTuple):
         return self.error / (_MARGIN * max(self.rounding, self.drift) + self.floor)
 
 
-def outcome_of(subject: Subject, way: Way, mode: Any = None) -> Outcome:
+def outcome_of(workload: Workload, config: RunConfig, mode: Any = None) -> Outcome:
     found: Outcome = {}
 
     def add(name: str, tensor: Tensor) -> None:
@@ -48,7 +48,7 @@ def outcome_of(subject: Subject, way: Way, mode: Any = None) -> Outcome:
         for index, result in enumerate(results):
             add("(the loss)" if is_loss(results) else f"(output {index})", result)
 
-    with step_of(subject, way) as step, mode or contextlib.nullcontext():
+    with isolated_step(workload, config) as step, mode or contextlib.nullcontext():
         step.on_gradient, step.on_results = add, add_results
         step.forward()
         step.backward()
@@ -68,26 +68,26 @@ def _distance(one: Tensor | None, other: Tensor | None) -> float:
     return math.inf if math.isnan(distance) else distance
 
 
-def _rounding(subject: Subject, ulps: int, seed: int) -> dict[str, float]:
+def _rounding(workload: Workload, ulps: int, seed: int) -> dict[str, float]:
     with uncompiled():
-        up, down = (outcome_of(subject, Way(is_plain=True), OtherRounding(ulps, seed, sign)) for sign in (1, -1))
+        up, down = (outcome_of(workload, RunConfig(is_plain=True), OtherRounding(ulps, seed, sign)) for sign in (1, -1))
     distances = {name: _distance(tensor, down.get(name)) / 2 for name, tensor in up.items()}
     return {name: distance for name, distance in distances.items() if math.isfinite(distance)}
 
 
-def errors_of(subject: Subject, way: Way, expected: Outcome, steps: int) -> dict[str, float]:
+def errors_of(workload: Workload, config: RunConfig, expected: Outcome, steps: int) -> dict[str, float]:
     """For each tensor, its greatest distance from the expected one."""
     errors: dict[str, float] = {}
     for _ in range(steps):
-        found = outcome_of(subject, way)
+        found = outcome_of(workload, config)
         for name in dict.fromkeys([*expected, *found]):
             errors[name] = max(errors.get(name, 0.0), _distance(found.get(name), expected.get(name)))
         del found
     return errors
 
 
-def differences(subject: Subject, expected: Outcome, errors: dict[str, float]) -> list[Difference]:
-    drifts = errors_of(subject, Way(is_plain=True), expected, steps=1)
+def differences(workload: Workload, expected: Outcome, errors: dict[str, float]) -> list[Difference]:
+    drifts = errors_of(workload, RunConfig(is_plain=True), expected, steps=1)
     sizes = {name: _norm(tensor.nan_to_num(0, 0, 0)) for name, tensor in expected.items()}
     rounding = dict.fromkeys(errors, 0.0)
 
@@ -98,7 +98,7 @@ def differences(subject: Subject, expected: Outcome, errors: dict[str, float]) -
         return Difference(name, errors[name] / size, rounding[name] / size, drift / size, _FLOOR * epsilon)
 
     for seed, ulps in enumerate(_ULPS):
-        moved = _rounding(subject, ulps, seed)
+        moved = _rounding(workload, ulps, seed)
         rounding = {name: max(before, moved.get(name, 0.0)) for name, before in rounding.items()}
         if all(difference(name).excess <= 1 for name in errors):
             break

@@ -1,23 +1,23 @@
-"""What a reader must know to trust the figures of a survey."""
+"""What a reader must know to trust the figures of a measurement."""
 
 import collections
 from collections.abc import Iterator
 
 from .._convert.sizes import readable
 from .._runtime import devices, gate
-from .subject import Subject
-from .survey import Survey
+from .measurement import Measurement
+from .workload import Workload
 
 _OVERSHOOT = 1.05
 
 
-def why_nothing_is_saved(found: Survey) -> Iterator[str]:
+def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
     if found.is_compiled:
         yield (
             "The model is compiled, in whole or in part, and convert saves nothing in compiled code. The figures are "
             "the real ones, so any saving comes from the other parts. For those of each part, pass it uncompiled."
         )
-    for device in sorted(found.census.devices, key=str):
+    for device in sorted(found.profile.devices, key=str):
         if device.type == "meta":
             yield "The model is on the meta device, where convert does nothing. To see its saving, use a real device."
         elif (name := devices.foreign_name(device)) is not None:
@@ -25,15 +25,15 @@ def why_nothing_is_saved(found: Survey) -> Iterator[str]:
         elif device.type == "cuda" and device.index in gate.refusals:
             yield f"convert saves nothing on {device}. {gate.refusals[device.index]}"
     places = collections.defaultdict(list)
-    for module, reason in found.census.asides.items():
+    for module, reason in found.profile.asides.items():
         places[reason].append(module or "(model)")
     for reason, (first, *others) in places.items():
         yield f"convert is off in {first}{f' and {len(others)} more' * bool(others)}: {reason}."
 
 
-def about_the_weights(subject: Subject, found: Survey) -> Iterator[str]:
-    sizes = {key: weight.numel() * weight.itemsize for key, weight in subject.parameters.items()}
-    gradients = {key: size for key, size in sizes.items() if subject.parameters[key].requires_grad}
+def about_the_weights(workload: Workload, found: Measurement) -> Iterator[str]:
+    sizes = {key: weight.numel() * weight.itemsize for key, weight in workload.parameters.items()}
+    gradients = {key: size for key, size in sizes.items() if workload.parameters[key].requires_grad}
     if sizes:
         yield (
             f"On top of these come the weights ({readable(sum(sizes.values()))}), their gradients "
@@ -42,13 +42,13 @@ def about_the_weights(subject: Subject, found: Survey) -> Iterator[str]:
     if gradients and found.peak and gradients[key := max(gradients, key=gradients.__getitem__)] > found.peak / 4:
         yield (
             f"The peak does count a gradient while backward makes it, twice if its weight is tied, and no budget "
-            f"lowers that. The largest is that of {subject.names[key]}, {readable(gradients[key])}."
+            f"lowers that. The largest is that of {workload.names[key]}, {readable(gradients[key])}."
         )
 
 
-def about_the_peak(found: Survey) -> Iterator[str]:
-    census = found.census
-    if not census.needs_gradient:
+def about_the_peak(found: Measurement) -> Iterator[str]:
+    profile = found.profile
+    if not profile.needs_gradient:
         yield "Nothing needs a gradient, so there is no backward and no peak."
     if found.is_estimate:
         yield (
@@ -57,10 +57,10 @@ def about_the_peak(found: Survey) -> Iterator[str]:
         )
     if found.peak is not None and found.first_peak is not None and found.first_peak > _OVERSHOOT * found.peak:
         yield f"A first step, and one with new shapes, peaks at {readable(found.first_peak)}."
-    if census.retains_graph:
+    if profile.retains_graph:
         yield (
             "The step seems to reach a graph from before it, as through a hidden state that is not detached. To leave "
             "that whole, backward freed nothing, so the peaks are too high."
         )
-    if census.returns_logits:
+    if profile.returns_logits:
         yield "The output looks like logits, and their loss is not counted. Pass loss=, or give the model its labels."

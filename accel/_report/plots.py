@@ -33,13 +33,13 @@ def _curve(axes: Any, points: Sequence[Point], torch_peak: int | None) -> None:
     axes.plot(flops, [point.peak / _MIB for point in points], "o-", color=_BLUE, label="peak")
     axes.plot(flops, [point.held / _MIB for point in points], ".:", color=_BLUE, label="held")
     # Budgets below the floor all end in about one place, where their labels would overlap.
-    reach, top = max(1.0, flops[-1]), max(1, torch_peak or 0, points[0].peak)
+    right, top = max(1.0, flops[-1]), max(1, torch_peak or 0, points[0].peak)
     labelled: list[tuple[Point, list[str]]] = []
     for point in points:
         last = labelled[-1][0] if labelled else None
         if (
             last
-            and 100 * (point.extra_flops - last.extra_flops) < 0.15 * reach
+            and 100 * (point.extra_flops - last.extra_flops) < 0.15 * right
             and abs(point.peak - last.peak) < 0.05 * top
         ):
             labelled[-1][1].append(point.label)
@@ -49,7 +49,7 @@ def _curve(axes: Any, points: Sequence[Point], torch_peak: int | None) -> None:
         place = 100 * point.extra_flops, point.peak / _MIB
         axes.annotate(", ".join(labels), place, (3, 6), textcoords="offset points", fontsize=9)
     axes.set(
-        xlim=(-0.05 * reach, 1.2 * reach),
+        xlim=(-0.05 * right, 1.2 * right),
         ylim=(0, 1.15 * top / _MIB),
         xlabel="extra FLOPs, %",
         ylabel="MiB",

@@ -12,21 +12,21 @@ from .._convert import options
 from .._convert.sizes import readable
 from . import notes, plots, totals
 from .advice import Advice, advice_for
-from .census import Allocation
+from .measurement import Measurement, measure
 from .objective import Loss
-from .subject import Subject
-from .survey import Survey, survey
-from .tables import Page, Table
-from .totals import Row, bytes_of
+from .op_profile import Allocation
+from .tables import DisplayTable, Page
+from .totals import HeldTensors, bytes_of
+from .workload import Workload
 
-Budget = float | str | None
+BudgetOption = float | str | None
 _NOTABLE = 0.2  # of an op's bytes, for a remedy to get a line of its own
 
 
 class BudgetRow(NamedTuple):
     """All figures are None if the step ran out of memory."""
 
-    budget: Budget
+    budget: BudgetOption
     held: int | None
     peak: int | None
     extra_flops: float | None  # as a share of the step's FLOPs without a budget
@@ -44,8 +44,8 @@ class MemoryReport(Page):
     """What a step holds after forward (`torch_bytes`, `accel_bytes`) and at most (`torch_peak`, `accel_peak`)."""
 
     def __init__(
-        self, subject: Subject, plain: Survey | None, converted: Survey, tried: list[tuple[Budget, Survey | None]],
-        depth: int | None,
+        self, workload: Workload, plain: Measurement | None, converted: Measurement,
+        tried: list[tuple[BudgetOption, Measurement | None]], depth: int | None,
     ) -> None:  # fmt: skip
         self.torch_bytes = None if plain is None else plain.held
         self.torch_peak = None if plain is None else plain.peak
@@ -55,9 +55,9 @@ class MemoryReport(Page):
             for budget, found in tried
         ]
         self._first_peaks = [None if found is None else found.first_peak for _, found in tried]
-        everything = Row([] if plain is None else plain.census.held, converted.census.held)
-        if converted.is_compiled:  # the census was of uncompiled code
-            everything = Row([], [])
+        everything = HeldTensors([] if plain is None else plain.profile.held, converted.profile.held)
+        if converted.is_compiled:  # the op profile was of uncompiled code
+            everything = HeldTensors([], [])
         modules, ops = totals.by_module(everything, depth), totals.by_op(everything)
         self._modules = {name: (bytes_of(row.plain), bytes_of(row.converted)) for name, row in modules.items()}
         self._ops = {name: (bytes_of(row.plain), bytes_of(row.converted)) for name, row in ops.items()}
@@ -66,27 +66,29 @@ class MemoryReport(Page):
         }
         self._warnings = list(notes.why_nothing_is_saved(converted))
         self._notes = [
-            *notes.about_the_weights(subject, converted),
+            *notes.about_the_weights(workload, converted),
             *notes.about_the_peak(converted),
             *_failures(plain, converted),
         ]
 
-    def _parts(self) -> Iterator[Table | str]:
+    def _parts(self) -> Iterator[DisplayTable | str]:
         unknown = ("torch", "share") if self.torch_bytes is None else ()
         columns = "torch", "accel", "share"
         yield from self._warnings
         summary = [_compared("held after forward", self.torch_bytes, self.accel_bytes)]
         if self.accel_peak is not None:
             summary.append(_compared("peak of forward and backward", self.torch_peak, self.accel_peak))
-        yield Table(("", *columns), summary, "<>>>").without(*unknown)
+        yield DisplayTable(("", *columns), summary, "<>>>").without(*unknown)
         yield from self._notes
         if self.budgets:
-            yield Table(("budget", "held", "peak", "first step's peak", "extra FLOPs"), self._budget_rows(), "<>>>>")
+            yield DisplayTable(
+                ("budget", "held", "peak", "first step's peak", "extra FLOPs"), self._budget_rows(), "<>>>>"
+            )
         if self._ops:
             header = "held, by op", *columns, "why it stays", "what would remove it"
-            yield Table(header, self._op_rows(), "<>>><<").without(*unknown)
+            yield DisplayTable(header, self._op_rows(), "<>>><<").without(*unknown)
             rows = [_compared(name, *sizes) for name, sizes in self._modules.items()]
-            yield Table(("held, by module", *columns), rows, "<>>>").without(*unknown)
+            yield DisplayTable(("held, by module", *columns), rows, "<>>>").without(*unknown)
 
     def _budget_rows(self) -> list[list[str]]:
         return [
@@ -121,12 +123,12 @@ class MemoryReport(Page):
         return plots.draw(title, modules, self._ops, points, self.torch_bytes is not None, self.torch_peak)
 
 
-def _advice(tensors: list[Allocation], found: Survey) -> list[Advice]:
+def _advice(tensors: list[Allocation], found: Measurement) -> list[Advice]:
     """Each notable remedy, with its commonest cause."""
     by_advice: collections.Counter[Advice] = collections.Counter()
     by_remedy: collections.Counter[str] = collections.Counter()
     for tensor in tensors:
-        advice = advice_for(tensor, found.census)
+        advice = advice_for(tensor, found.profile)
         by_advice[advice] += tensor.nbytes
         by_remedy[advice.remedy] += tensor.nbytes
     return [
@@ -136,10 +138,10 @@ def _advice(tensors: list[Allocation], found: Survey) -> list[Advice]:
     ]
 
 
-def _failures(plain: Survey | None, converted: Survey) -> Iterator[str]:
+def _failures(plain: Measurement | None, converted: Measurement) -> Iterator[str]:
     for name, found in (("torch", plain), ("accel", converted)):
-        if found is not None and found.census.failure is not None:
-            message = f"There is no peak with {name}, since backward raised: {found.census.failure}"
+        if found is not None and found.profile.failure is not None:
+            message = f"There is no peak with {name}, since backward raised: {found.profile.failure}"
             warnings.warn(message, stacklevel=4)
             yield message
 
@@ -151,19 +153,19 @@ def _checked_budgets(budgets: object) -> list[Any]:
     return listed
 
 
-def _try_budget(subject: Subject, budget: Budget) -> Survey | None:
+def _try_budget(workload: Workload, budget: BudgetOption) -> Measurement | None:
     try:
-        found = survey(subject, budget=budget)
+        found = measure(workload, budget=budget)
     except torch.OutOfMemoryError:
         return None
-    if found.census.failure is not None and not found.census.failure.startswith("OutOfMemoryError"):
-        raise RuntimeError(f"backward raised with budget={budget!r}: {found.census.failure}")
-    return None if found.census.failure else found
+    if found.profile.failure is not None and not found.profile.failure.startswith("OutOfMemoryError"):
+        raise RuntimeError(f"backward raised with budget={budget!r}: {found.profile.failure}")
+    return None if found.profile.failure else found
 
 
 def memory_report(
     model: Callable[..., object], args: Any = (), kwargs: Mapping[str, Any] | None = None, *, loss: Loss | None = None,
-    budgets: Iterable[Budget] = (), depth: int | None = None, compare: bool = True,
+    budgets: Iterable[BudgetOption] = (), depth: int | None = None, compare: bool = True,
 ) -> MemoryReport:  # fmt: skip
     """Runs `model(*args, **kwargs)` forward and backward, without accel and with it, and reports the memory of each.
 
@@ -180,15 +182,15 @@ def memory_report(
     >>> report.accel_bytes / report.torch_bytes
     0.5
     """
-    subject, listed = Subject(model, args, kwargs, loss), _checked_budgets(budgets)
+    workload, listed = Workload(model, args, kwargs, loss), _checked_budgets(budgets)
     if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral)):
         raise TypeError(f"depth must be an int or None, not {depth!r}")
     if depth is not None and depth < 0:
         raise ValueError(f"depth must be 0 or more, not {depth!r}")
     try:
-        plain = survey(subject, is_plain=True) if compare else None
+        plain = measure(workload, is_plain=True) if compare else None
     except torch.OutOfMemoryError as error:
         error.add_note("This was memory_report's pass without accel. compare=False leaves it out.")
         raise
-    converted = survey(subject)
-    return MemoryReport(subject, plain, converted, [(each, _try_budget(subject, each)) for each in listed], depth)
+    converted = measure(workload)
+    return MemoryReport(workload, plain, converted, [(each, _try_budget(workload, each)) for each in listed], depth)

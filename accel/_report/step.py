@@ -1,4 +1,4 @@
-"""One forward and backward of a subject, which changes nothing."""
+"""One forward and backward of a workload, which changes nothing."""
 
 import contextlib
 import functools
@@ -18,19 +18,19 @@ from .._convert.replace import set_replace_torch
 from .._host.conversion import Ledger
 from .._models import convert, revert
 from . import inputs, objective
-from .rehearsal import Rehearsal
-from .subject import OWN_BUDGET, Subject, Way
+from .rollback import Rollback
+from .workload import OWN_BUDGET, RunConfig, Workload
 
 
 class BackwardError(RuntimeError):
     """Its cause was raised in backward, and its message names it."""
 
 
-class Step:
+class IsolatedStep:
     """Call `forward` and then `backward`. Each gradient goes to `on_gradient`, and none to a `.grad`."""
 
-    def __init__(self, subject: Subject, way: Way, rehearsal: Rehearsal) -> None:
-        self.subject, self.way, self.rehearsal = subject, way, rehearsal
+    def __init__(self, workload: Workload, config: RunConfig, rollback: Rollback) -> None:
+        self.workload, self.config, self.rollback = workload, config, rollback
         self.on_gradient: Callable[[str, Tensor], None] = lambda name, grad: None
         self.on_results: Callable[[list[Tensor]], None] = lambda results: None
         self.on_close: Callable[[Ledger], None] = lambda ledger: None
@@ -39,32 +39,34 @@ class Step:
         self._graph: list[object] = []
         self._intercepted: dict[int, object] = {}  # by the id of a leaf, its node
         self._first_node = _torch.newest_node()
-        for model in subject.models:
+        for model in workload.models:
             self.admit(model)
-        for leaf in subject.hidden_leaves.values():
+        for leaf in workload.hidden_leaves.values():
             self.intercept(leaf)
-        rehearsal.protect_argument((subject.args, subject.kwargs))
+        rollback.protect_argument((workload.args, workload.kwargs))
         self._input_numbers = itertools.count()
-        self._args, self._kwargs = inputs.copied((subject.args, subject.kwargs), self._stand_in)
+        self._args, self._kwargs = inputs.copied((workload.args, workload.kwargs), self._stand_in)
 
     def admit(self, model: nn.Module) -> None:
-        """Sets up a model for this way. The rehearsal undoes it."""
-        self.rehearsal.protect(model)
+        """Sets up a model for this config. The rollback undoes it."""
+        self.rollback.protect(model)
         for param in nn.Module.parameters(model):
             if param.requires_grad and param.is_leaf:
                 self.intercept(param)
-        if self.way.is_plain:
+        if self.config.is_plain:
             revert(model)
-        elif self.subject.is_explored and not self.subject.is_converted and model is self.subject.root:
+        elif self.workload.is_explored and not self.workload.is_converted and model is self.workload.root:
             convert(model)
 
     def history_of(self, model: nn.Module) -> History:
-        if id(model) not in self.way.histories:
-            if self.way.budget is not OWN_BUDGET:
-                options.store(model, options.checked(budget=self.way.budget, defer_logits=options.defers_logits(model)))
-            history = self.way.histories[id(model)] = History(model, self.way.marking)
+        if id(model) not in self.config.histories:
+            if self.config.budget is not OWN_BUDGET:
+                options.store(
+                    model, options.checked(budget=self.config.budget, defer_logits=options.defers_logits(model))
+                )
+            history = self.config.histories[id(model)] = History(model, self.config.marking)
             history.is_silent = True
-        return self.way.histories[id(model)]
+        return self.config.histories[id(model)]
 
     def before_close(self, ledger: Ledger) -> None:
         self.on_close(ledger)
@@ -82,19 +84,19 @@ class Step:
 
         if id(leaf) not in self._intercepted:
             if lasting:
-                self.subject.hidden_leaves[id(leaf)] = leaf
+                self.workload.hidden_leaves[id(leaf)] = leaf
             with _torch.outside_torch_function():
                 node = self._intercepted[id(leaf)] = get_gradient_edge(leaf).node
-                self.rehearsal.enter_context(node.register_prehook(functools.partial(take, name or self._name(leaf))))
+                self.rollback.enter_context(node.register_prehook(functools.partial(take, name or self._name(leaf))))
                 for hooks in _torch.hooks_after_accumulation(leaf, node):
-                    self.rehearsal.callback(hooks.update, dict(hooks))
+                    self.rollback.callback(hooks.update, dict(hooks))
                     hooks.clear()
 
     def _name(self, leaf: Tensor) -> str:
-        key = id(self.rehearsal.originals.get(id(leaf), leaf))
-        if key not in self.subject.names:
+        key = id(self.rollback.originals.get(id(leaf), leaf))
+        if key not in self.workload.names:
             key = next((sharded for sharded, each in _torch.gathered_by_fsdp2().items() if each is leaf), key)
-        return self.subject.names.get(key) or f"tensors of shape {list(leaf.shape)}"
+        return self.workload.names.get(key) or f"tensors of shape {list(leaf.shape)}"
 
     def _stand_in(self, input: Tensor) -> Tensor:
         """It has no history, so that backward ends at it."""
@@ -105,13 +107,13 @@ class Step:
 
     def forward(self) -> None:
         # Until it is known whether a function calls converted modules, this saves memory and leaves them their options.
-        is_exploring = not (self.subject.is_explored or self.way.is_plain)
+        is_exploring = not (self.workload.is_explored or self.config.is_plain)
         # On a GPU's own thread, the nodes of a gradient penalty would be numbered apart, and taken for older ones.
         with torch.autograd.set_multithreading_enabled(False):
             with set_replace_torch() if is_exploring else contextlib.nullcontext():
-                output = self.subject.root(*self._args, **self._kwargs)
+                output = self.workload.root(*self._args, **self._kwargs)
             self.is_in_loss = True
-            results = objective.results_of(output, self.subject.loss)
+            results = objective.results_of(output, self.workload.loss)
         self.on_results(results)
         self.scalar = objective.scalar_of(results) if results else None
         self._graph = [tensor.grad_fn for tensor in objective.tensors_of(output)]  # but not the output itself
@@ -147,17 +149,17 @@ class Step:
 
 
 @contextlib.contextmanager
-def step_of(subject: Subject, way: Way) -> Iterator[Step]:
+def isolated_step(workload: Workload, config: RunConfig) -> Iterator[IsolatedStep]:
     own = scope.current.scope
-    with torch.inference_mode(False), torch.enable_grad(), Rehearsal(subject.backups) as rehearsal:
-        rehearsal.callback(own.update)
-        rehearsal.callback(setattr, own.demand, "barred", own.demand.barred)
-        rehearsal.callback(setattr, own, "audit", own.audit)
-        rehearsal.callback(torch.clear_autocast_cache)
+    with torch.inference_mode(False), torch.enable_grad(), Rollback(workload.backups) as rollback:
+        rollback.callback(own.update)
+        rollback.callback(setattr, own.demand, "barred", own.demand.barred)
+        rollback.callback(setattr, own, "observer", own.observer)
+        rollback.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()  # or this step would not pay for the casts that an earlier one has made
-        step = Step(subject, way, rehearsal)
-        rehearsal.callback(vars(step).clear)  # its observers refer back to it, which would keep its tensors alive
-        own.demand.barred, own.audit = way.is_plain, step
+        step = IsolatedStep(workload, config, rollback)
+        rollback.callback(vars(step).clear)  # its observers refer back to it, which would keep its tensors alive
+        own.demand.barred, own.observer = config.is_plain, step
         own.update()
         yield step
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _WIDTH = 110
 
 
-class Table(NamedTuple):
+class DisplayTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     alignment: str  # for each column, "<" or ">"
@@ -28,16 +28,16 @@ class Table(NamedTuple):
         rows = row("th", self.header), *(row("td", cells) for cells in self.rows)
         return "<table>" + "".join(f"<tr>{each}</tr>" for each in rows) + "</table>"
 
-    def without(self, *names: str) -> "Table":
+    def without(self, *names: str) -> "DisplayTable":
         kept = [place for place, name in enumerate(self.header) if name not in names]
         header, *rows = ([line[place] for place in kept] for line in (self.header, *self.rows))
-        return Table(header, rows, "".join(self.alignment[place] for place in kept))
+        return DisplayTable(header, rows, "".join(self.alignment[place] for place in kept))
 
 
 class Page:
     """Shows itself in a terminal and in a notebook."""
 
-    def _parts(self) -> Iterable[Table | str]:
+    def _parts(self) -> Iterable[DisplayTable | str]:
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .advice import op_of
-from .census import Allocation
+from .op_profile import Allocation
 
 _MOST_MODULES = 40  # unless one row would then hide the layers
 _LEAST_OP = 0.01  # of either total; smaller ones share a row
 OTHER_OPS = "(others)"
 
 
-class Row(NamedTuple):
+class HeldTensors(NamedTuple):
     plain: list[Allocation]
     converted: list[Allocation]
 
@@ -21,22 +21,22 @@ def bytes_of(tensors: list[Allocation]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _grouped(everything: Row, key: Callable[[Allocation], str]) -> dict[str, Row]:
-    rows: dict[str, Row] = collections.defaultdict(lambda: Row([], []))
+def _grouped(everything: HeldTensors, key: Callable[[Allocation], str]) -> dict[str, HeldTensors]:
+    rows: dict[str, HeldTensors] = collections.defaultdict(lambda: HeldTensors([], []))
     for column, tensors in enumerate(everything):
         for tensor in tensors:
             rows[key(tensor)][column].append(tensor)
     return dict(rows)
 
 
-def _at_depth(everything: Row, depth: int) -> dict[str, Row]:
+def _at_depth(everything: HeldTensors, depth: int) -> dict[str, HeldTensors]:
     def name_of(tensor: Allocation) -> str:
         return ".".join(tensor.module.split(".")[:depth]) or ("(loss)" if tensor.is_in_loss else "(model)")
 
     return _grouped(everything, name_of)
 
 
-def by_module(everything: Row, depth: int | None) -> dict[str, Row]:
+def by_module(everything: HeldTensors, depth: int | None) -> dict[str, HeldTensors]:
     """By default at the deepest level of the module tree that fits a screen, or that no longer has one huge row."""
     if depth is not None:
         return _at_depth(everything, depth)
@@ -52,7 +52,7 @@ def by_module(everything: Row, depth: int | None) -> dict[str, Row]:
     return chosen
 
 
-def by_op(everything: Row) -> dict[str, Row]:
+def by_op(everything: HeldTensors) -> dict[str, HeldTensors]:
     """First the one of which most is left."""
     rows, least = _grouped(everything, op_of), [max(1.0, _LEAST_OP * bytes_of(column)) for column in everything]
     large = {

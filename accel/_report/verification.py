@@ -10,11 +10,11 @@ import torch
 from .._convert.sizes import readable
 from . import notes
 from .differences import Difference, Outcome, differences, errors_of, outcome_of
+from .measurement import Measurement, measure
 from .objective import Loss
-from .step import BackwardError, step_of
-from .subject import Subject, Way
-from .survey import Survey, survey
-from .tables import Page, Table
+from .step import BackwardError, isolated_step
+from .tables import DisplayTable, Page
+from .workload import RunConfig, Workload
 
 # Shares of a gradient's norm.
 _NOTABLE = 0.002
@@ -25,9 +25,9 @@ _MOST_ROUNDS, _SECONDS = 5, 1.0  # of timing
 _ADVICE = "That is a fault in accel: please report it, and train without convert until it is mended."
 
 
-def _seconds(subject: Subject, way: Way) -> float:
+def _seconds(workload: Workload, config: RunConfig) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    with step_of(subject, way) as step:
+    with isolated_step(workload, config) as step:
         wait()
         start = time.perf_counter()
         step.forward()
@@ -36,37 +36,37 @@ def _seconds(subject: Subject, way: Way) -> float:
         return time.perf_counter() - start
 
 
-def _step_times(subject: Subject, converted: Way) -> list[float]:
-    """With torch and with accel, whose `Way` has taken its first steps."""
-    ways = Way(is_plain=True), converted
+def _step_times(workload: Workload, converted: RunConfig) -> list[float]:
+    """With torch and with accel, whose `RunConfig` has taken its first steps."""
+    configs = RunConfig(is_plain=True), converted
     times: tuple[list[float], ...] = [], []
     while len(times[0]) < _MOST_ROUNDS and sum(map(sum, times)) < _SECONDS:
         for place in (0, 1) if len(times[0]) % 2 else (1, 0):
-            times[place].append(_seconds(subject, ways[place]))
+            times[place].append(_seconds(workload, configs[place]))
     return [statistics.median(each) for each in times]
 
 
 class Verification(Page):
     """True if `ok` is."""
 
-    def __init__(self, ok: bool, parts: list[Table | str]) -> None:
+    def __init__(self, ok: bool, parts: list[DisplayTable | str]) -> None:
         self.ok, self._shown = ok, parts
 
     def __bool__(self) -> bool:
         return self.ok
 
-    def _parts(self) -> list[Table | str]:
+    def _parts(self) -> list[DisplayTable | str]:
         return self._shown
 
 
-def _costs(plain: Survey, converted: Survey, seconds: list[float]) -> Table:
+def _costs(plain: Measurement, converted: Measurement, seconds: list[float]) -> DisplayTable:
     rows = [["step time", *(f"{1e3 * each:.1f} ms" for each in seconds), f"{seconds[1] / seconds[0]:.2f}"]]
     if plain.peak and converted.peak:
         rows.insert(0, ["peak", readable(plain.peak), readable(converted.peak), f"{converted.peak / plain.peak:.2f}"])
-    return Table(("", "torch", "accel", "share"), rows, "<>>>")
+    return DisplayTable(("", "torch", "accel", "share"), rows, "<>>>")
 
 
-def _worst(found: list[Difference]) -> Table:
+def _worst(found: list[Difference]) -> DisplayTable:
     """A gradient that is zero but for rounding, as of a bias before a norm, has a huge error that means nothing."""
     noise = max(0.25, 3 * statistics.median(each.rounding for each in found))
     found = sorted(found, key=lambda each: (each.excess <= 1 and each.rounding > noise, -each.excess))
@@ -74,7 +74,7 @@ def _worst(found: list[Difference]) -> Table:
         [each.name, f"{each.error:.1e}", f"{each.rounding:.1e}", "ok" if each.excess <= 1 else "WRONG"]
         for each in found[:_MOST_ROWS]
     ]
-    return Table(("the worst", "relative error", "rounding alone", ""), rows, "<>><")
+    return DisplayTable(("the worst", "relative error", "rounding alone", ""), rows, "<>><")
 
 
 def _drifts(found: list[Difference]) -> bool:
@@ -98,8 +98,10 @@ def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
     return True, f"OK: {len(gradients)} gradients and the result are torch's, to rounding."
 
 
-def _blind_spots(found: list[Difference], expected: Outcome, plain: Survey, converted: Survey) -> Iterator[str]:
-    if plain.held == converted.held and not (converted.is_compiled or converted.census.asides):
+def _blind_spots(
+    found: list[Difference], expected: Outcome, plain: Measurement, converted: Measurement
+) -> Iterator[str]:
+    if plain.held == converted.held and not (converted.is_compiled or converted.profile.asides):
         yield "convert saved nothing here, so this shows little. It leaves small tensors to torch: try a larger batch."
     if (rounding := statistics.median(each.rounding for each in found)) > _NOTABLE and not _drifts(found):
         yield (
@@ -110,23 +112,23 @@ def _blind_spots(found: list[Difference], expected: Outcome, plain: Survey, conv
         yield f"{zero} gradients are zero, as those of a new LoRA adapter are. Verify again after a few steps."
 
 
-def _verify(subject: Subject) -> Verification:
-    plain = survey(subject, is_plain=True)
-    if not plain.census.needs_gradient:
+def _verify(workload: Workload) -> Verification:
+    plain = measure(workload, is_plain=True)
+    if not plain.profile.needs_gradient:
         raise ValueError("model has no gradients to verify: nothing that its loss depends on requires grad")
-    if any(device.type == "meta" for device in plain.census.devices):
+    if any(device.type == "meta" for device in plain.profile.devices):
         raise ValueError("model is on the meta device, which has no values to verify")
-    expected, converted, way = outcome_of(subject, Way(is_plain=True)), survey(subject), Way()
+    expected, converted, config = outcome_of(workload, RunConfig(is_plain=True)), measure(workload), RunConfig()
     try:
-        errors = errors_of(subject, way, expected, steps=2)  # a budget's second step follows a plan
+        errors = errors_of(workload, config, expected, steps=2)  # a budget's second step follows a plan
     except BackwardError as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError):
             raise
         return Verification(False, [f"NOT OK: backward raised with accel, and not in plain torch. {error}"])
-    found = differences(subject, expected, errors)
+    found = differences(workload, expected, errors)
     ok, verdict = _verdict(found, expected)
     caveats = *notes.why_nothing_is_saved(converted), *_blind_spots(found, expected, plain, converted)
-    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(subject, way)), *caveats])
+    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(workload, config)), *caveats])
 
 
 def verify(
@@ -143,7 +145,7 @@ def verify(
     True
     """
     try:
-        return _verify(Subject(model, args, kwargs, loss))
+        return _verify(Workload(model, args, kwargs, loss))
     except (BackwardError, torch.OutOfMemoryError) as error:
         cause = error.__cause__ if isinstance(error, BackwardError) and error.__cause__ else error
         if isinstance(cause, torch.OutOfMemoryError):

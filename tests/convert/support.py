@@ -5,9 +5,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel
-from accel._report.census import take_census
-from accel._report.subject import Subject, Way
+from accel._report.op_profile import profile_ops
 from accel._report.totals import bytes_of
+from accel._report.workload import RunConfig, Workload
 
 
 class Lambda(nn.Module):
@@ -85,6 +85,6 @@ def assert_edit_is_followed(forward, edit):
 
 def share(model, x, beside=0):
     """The report's share of held bytes, from two forward passes alone, and `beside` so many of accel's."""
-    subject = Subject(model, (x,), None, None)
-    plain, converted = (take_census(subject, Way(is_plain), with_backward=False) for is_plain in (True, False))
+    subject = Workload(model, (x,), None, None)
+    plain, converted = (profile_ops(subject, RunConfig(is_plain), with_backward=False) for is_plain in (True, False))
     return (bytes_of(converted.held) - beside) / bytes_of(plain.held)

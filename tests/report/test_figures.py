@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
-from accel._report.census import take_census
-from accel._report.subject import Subject, Way
+from accel._report.op_profile import profile_ops
+from accel._report.workload import RunConfig, Workload
 
 from ..convert.support import Lambda, image_model, images, residual
 from ..support import peak_bytes, saved_bytes
@@ -243,8 +243,8 @@ def test_running_out_of_memory():
     ids=["grouped", "transposed", "attention"],
 )
 def test_flops(layer, shape, multiplications):
-    subject = Subject(layer(), torch.randn(shape, requires_grad=True), None, None)
-    assert take_census(subject, Way(is_plain=True)).flops == 2 * multiplications
+    workload = Workload(layer(), torch.randn(shape, requires_grad=True), None, None)
+    assert profile_ops(workload, RunConfig(is_plain=True)).flops == 2 * multiplications
 
 
 @pytest.mark.parametrize("compiled", ["model", "half", "function"])

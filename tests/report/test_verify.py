@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel._convert import repeat, scope
 from accel._report.differences import outcome_of
-from accel._report.subject import Subject, Way
+from accel._report.workload import RunConfig, Workload
 
 from ..convert.support import Lambda, image_model, images, loss_of, residual
 from ..support import kernels_run
@@ -87,7 +87,7 @@ class Faulty(torch.autograd.Function):
     def forward(ctx, x, change):
         own = scope.current.scope
         ctx.change = change if own.mode is not None else None
-        ctx.is_planned = any(each.allowance and each.allowance.last for each in own.audit.way.histories.values())
+        ctx.is_planned = any(each.allowance and each.allowance.last for each in own.observer.config.histories.values())
         return x.clone()
 
     @staticmethod
@@ -140,9 +140,9 @@ def test_the_reference_is_plain_torchs_whole_gradient_under_reentrant_checkpoint
         return checkpoint(m.layer, checkpoint(m.layer, x, use_reentrant=True), use_reentrant=True)
 
     model, x = Lambda(twice, layer=mlp(1)).to(gpu), rows().to(gpu).requires_grad_()
-    subject = Subject(accel.convert(copy.deepcopy(model)), x, None, squares)
+    workload = Workload(accel.convert(copy.deepcopy(model)), x, None, squares)
     with kernels_run(0, 0):
-        found = outcome_of(subject, Way(is_plain=True))
+        found = outcome_of(workload, RunConfig(is_plain=True))
     squares(model(x)).backward()
     torch.testing.assert_close(found["layer.0.up.weight"], model.layer[0].up.weight.grad.cpu())
 

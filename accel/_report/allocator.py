@@ -1,4 +1,4 @@
-"""Asks torch's allocator what a step takes. Unlike a census, it sees inside ops and compiled code."""
+"""Asks torch's allocator what a step takes. Unlike `profile_ops`, it sees inside ops and compiled code."""
 
 import gc
 import itertools
@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from .. import _torch
-from .step import step_of
-from .subject import Subject, Way
+from .step import isolated_step
+from .workload import RunConfig, Workload
 
 _TURN = "accel: between forward and backward"
 _COMPILED = "Torch-Compiled Region"
 
 
-class Reading(NamedTuple):
+class AllocatorReading(NamedTuple):
     """On the GPUs if the step uses any, else on the CPU. Each weight's gradient is freed as soon as it is complete."""
 
     held: int
@@ -22,14 +22,14 @@ class Reading(NamedTuple):
     is_compiled: bool
 
 
-def can_meter(devices: set[torch.device]) -> bool:
+def can_read_allocator(devices: set[torch.device]) -> bool:
     return all(device.type in ("cpu", "cuda") for device in devices) and not _torch.is_profiling()
 
 
-def meter(subject: Subject, way: Way) -> Reading:
-    with step_of(subject, way) as step:
+def read_allocator(workload: Workload, config: RunConfig) -> AllocatorReading:
+    with isolated_step(workload, config) as step:
         if gc.isenabled():  # older garbage that was freed meanwhile would be taken off the step's bytes
-            step.rehearsal.callback(gc.enable)
+            step.rollback.callback(gc.enable)
             gc.disable()
         with _torch.allocator_events() as events:
             step.forward()
@@ -38,4 +38,4 @@ def meter(subject: Subject, way: Way) -> Reading:
     on_gpu = any(event.cuda_bytes for event in events)
     levels = list(itertools.accumulate(event.cuda_bytes if on_gpu else event.cpu_bytes for event in events))
     names = [event.name for event in events]
-    return Reading(levels[names.index(_TURN)], max(levels), any(name.startswith(_COMPILED) for name in names))
+    return AllocatorReading(levels[names.index(_TURN)], max(levels), any(name.startswith(_COMPILED) for name in names))

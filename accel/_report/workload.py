@@ -1,4 +1,4 @@
-"""A model with its inputs and its loss, and the ways in which it can be run."""
+"""A model with its inputs and its loss, and the configs that it can be run with."""
 
 import contextlib
 import dataclasses
@@ -14,13 +14,13 @@ from .. import _torch
 from .._convert.history import History
 from .._entry import forward_hook
 from .objective import Loss
-from .rehearsal import Backups
+from .rollback import Backups
 
 OWN_BUDGET = object()
 
 
 @dataclasses.dataclass
-class Way:
+class RunConfig:
     """How a run of steps uses accel. Its first step is a model's first, whatever the model has done before."""
 
     is_plain: bool = False
@@ -64,7 +64,7 @@ def _modules_named_by(function: object) -> Iterator[tuple[str, nn.Module]]:
     yield from ((name, value) for name, value in values.items() if isinstance(value, nn.Module))
 
 
-class Subject:
+class Workload:
     """Which modules a function or a loss calls is known only once a step has been watched."""
 
     def __init__(

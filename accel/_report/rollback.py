@@ -1,4 +1,4 @@
-"""Running a model without a trace in its tensors, its attributes or the random state."""
+"""Running a model without changing its tensors, its attributes or the random state."""
 
 import collections
 import contextlib
@@ -45,7 +45,7 @@ class Backups:
             storage.copy_(values)
 
 
-class Rehearsal(contextlib.ExitStack):
+class Rollback(contextlib.ExitStack):
     """At its end, the random state and each module that it has protected are as they were."""
 
     def __init__(self, backups: Backups) -> None:
@@ -55,7 +55,7 @@ class Rehearsal(contextlib.ExitStack):
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the original, and with it
         self._protected: set[int] = set()
 
-    def __enter__(self) -> "Rehearsal":
+    def __enter__(self) -> "Rollback":
         self.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())

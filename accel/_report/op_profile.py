@@ -16,8 +16,8 @@ from .._convert import scope
 from .._convert.logits import heads
 from .._host.conversion import Ledger, tensors_in, why_aside
 from .flops import flops_of
-from .step import BackwardError, Step, step_of, uncompiled
-from .subject import Subject, Way
+from .step import BackwardError, IsolatedStep, isolated_step, uncompiled
+from .workload import RunConfig, Workload
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,7 +40,7 @@ class Allocation:
 
 
 @dataclasses.dataclass
-class Census:
+class OpProfile:
     held: list[Allocation] = dataclasses.field(default_factory=list)  # after forward
     asides: dict[str, str] = dataclasses.field(default_factory=dict)  # by module, why `convert` did nothing there
     devices: set[torch.device] = dataclasses.field(default_factory=set)
@@ -55,7 +55,7 @@ class Census:
     failure: str | None = None  # of backward
 
 
-class _Calls(TorchFunctionMode):
+class _FunctionTracker(TorchFunctionMode):
     """Knows which of torch's functions is running, and the widths of heads and of what goes to a loss."""
 
     def __init__(self) -> None:
@@ -98,12 +98,12 @@ def _storages(tensors: list[Tensor]) -> list[tuple[Tensor, torch.UntypedStorage]
     ]
 
 
-class _Watch(_torch.DispatchMode):
+class _OpProfiler(_torch.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: IsolatedStep) -> None:
         super().__init__()
-        self.step, self.census, self.calls = step, Census(), _Calls()
+        self.step, self.profile, self.calls = step, OpProfile(), _FunctionTracker()
         self.modules = [""]
         self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, Allocation] = weakref.WeakKeyDictionary()
         self.leaves: dict[int, Tensor] = {}  # reentrant checkpointing hides them from the graph
@@ -117,7 +117,7 @@ class _Watch(_torch.DispatchMode):
         kwargs = kwargs or {}
         with _torch.outside_torch_function():
             for tensor in tensors_in(_torch.written_by(func, args, kwargs)):
-                self.step.subject.backups.before_write(tensor)
+                self.step.workload.backups.before_write(tensor)
             result = func(*args, **kwargs)
             if not self._is_paused:
                 self._note_call(func.__name__.partition(".")[0], args, tensors_in((args, kwargs)), result)
@@ -125,8 +125,8 @@ class _Watch(_torch.DispatchMode):
 
     def _note_call(self, name: str, args: Any, arguments: list[Tensor], result: object) -> None:
         flops = flops_of(name, args, result)
-        self.census.flops += flops
-        self.census.replayed_flops += flops * self.step.way.is_replaying
+        self.profile.flops += flops
+        self.profile.replayed_flops += flops * self.step.config.is_replaying
         given = _storages(arguments)
         for tensor, storage in given:
             if tensor.requires_grad and tensor.is_leaf and _torch.base_of(tensor) is tensor:
@@ -146,36 +146,36 @@ class _Watch(_torch.DispatchMode):
         allocation = Allocation(
             self.modules[-1], self.calls.function, aten_op, shape, tensor.dtype, tensor.device, nbytes,
             is_in_loss=self.step.is_in_loss, is_recorded=scope.current.scope.mode is not None,
-            is_aside=self.calls.is_under_hooks or any(map(self.census.asides.__contains__, self.modules)),
+            is_aside=self.calls.is_under_hooks or any(map(self.profile.asides.__contains__, self.modules)),
             is_in_function=not self.calls.has_gradients,
         )  # fmt: skip
         if self.calls.function is not None:
             self.calls.made.append(allocation)
         if not tensor.is_meta:  # deferred logits work out their shapes there
-            self.census.devices.add(tensor.device)
+            self.profile.devices.add(tensor.device)
         self._count(nbytes)
         weakref.finalize(allocation, self._count, -nbytes)
         return allocation
 
     def _count(self, nbytes: int) -> None:
         self._alive += nbytes
-        self.census.peak = max(self.census.peak, self._alive)
+        self.profile.peak = max(self.profile.peak, self._alive)
 
     def enter_module(self, module: nn.Module, _: object) -> None:
         if threading.get_ident() != self._thread:
             return
-        subject = self.step.subject
-        if id(module) not in subject.names:
+        workload = self.step.workload
+        if id(module) not in workload.names:
             self.modules.append(self.modules[-1])  # the hook after forward runs even if this one raises
             self._is_paused = True
             with _torch.outside_torch_function():
-                subject.discover(module, self.step.is_in_loss)
+                workload.discover(module, self.step.is_in_loss)
                 self.step.admit(module)
             self._is_paused = False
             self.modules.pop()
-        self.modules.append(subject.names[id(module)] or self.modules[-1])
-        if (reason := why_aside()) and not any(map(self.census.asides.__contains__, self.modules)):
-            self.census.asides[self.modules[-1]] = reason
+        self.modules.append(workload.names[id(module)] or self.modules[-1])
+        if (reason := why_aside()) and not any(map(self.profile.asides.__contains__, self.modules)):
+            self.profile.asides[self.modules[-1]] = reason
 
     def leave_module(self, *_: object) -> None:
         if threading.get_ident() == self._thread:
@@ -188,8 +188,8 @@ class _Watch(_torch.DispatchMode):
 
     def note_results(self, results: list[Tensor]) -> None:
         with _torch.outside_torch_function():
-            self.census.devices.update(each.device for each in results)
-            self.census.returns_logits = any(
+            self.profile.devices.update(each.device for each in results)
+            self.profile.returns_logits = any(
                 _may_be_logits(each) and each.shape[-1] in self.calls.wide for each in results
             )
 
@@ -204,26 +204,26 @@ class _Watch(_torch.DispatchMode):
         return [dataclasses.replace(each, is_logits=is_logits(each)) for each in dict.fromkeys(self.made.values())]
 
 
-def take_census(subject: Subject, way: Way, with_backward: bool = True) -> Census:
-    """The first step of any subject must be this one, which finds what the others have to protect."""
-    with uncompiled(), step_of(subject, way) as step, _Watch(step) as watch:
-        census, step.on_close, step.on_results = watch.census, watch.read, watch.note_results
+def profile_ops(workload: Workload, config: RunConfig, with_backward: bool = True) -> OpProfile:
+    """The first step of any workload must be this one, which finds what the others have to protect."""
+    with uncompiled(), isolated_step(workload, config) as step, _OpProfiler(step) as profiler:
+        profile, step.on_close, step.on_results = profiler.profile, profiler.read, profiler.note_results
         with (
-            register_module_forward_pre_hook(watch.enter_module),
-            register_module_forward_hook(watch.leave_module, always_call=True),
-            watch.calls,
+            register_module_forward_pre_hook(profiler.enter_module),
+            register_module_forward_hook(profiler.leave_module, always_call=True),
+            profiler.calls,
         ):
             step.forward()
-        census.held, census.needs_gradient = watch.held(), step.scalar is not None
-        census.has_budget = any(each.allowance is not None for each in way.histories.values())
-        census.defers_logits = any(each.backoffs is not None for each in way.histories.values())
-        for leaf in list(watch.leaves.values()):
+        profile.held, profile.needs_gradient = profiler.held(), step.scalar is not None
+        profile.has_budget = any(each.allowance is not None for each in config.histories.values())
+        profile.defers_logits = any(each.backoffs is not None for each in config.histories.values())
+        for leaf in list(profiler.leaves.values()):
             step.intercept(leaf, lasting=True)
         try:
             if with_backward:
                 step.backward()
         except BackwardError as error:
-            census.failure = str(error)
-        census.retains_graph = step.retains_graph
-    subject.is_explored = True
-    return census
+            profile.failure = str(error)
+        profile.retains_graph = step.retains_graph
+    workload.is_explored = True
+    return profile
