@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ._lanes.kernel import Plan
+from ._lanes.kernel import KernelSpec
 
 Result = TypeVar("Result")
 
@@ -37,9 +37,9 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "accel")
 
 
-def fetch(plan: Plan, target: str, compile_plan: Callable[[], tuple[str, bytes]]) -> tuple[str, bytes]:
-    """The symbol and machine code of `plan` for `target`, from the cache if they are there and whole."""
-    name = _digest(f"{_environment()} {target} {_describe(plan)}".encode()).hex()
+def fetch(spec: KernelSpec, target: str, compile_spec: Callable[[], tuple[str, bytes]]) -> tuple[str, bytes]:
+    """The symbol and machine code of `spec` for `target`, from the cache if they are there and whole."""
+    name = _digest(f"{_environment()} {target} {_describe(spec)}".encode()).hex()
     path = folder() / f"{name}.kernel"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -47,7 +47,7 @@ def fetch(plan: Plan, target: str, compile_plan: Callable[[], tuple[str, bytes]]
             stored_symbol, _, code = entry[32:].partition(b"\0")
             return stored_symbol.decode(), code
     start = time.perf_counter()
-    symbol, code = uninterrupted(compile_plan)
+    symbol, code = uninterrupted(compile_spec)
     _explain_wait(time.perf_counter() - start)
     content = symbol.encode() + b"\0" + code
     with contextlib.suppress(OSError):

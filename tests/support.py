@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from accel._host.launch import launch_count
-from accel._lanes.kernel import Plan
+from accel._lanes.kernel import KernelSpec
 from accel._runtime import devices, gate
 
 ROOT = Path(__file__).parent.parent
@@ -31,13 +31,13 @@ def kernels_run(at_least=1, at_most=None):
 
 
 @contextlib.contextmanager
-def cuda_plans(device):
-    """A set that gets the plan of each CUDA kernel that the block launches."""
+def cuda_specs(device):
+    """A set that gets the spec of each CUDA kernel that the block launches."""
     found, backend = set(), gate.backend_of(torch.empty(0, device=device))
     load = backend.load
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "variants", {})
-        patch.setattr(backend, "load", lambda *call: (found.add(Plan.of(*call, cuda=True)), load(*call))[1])
+        patch.setattr(backend, "load", lambda *call: (found.add(KernelSpec.of(*call, cuda=True)), load(*call))[1])
         yield found
 
 

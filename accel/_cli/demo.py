@@ -22,7 +22,7 @@ def _normed_convolution(channels: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(channels, WIDTH, 3, padding=1, bias=False), nn.BatchNorm2d(WIDTH))
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.first, self.second = _normed_convolution(WIDTH), _normed_convolution(WIDTH)
@@ -33,7 +33,7 @@ class Block(nn.Module):
 
 def network() -> nn.Module:
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 10)
-    return nn.Sequential(_normed_convolution(1), nn.ReLU(), Block(), Block(), Block(), *head)
+    return nn.Sequential(_normed_convolution(1), nn.ReLU(), ResidualBlock(), ResidualBlock(), ResidualBlock(), *head)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from llvmlite import binding
 
 from .. import _cache
 from .._host.launch import CpuVariant, Variant
-from .._lanes.kernel import Kernel, Plan
+from .._lanes.kernel import Kernel, KernelSpec
 from . import target
 
 
@@ -24,12 +24,12 @@ class CpuBackend:
         self._numbers = itertools.count()
 
     def load(self, kernel: Kernel, arguments: Sequence[object]) -> Variant:
-        plan = Plan.of(kernel, arguments, cuda=False)
+        spec = KernelSpec.of(kernel, arguments, cuda=False)
         with _cache.lock:
-            name, code = _cache.fetch(plan, target.describe(), lambda: _compile(plan))
+            name, code = _cache.fetch(spec, target.describe(), lambda: _compile(spec))
             builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
             library = builder.export_symbol(name).link(self._jit, f"kernel{next(self._numbers)}")
-        return CpuVariant(library[name], plan.span, plan.single, (library, self._jit))
+        return CpuVariant(library[name], spec.span, spec.single, (library, self._jit))
 
     def upload(self, table: torch.Tensor) -> torch.Tensor:
         return table
@@ -38,7 +38,7 @@ class CpuBackend:
         return False
 
 
-def _compile(plan: Plan) -> tuple[str, bytes]:
+def _compile(spec: KernelSpec) -> tuple[str, bytes]:
     from .compiler import compile_object
 
-    return compile_object(plan)
+    return compile_object(spec)

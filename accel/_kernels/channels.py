@@ -100,7 +100,7 @@ def patches(
         values = rule(*[tile.load(tensor + row.value * team.columns) for tensor in args[:full]], *constants)
         for total, value in zip(totals, values, strict=True):
             total.value = combine(total.value, value)
-        row.value += team.plan.threads // abreast
+        row.value += team.spec.threads // abreast
     for result, total in enumerate(totals):
         folded = team.across_members(total.value, combine, abreast)
         with team.when(team.member() < abreast):

@@ -71,12 +71,12 @@ def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, .
         if isinstance(operand, Pointer):
             offset = sum((index * next(strides) for index in indices), team.integer(0))
             step, inner_stride = next(known_steps), next(strides)
-            places.append(_Row(operand, offset, inner_stride if step < 0 else step))
+            places.append(_StridedRow(operand, offset, inner_stride if step < 0 else step))
         else:
             places.append(operand)
-    inputs = [place.constant_or_self() if isinstance(place, _Row) else place for place in places[outputs:]]
+    inputs = [place.constant_or_self() if isinstance(place, _StridedRow) else place for place in places[outputs:]]
     for tile in team.tiles():
-        values = [source.load(tile) if isinstance(source, _Row) else source for source in inputs]
+        values = [source.load(tile) if isinstance(source, _StridedRow) else source for source in inputs]
         for target, result in zip(places[:outputs], results_of(rule, values), strict=True):
             if target is not None:
                 tile.store(target.pointer + target.offset, result, target.step)
@@ -144,11 +144,11 @@ def split_index(index: Lanes, sizes: Sequence[Value]) -> list[Lanes]:
     return [index, *reversed(coordinates)] if sizes else []
 
 
-class _Row:
+class _StridedRow:
     def __init__(self, pointer: Pointer, offset: Lanes, step: Lanes | int) -> None:
         self.pointer, self.offset, self.step = pointer, offset, step
 
-    def constant_or_self(self) -> "Lanes | _Row":
+    def constant_or_self(self) -> "Lanes | _StridedRow":
         if not isinstance(self.step, int) or self.step:
             return self
         return element_at(self.pointer, self.offset)

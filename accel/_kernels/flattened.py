@@ -45,7 +45,7 @@ class _Element(NamedTuple):
         return cls(index, [rest, *reversed(coordinates)])
 
 
-class _Tensor(NamedTuple):
+class _StridedTensor(NamedTuple):
     pointer: Pointer
     step: int | None
     strides: list[Value]
@@ -90,11 +90,11 @@ def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int 
     numbers, known_steps = (number.to(I32) for number in args[count:]), iter(steps)
     divisors = [Divisor(*(next(numbers) for _ in Divisor._fields)) for _ in range(dims)]
 
-    def described(pointer: Pointer) -> _Tensor:
+    def described(pointer: Pointer) -> _StridedTensor:
         if (step := next(known_steps)) is None:
-            return _Tensor(pointer, step, [])
+            return _StridedTensor(pointer, step, [])
         *outer, inner = (next(numbers) for _ in range(dims + 1))
-        return _Tensor(pointer, step, [*outer, inner if step < 0 else step])
+        return _StridedTensor(pointer, step, [*outer, inner if step < 0 else step])
 
     operands = [described(each) if isinstance(each, Pointer) else each for each in args[:count]]
     targets, inputs = operands[:outputs], operands[outputs:]
@@ -106,7 +106,7 @@ def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int 
     if spans_rows:
         is_whole = (divisors[-1].size >= team.width) & (team.first + team.width <= team.columns)
 
-    def load(tensor: _Tensor) -> Lanes:
+    def load(tensor: _StridedTensor) -> Lanes:
         if not (spans_rows and tensor.step == 0):
             return tensor.load(first)
         last = _Element.at(first.number + (team.width - 1), divisors)
@@ -114,7 +114,7 @@ def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int 
         return where(in_first_row, tensor.read(first), tensor.read(last))
 
     with team.when(is_whole):
-        values = [load(each) if isinstance(each, _Tensor) else each for each in inputs]
+        values = [load(each) if isinstance(each, _StridedTensor) else each for each in inputs]
         for target, result in zip(targets, results_of(rule, values), strict=True):
             if target is not None:
                 tile, row, stride = target.along_a_row(first)
@@ -122,7 +122,7 @@ def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int 
     with team.when(~is_whole):
         for index in team.range(team.first, team.end):
             element = _Element.at(index.to(I32), divisors)
-            values = [each.read(element) if isinstance(each, _Tensor) else each for each in inputs]
+            values = [each.read(element) if isinstance(each, _StridedTensor) else each for each in inputs]
             for target, result in zip(targets, results_of(rule, values), strict=True):
                 if target is not None:
                     target.pointer[target.offset_of(element)] = result

@@ -16,7 +16,7 @@ LIMIT = 2**30
 _CUDA_LANES = 8  # with the 16 that bytes would get, a thread takes 101 registers
 
 
-class Axis(NamedTuple):
+class PooledDim(NamedTuple):
     """A pooled dim: ints on the host, and their values in a kernel."""
 
     size: Value
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
     dilation: Value
 
 
-class _Divisor:
+class _LaneDivisor:
     """Divides 32-bit lanes by multiplying, since no device divides vectors of integers."""
 
     def __init__(self, number: Lanes) -> None:
@@ -44,11 +44,11 @@ class _Windows:
     """Where the outputs' windows lie. The numbers are the outputs' stride along the last axis, and then the axes."""
 
     def __init__(self, dims: int, numbers: Sequence[Lanes]) -> None:
-        (inner, *rest), fields = numbers, len(Axis._fields)
-        axes = [Axis(*rest[dim * fields : (dim + 1) * fields]) for dim in reversed(range(dims))]
-        self.axes = [Axis(*(number.to(I32) for number in axis)) for axis in axes]  # innermost first
-        self.by = [Axis(*(_Divisor(larger(number, 1)) for number in axis)) for axis in axes]
-        self.by_inner, self.period = _Divisor(inner), inner
+        (inner, *rest), fields = numbers, len(PooledDim._fields)
+        axes = [PooledDim(*rest[dim * fields : (dim + 1) * fields]) for dim in reversed(range(dims))]
+        self.axes = [PooledDim(*(number.to(I32) for number in axis)) for axis in axes]  # innermost first
+        self.by = [PooledDim(*(_LaneDivisor(larger(number, 1)) for number in axis)) for axis in axes]
+        self.by_inner, self.period = _LaneDivisor(inner), inner
         for axis in axes:
             self.period *= axis.pooled
 

@@ -22,7 +22,7 @@ class Window(NamedTuple):
     padding: int
 
 
-class _Axis(NamedTuple):
+class _UnrolledDim(NamedTuple):
     window: int
     stride: int
     padding: int
@@ -34,13 +34,13 @@ class _Axis(NamedTuple):
         return (larger(limit, 0) + (self.stride - 1)) // self.stride
 
 
-def _axes(windows: tuple[Window, ...], sizes: Sequence[Lanes]) -> list[_Axis]:
+def _axes(windows: tuple[Window, ...], sizes: Sequence[Lanes]) -> list[_UnrolledDim]:
     """`sizes` has the input's pooled dims, and then the output's."""
-    return [_Axis(*window, *sizes[dim :: len(windows)]) for dim, window in enumerate(windows)]
+    return [_UnrolledDim(*window, *sizes[dim :: len(windows)]) for dim, window in enumerate(windows)]
 
 
 def _inputs_of(
-    team: Team, axes: list[_Axis], at: list[Lanes], row: Lanes, place: Lanes
+    team: Team, axes: list[_UnrolledDim], at: list[Lanes], row: Lanes, place: Lanes
 ) -> Iterator[tuple[Lanes, Lanes]]:
     """Loops over the window of the output at `at`: each input's row, and its place."""
     if not axes:
@@ -54,7 +54,7 @@ def _inputs_of(
 
 
 def _windows_of(
-    team: Team, axes: list[_Axis], at: list[Lanes], row: Lanes, place: Lanes
+    team: Team, axes: list[_UnrolledDim], at: list[Lanes], row: Lanes, place: Lanes
 ) -> Iterator[tuple[Lanes, Lanes]]:
     """Loops over the windows that hold the input at `at`: each output's row, and the input's place in it."""
     if not axes:

@@ -18,7 +18,7 @@ def softmax(team: Team, logarithmic: bool, negated: bool, output: Pointer, input
         largest.value = larger(tile.pad(tile.load(input) * sign, -math.inf), largest.value)
     top = team.reduce(largest.value, larger)  # it skips NaN, which reaches the whole row through the sum
     # Half types would round the parked values, and on a GPU a second store costs more than a second `exp`.
-    parks = not logarithmic and output.dtype.itemsize > 2 and team.plan.threads == 1
+    parks = not logarithmic and output.dtype.itemsize > 2 and team.spec.threads == 1
     for tile in team.tiles():
         weight = exp(tile.load(input) * sign - top)
         total.value += tile.pad(weight, 0)

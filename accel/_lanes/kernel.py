@@ -1,4 +1,4 @@
-"""Declaring a kernel, and the plan of one compiled variant of it."""
+"""Declaring a kernel, and the spec of one compiled variant of it."""
 
 import functools
 import inspect
@@ -32,7 +32,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelSpec:
     kernel: Kernel
     types: tuple[object, ...]  # of the arguments: a tensor's dtype, int, float or NoneType
     single: bool  # computes in float32
@@ -41,7 +41,7 @@ class Plan:
     span: int  # columns in an item; 0 for whole rows
 
     @classmethod
-    def of(cls, kernel: Kernel, arguments: Sequence[object], cuda: bool) -> "Plan":
+    def of(cls, kernel: Kernel, arguments: Sequence[object], cuda: bool) -> "KernelSpec":
         types = tuple(arg.dtype if isinstance(arg, torch.Tensor) else type(arg) for arg in arguments)
         reals = [kind for kind in (*types, kernel.dtype) if isinstance(kind, torch.dtype) and kind.is_floating_point]
         lanes, threads, span = kernel.cpu_lanes, 1, SPAN

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .kernel import Plan
+from .kernel import KernelSpec
 from .values import BOOL, F32, F64, I8, I16, I32, I64, Lanes, Value, constant, larger, smaller, where
 
 STORED_AS = {
@@ -115,27 +115,29 @@ class Tile:
 class Team(abc.ABC):
     """The state of one kernel while it is being emitted."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, plan: Plan, slots: Sequence[ir.Value], item: ir.Value):
-        self.context, self.builder, self.plan, self.width = context, builder, plan, plan.lanes
-        self.real = F32 if plan.single else F64
+    def __init__(
+        self, context: Any, builder: ir.IRBuilder, spec: KernelSpec, slots: Sequence[ir.Value], item: ir.Value
+    ):
+        self.context, self.builder, self.spec, self.width = context, builder, spec, spec.lanes
+        self.real = F32 if spec.single else F64
         builder.team = self
         _, pieces, self.columns, *self.slots = (Lanes(builder, slot) for slot in slots)
         self.row, self.first, self.end = Lanes(builder, item), self.integer(0), self.columns
-        if plan.span:
+        if spec.span:
             piece = self.row
-            self.row = self.integer(0) if plan.kernel.one_row else piece // pieces
-            self.first = (piece - self.row * pieces) * plan.span
-            self.end = smaller(self.first + plan.span, self.columns)
+            self.row = self.integer(0) if spec.kernel.one_row else piece // pieces
+            self.first = (piece - self.row * pieces) * spec.span
+            self.end = smaller(self.first + spec.span, self.columns)
 
     def emit(self) -> None:
-        arguments = map(self._argument, self.plan.types, self.slots)
-        self.plan.kernel.body(self, *self.plan.kernel.statics, *arguments)
+        arguments = map(self._argument, self.spec.types, self.slots)
+        self.spec.kernel.body(self, *self.spec.kernel.statics, *arguments)
 
     def _argument(self, kind: object, slot: Lanes) -> Pointer | Lanes | None:
         if isinstance(kind, torch.dtype):
             return Pointer(self, slot, kind)
         if kind is float:
-            return slot.to(I32 if self.plan.single else I64).reinterpret(self.real)
+            return slot.to(I32 if self.spec.single else I64).reinterpret(self.real)
         return slot if kind is int else None
 
     def integer(self, number: Value) -> Lanes:
@@ -170,7 +172,7 @@ class Team(abc.ABC):
     def tiles(self, first: Value = None, end: Value = None) -> Iterator[Tile]:
         """This item's columns, or those given. The body is emitted twice: for full tiles, and for a last part."""
         first, end = (self.first, self.end) if first is None else (self.integer(first), self.integer(end))
-        step = self.width * self.plan.threads
+        step = self.width * self.spec.threads
         start = Variable(first)
         for _ in self.repeat(lambda: start.value + step <= end):
             yield Tile(self, start.value + self.member() * self.width, None)

@@ -7,7 +7,7 @@ import torch
 
 from .. import _cache
 from .._host.launch import CudaVariant, Variant
-from .._lanes.kernel import BLOCK, Kernel, Plan
+from .._lanes.kernel import BLOCK, Kernel, KernelSpec
 from ._driver import Driver
 
 
@@ -21,16 +21,16 @@ class CudaBackend:
         self.target = f"sm {driver.capability} {importlib.metadata.version('numba-cuda')} {torch.version.cuda}"
 
     def load(self, kernel: Kernel, arguments: Sequence[object]) -> Variant:
-        plan = Plan.of(kernel, arguments, cuda=True)
+        spec = KernelSpec.of(kernel, arguments, cuda=True)
         with _cache.lock:
-            name, image = _cache.fetch(plan, self.target, lambda: self.compile(plan))
+            name, image = _cache.fetch(spec, self.target, lambda: self.compile(spec))
             function = self.driver.load(image, name.encode())
-        return CudaVariant(function, plan.span, plan.single, plan.threads, BLOCK, self.driver)
+        return CudaVariant(function, spec.span, spec.single, spec.threads, BLOCK, self.driver)
 
-    def compile(self, plan: Plan) -> tuple[str, bytes]:
+    def compile(self, spec: KernelSpec) -> tuple[str, bytes]:
         from ._compiler import compile_image
 
-        return compile_image(plan, self.driver.capability)
+        return compile_image(spec, self.driver.capability)
 
     def upload(self, table: torch.Tensor) -> torch.Tensor:
         """From pinned memory the copy waits for nothing, and torch keeps that memory until it is done."""

@@ -1,4 +1,4 @@
-"""Plan -> Numba CUDA kernel -> PTX -> cubin. It needs no driver and no nvcc.
+"""KernelSpec -> Numba CUDA kernel -> PTX -> cubin. It needs no driver and no nvcc.
 
 Everything that depends on the versions of numba-cuda and nvJitLink is here.
 """
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._lanes.kernel import BLOCK, Plan
+from .._lanes.kernel import BLOCK, KernelSpec
 from ._team import CudaTeam
 
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 registers it at import, and numpy 2.5 has dropped it
@@ -18,13 +18,13 @@ from numba import cuda, types
 from numba.cuda.extending import intrinsic
 
 
-def numba_kernel(plan: Plan, capability: tuple[int, int]) -> tuple[Any, Any]:
+def numba_kernel(spec: KernelSpec, capability: tuple[int, int]) -> tuple[Any, Any]:
     """The kernel as a Python function for Numba, and its signature. Each slot becomes one parameter."""
-    shift = plan.threads.bit_length() - 1
+    shift = spec.threads.bit_length() - 1
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        slots = [builder.extract_value(args[0], index) for index in range(plan.slot_count)]
-        team = CudaTeam(context, builder, plan, slots, args[1])
+        slots = [builder.extract_value(args[0], index) for index in range(spec.slot_count)]
+        team = CudaTeam(context, builder, spec, slots, args[1])
         team.rounds_bfloat = capability >= (8, 0)
         team.emit()
 
@@ -37,11 +37,11 @@ def numba_kernel(plan: Plan, capability: tuple[int, int]) -> tuple[Any, Any]:
         if item < slots[0]:
             do_item(slots, item)
 
-    return do_grid, types.void(types.UniTuple(types.int64, plan.slot_count))
+    return do_grid, types.void(types.UniTuple(types.int64, spec.slot_count))
 
 
-def compile_ptx(plan: Plan, capability: tuple[int, int]) -> str:
-    return cuda.compile_ptx(*numba_kernel(plan, capability), cc=capability, launch_bounds=BLOCK)[0]
+def compile_ptx(spec: KernelSpec, capability: tuple[int, int]) -> str:
+    return cuda.compile_ptx(*numba_kernel(spec, capability), cc=capability, launch_bounds=BLOCK)[0]
 
 
 def assemble(ptx: str, capability: tuple[int, int], verbose: bool = False) -> tuple[bytes, str]:
@@ -64,7 +64,7 @@ def assemble(ptx: str, capability: tuple[int, int], verbose: bool = False) -> tu
     return bytes(cubin), report.decode(errors="replace")
 
 
-def compile_image(plan: Plan, capability: tuple[int, int]) -> tuple[str, bytes]:
+def compile_image(spec: KernelSpec, capability: tuple[int, int]) -> tuple[str, bytes]:
     """The kernel's name, and the cubin that has it."""
-    ptx = compile_ptx(plan, capability)
+    ptx = compile_ptx(spec, capability)
     return ptx.partition(".entry ")[2].partition("(")[0], assemble(ptx, capability)[0]

@@ -25,12 +25,12 @@ class CudaTeam(Team):
     rounds_bfloat = False  # in one instruction, rather than six
 
     def member(self) -> Lanes:
-        if self.plan.threads == 1:
+        if self.spec.threads == 1:
             return self.integer(0)
-        return (self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32) & self.plan.threads - 1).to(I64)
+        return (self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32) & self.spec.threads - 1).to(I64)
 
     def across_members(self, value: Lanes, combine: Combine, apart: int = 1) -> Lanes:
-        threads = self.plan.threads
+        threads = self.spec.threads
         scalars = [value[lane] for lane in range(value.width)] if value.width else [value]
         scalars = [self._fold(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
         if threads > WARP:
@@ -44,7 +44,7 @@ class CudaTeam(Team):
 
     def _across_warps(self, scalars: list[Lanes], combine: Combine, apart: int) -> list[Lanes]:
         """Each warp leaves its results in shared memory, and each thread folds those in one order."""
-        warps, member, module = self.plan.threads // WARP, self.member().to(I32), self.builder.module
+        warps, member, module = self.spec.threads // WARP, self.member().to(I32), self.builder.module
         kind = ir.ArrayType(scalars[0].type, len(scalars) * warps * apart)
         shared = ir.GlobalVariable(module, kind, module.get_unique_name("of_warps"), addrspace=_SHARED)
         shared.linkage, shared.initializer, shared.align = "internal", ir.Constant(kind, ir.Undefined), _WIDEST

@@ -205,7 +205,7 @@ def _forward(layer: Any, x: Tensor, synced: bool, activation: str, param: float,
     present = [tensor for tensor in tensors.values() if tensor is not None]
     if synced or ((from_batch or keeps_output) and gate.serves_all(x, *present)):
         group = layer.process_group if synced else None
-        settings = ops.Settings(eps, from_batch, momentum, synced, group, activation, param, keeps_output)
+        settings = ops.BatchNormArguments(eps, from_batch, momentum, synced, group, activation, param, keeps_output)
         y = ops.batch_norm(x, weight, bias, None if mean is None or var is None else (mean, var), settings)
     else:
         if not from_batch and mean is not None and var is not None and gate.wants_grad(x, weight, bias):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .runner import ROOT, Step
+from .runner import ROOT, CheckStep
 
 PYTHON = sys.executable
 _KERNELS = "tests/backends", "tests/ops", "tests/nn", "tests/comm"
@@ -43,21 +43,23 @@ def _sanitizer() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
-def steps(rehearse: bool) -> list[Step]:
+def steps(rehearse: bool) -> list[CheckStep]:
     pytest = [
         PYTHON, "-m", "pytest", "-m", "emulator and not slow" if rehearse else "gpu and not slow", "-q", "--tb=short",
         "-p", "benchmarks.gpu_check.at_once", "--continue-on-collection-errors", "--disable-warnings",
     ]  # fmt: skip
 
-    def tests(title: str, weight: float, *paths: str) -> Step:
-        return Step(title, [*pytest, *_workers(_MOST_WORKERS), *paths], weight, lacks=_missing("pytest", "hypothesis"))
+    def tests(title: str, weight: float, *paths: str) -> CheckStep:
+        return CheckStep(
+            title, [*pytest, *_workers(_MOST_WORKERS), *paths], weight, lacks=_missing("pytest", "hypothesis")
+        )
 
-    def sanitized(tool: str, weight: float, *selection: str) -> Step:
+    def sanitized(tool: str, weight: float, *selection: str) -> CheckStep:
         """Only accel's kernels are watched. Without torch's cache, each tensor's bounds are those of an allocation."""
         found = "env" if rehearse else _sanitizer()
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name", "kns=do_grid"]
         command = [found or "", *([] if rehearse else options), *pytest, *_workers(4), *selection]
-        return Step(
+        return CheckStep(
             f"compute-sanitizer, {tool}", command, weight,
             lacks=_missing("pytest", "hypothesis") + ["compute-sanitizer"] * (not found), optional=True,
             environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
@@ -68,13 +70,13 @@ def steps(rehearse: bool) -> list[Step]:
 
     build = [PYTHON, "setup.py", "-q", "build_ext", "--inplace", "-j", "8"]
     return [
-        Step("build", build, 0, essential=True, lacks=_missing("Cython", "setuptools")),
-        Step("known answers", card("admit"), 0, essential=True),
+        CheckStep("build", build, 0, essential=True, lacks=_missing("Cython", "setuptools")),
+        CheckStep("known answers", card("admit"), 0, essential=True),
         tests("kernels", 80, *_KERNELS),
         tests("gradients of whole models", 60, "tests/convert", "tests/report"),
         tests("losses and optimizers", 45, "tests/losses", "tests/optim"),
         sanitized("memcheck", 35, _WALKS, "tests/ops/test_masked.py", "tests/ops/test_pooling.py"),
         sanitized("racecheck", 20, _WALKS, "-k", "a_block"),
-        Step("speed of ops", card("ops"), 45),
-        Step("speed of models", card("models"), 85, lacks=_missing("transformers")),
+        CheckStep("speed of ops", card("ops"), 45),
+        CheckStep("speed of models", card("models"), 85, lacks=_missing("transformers")),
     ]

@@ -16,7 +16,7 @@ OK = "ok"
 _TO_SHOW_STACKS = 2  # seconds
 
 
-class Step(NamedTuple):
+class CheckStep(NamedTuple):
     title: str
     command: Sequence[str]
     weight: float  # its share of the time that is left when it starts, against those of the later steps
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     environment: Mapping[str, str] = {}
 
 
-def run(steps: Sequence[Step], seconds: float, environment: Mapping[str, str], report: TextIO) -> bool:
+def run(steps: Sequence[CheckStep], seconds: float, environment: Mapping[str, str], report: TextIO) -> bool:
     def say(line: str) -> None:
         print(line, file=report)
         print(line, flush=True)
@@ -52,7 +52,7 @@ def run(steps: Sequence[Step], seconds: float, environment: Mapping[str, str], r
     return all(verdicts[step.title] == OK or (step.optional and step.lacks) for step in steps)
 
 
-def _attempt(step: Step, seconds: float, environment: Mapping[str, str], say: Callable[[str], None]) -> str:
+def _attempt(step: CheckStep, seconds: float, environment: Mapping[str, str], say: Callable[[str], None]) -> str:
     if seconds <= 0:
         return "not run: no time is left"
     process = subprocess.Popen(

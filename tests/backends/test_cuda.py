@@ -8,7 +8,7 @@ import torch
 import accel
 from accel._host.launch import backends
 from accel._kernels.elementwise import flat
-from accel._lanes.kernel import Plan
+from accel._lanes.kernel import KernelSpec
 from accel._rules import masked as rules
 from accel._runtime import edges, gate
 
@@ -19,19 +19,19 @@ pytestmark = pytest.mark.emulator
 F = accel.nn.functional
 
 
-def relu_plan(dtype):
+def relu_spec(dtype):
     x = torch.ones(1, dtype=dtype)
-    return Plan.of(flat(rules.relu.forward, outputs=2).kernel, (x, x.int(), x), cuda=True)
+    return KernelSpec.of(flat(rules.relu.forward, outputs=2).kernel, (x, x.int(), x), cuda=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_wide_access_and_warp_level_packing(dtype, capfd):
     from accel.cuda import _compiler
 
-    ptx = _compiler.compile_ptx(relu_plan(dtype), (8, 0))
+    ptx = _compiler.compile_ptx(relu_spec(dtype), (8, 0))
     assert set(re.findall(r"(ld|st)\.global\.(?:v4\..32|v2\..64)", ptx)) == {"ld", "st"}
     assert "shfl.sync.bfly" in ptx and ".local" not in ptx
-    name, cubin = _compiler.compile_image(relu_plan(dtype), (9, 0))
+    name, cubin = _compiler.compile_image(relu_spec(dtype), (9, 0))
     assert cubin.startswith(b"\x7fELF") and b".text." + name.encode() + b"\0" in cubin
     assert capfd.readouterr() == ("", "")
 
@@ -41,9 +41,9 @@ def test_bfloat16_is_rounded_only_where_needed_and_natively_where_possible(capab
     from accel.cuda import _compiler
 
     x = torch.ones(1, dtype=torch.bfloat16)
-    leaky = Plan.of(flat(rules.leaky_relu.forward, outputs=2).kernel, (x, x.int(), x, 0.1), cuda=True)
-    for plan, rounds in ((leaky, True), (relu_plan(x.dtype), False)):
-        ptx = _compiler.compile_ptx(plan, capability)
+    leaky = KernelSpec.of(flat(rules.leaky_relu.forward, outputs=2).kernel, (x, x.int(), x, 0.1), cuda=True)
+    for spec, rounds in ((leaky, True), (relu_spec(x.dtype), False)):
+        ptx = _compiler.compile_ptx(spec, capability)
         assert ("cvt.rn.bf16" in ptx, "32767" in ptx) == (
             rounds and capability >= (8, 0),
             rounds and capability < (8, 0),

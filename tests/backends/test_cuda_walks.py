@@ -17,7 +17,7 @@ from accel._rules import norms
 from accel._runtime import bits, broadcast
 
 from .. import emulator
-from ..support import FLOATS, cuda_plans
+from ..support import FLOATS, cuda_specs
 
 F = accel.nn.functional
 
@@ -89,9 +89,9 @@ def test_a_block_takes_a_wide_row(gpu, width, name, dtype):
     x = (torch.randn(65536 // width + 1, width, device=gpu) * 3).to(dtype).requires_grad_()
     x.detach()[0, -1], x.detach()[1, :-1] = 50, -torch.inf
     grad = torch.randn_like(x)
-    with cuda_plans(gpu) as plans:
+    with cuda_specs(gpu) as specs:
         (found,) = torch.autograd.grad(y := getattr(F, name)(x, -1), x, grad)
-    assert [plan.threads for plan in plans] == [BLOCK] * 2
+    assert [spec.threads for spec in specs] == [BLOCK] * 2
     expected = getattr(torch, name)(x.double(), -1)
     assert_close(y, expected.to(dtype))
     backward = getattr(torch, f"_{name}_backward_data")
@@ -104,10 +104,10 @@ def test_a_block_sums_channels(gpu, shape, dtype):
     x = torch.randn(shape, device=gpu).to(dtype)
     centre = torch.randn(shape[1], dtype=passes.real_type(x), device=gpu)
     deviation, dims = x.double() - passes.per_channel(centre, x), [0, *range(2, x.dim())]
-    with cuda_plans(gpu) as plans:
+    with cuda_specs(gpu) as specs:
         sums = passes.fold(norms.deviations, 2, x, centre)
         highest = passes.fold(norms.deviations, 2, x, centre, combine=norms.highest)
-    assert [plan.threads for plan in plans] == [BLOCK] * 2
+    assert [spec.threads for spec in specs] == [BLOCK] * 2
     expected = torch.stack([deviation.sum(dims), deviation.square().sum(dims)]).to(centre.dtype)
     assert_close(sums, expected, **({} if dtype == torch.float64 else {"rtol": 1e-5, "atol": 1e-4}))
     assert_close(highest[0], deviation.amax(dims).clamp(min=0).to(centre.dtype))

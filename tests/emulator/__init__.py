@@ -47,8 +47,8 @@ class EmulatedBackend(CudaBackend):
         sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.py")))
         self.target += f" emulated {hashlib.sha256(sources).hexdigest()} {host_code.describe_host()}"
 
-    def compile(self, plan):
-        return host_code.compile_image(plan)
+    def compile(self, spec):
+        return host_code.compile_image(spec)
 
     def upload(self, table):
         return table.clone()

@@ -8,20 +8,20 @@ CAPABILITIES = TURING, AMPERE, HOPPER, BLACKWELL = (7, 5), (8, 0), (9, 0), (12, 
 MOST_REGISTERS = 128  # with more, a multiprocessor runs a single block
 
 
-def check(plan, ptx, capability):
-    assert not (plan.single and ".f64" in ptx), f"float64 arithmetic in a float32 kernel: {plan}"
+def check(spec, ptx, capability):
+    assert not (spec.single and ".f64" in ptx), f"float64 arithmetic in a float32 kernel: {spec}"
     cubin, report = _compiler.assemble(ptx, capability, verbose=True)
     assert cubin.startswith(b"\x7fELF")
     spills = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", report)
     registers = int(re.search(r"Used (\d+) registers", report)[1])
-    assert set(spills) == {"0"} and registers <= MOST_REGISTERS, f"{plan} on {capability}: {report}"
+    assert set(spills) == {"0"} and registers <= MOST_REGISTERS, f"{spec} on {capability}: {report}"
 
 
-def check_quickly(plan, code):
+def check_quickly(spec, code):
     """Later GPUs take an earlier one's PTX, which spares compiling. `code` is Numba's library, made for AMPERE."""
     if any("cvt.rn.bf16" in text for text in code.llvm_strs):
-        oldest, later = _compiler.compile_ptx(plan, TURING), code.get_asm_str(cc=AMPERE)
+        oldest, later = _compiler.compile_ptx(spec, TURING), code.get_asm_str(cc=AMPERE)
     else:
         oldest = later = code.get_asm_str(cc=TURING)
     for capability in CAPABILITIES:
-        check(plan, oldest if capability == TURING else later, capability)
+        check(spec, oldest if capability == TURING else later, capability)

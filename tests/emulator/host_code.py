@@ -73,20 +73,20 @@ declare void @emulated_wide_access(ptr addrspace(1), i32)
 """
 
 
-def compile_image(plan):
+def compile_image(spec):
     from numba.core.compiler_lock import global_compiler_lock
     from numba.cuda.compiler import _compile_pyfunc_with_fixup
 
     with global_compiler_lock:
         code, _ = _compile_pyfunc_with_fixup(
-            *_compiler.numba_kernel(plan, assembly.AMPERE),
+            *_compiler.numba_kernel(spec, assembly.AMPERE),
             device=False,
             abi="numba",
             cc=assembly.AMPERE,
             launch_bounds=_compiler.BLOCK,
         )
-        assembly.check_quickly(plan, code)
-    name, slots = code._entry_name, range(plan.slot_count)
+        assembly.check_quickly(spec, code)
+    name, slots = code._entry_name, range(spec.slot_count)
     entry = "\n".join(
         [
             f'declare void @"{name}"({", ".join("i64" for _ in slots)})',

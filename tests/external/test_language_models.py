@@ -106,7 +106,7 @@ def z_loss_outside(model, batch):
     return loss + 0.01 * logits.logsumexp(-1).square().mean(), logits
 
 
-class Step(NamedTuple):
+class StepOutcome(NamedTuple):
     values: dict[str, torch.Tensor]  # the loss, and each gradient that exists
     is_deferred: bool
     ops: list[str]
@@ -125,7 +125,7 @@ def one_step(model, loss_of, batch):
     values = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     values["loss"] = loss.detach()
     ops = [event.name() for event in events]
-    return Step(values, is_deferred, ops, max(changes), max(itertools.accumulate(changes)))
+    return StepOutcome(values, is_deferred, ops, max(changes), max(itertools.accumulate(changes)))
 
 
 def two_steps(model, loss_of=loss_inside, length=LENGTH):

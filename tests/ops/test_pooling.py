@@ -139,7 +139,7 @@ def test_sizes_past_32_bits_go_to_torch():
 
 def test_indices_are_exact_up_to_the_limit(device):
     side = math.isqrt(places.LIMIT) - 1
-    axes = [number for _ in range(2) for number in places.Axis(side, 1, side, side, 0, 1)]
+    axes = [number for _ in range(2) for number in places.PooledDim(side, 1, side, side, 0, 1)]
     indices = torch.cat([torch.randint(side**2, (999,)), torch.arange(side - 99, side) * side]).to(device)
     planes, found = indices.new_empty((30, 35), dtype=torch.int32), torch.empty_like(indices)
     F.relu(torch.ones(1, device=device, requires_grad=True))  # opens the device

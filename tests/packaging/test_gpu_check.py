@@ -12,7 +12,7 @@ import torch
 
 from accel._runtime import gate
 from benchmarks.gpu_check import card, plan, runner
-from benchmarks.gpu_check.runner import Step
+from benchmarks.gpu_check.runner import CheckStep
 
 from ..support import ROOT
 
@@ -21,7 +21,7 @@ NO_OTHER_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def python(title, code, **traits):
-    return Step(title, [sys.executable, "-c", code], 1, **traits)
+    return CheckStep(title, [sys.executable, "-c", code], 1, **traits)
 
 
 def outcome(*steps, seconds=60):
@@ -36,7 +36,7 @@ def test_a_step_that_hangs_keeps_its_tracebacks_and_leaves_time_for_the_next(tmp
     command = [*PYTEST, str(tmp_path)]
     start = time.monotonic()
     succeeded, report = outcome(
-        Step("tests", command, 1, environment=NO_OTHER_PLUGINS), python("next", "print('ran')"), seconds=16
+        CheckStep("tests", command, 1, environment=NO_OTHER_PLUGINS), python("next", "print('ran')"), seconds=16
     )
     assert not succeeded and time.monotonic() - start < 16 and capsys.readouterr().out == report
     assert "assert (1 + 1) == 3" in report and "line 3 in test_endless" in report
@@ -57,7 +57,7 @@ def test_a_test_that_breaks_the_gpu_does_not_fail_the_others(tmp_path):
         """)
     )
     command = [*PYTEST, "-p", "xdist.plugin", "-n", "1", "-v", str(tmp_path)]
-    succeeded, report = outcome(Step("tests", command, 1, environment=NO_OTHER_PLUGINS))
+    succeeded, report = outcome(CheckStep("tests", command, 1, environment=NO_OTHER_PLUGINS))
     assert not succeeded and "test_illegal_access has left the GPU unusable: illegal access" in report
     assert "1 failed, 2 passed" in report  # its call passed, and its worker is replaced
 

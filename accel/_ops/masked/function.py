@@ -23,7 +23,7 @@ Planes = tuple[Tensor, ...]  # int32 words: one tensor for each of a rule's bits
 
 
 @dataclass(slots=True)
-class Call:
+class MaskedCall:
     """One use of a rule. Its node has saved the planes and nothing else."""
 
     rule: Masked
@@ -49,7 +49,7 @@ def unary(
         if floats is not None:
             if inplace or rule.random or watch.current.watcher is not None:
                 return apply(rule, (input,), floats, inplace)
-            return _forward(Call(rule, floats, links.empty(input) if rule.linked else None), input)
+            return _forward(MaskedCall(rule, floats, links.empty(input) if rule.linked else None), input)
     return twin(input, *scalars, inplace)
 
 
@@ -69,7 +69,7 @@ def apply(
     if rule.random:
         scalars += seeds.draw(first.device)
 
-    call = Call(rule, scalars, None, inplace, layout)
+    call = MaskedCall(rule, scalars, None, inplace, layout)
     watcher = watch.current.watcher
     if watcher is None:
         return watch.overwrite(first, partial(_run, call, operands)) if inplace else _run(call, operands)
@@ -79,7 +79,7 @@ def apply(
     return watcher.watch(partial(_run, call, operands), first if inplace else None, formula)
 
 
-def _run(call: Call, operands: tuple[Tensor, ...]) -> Tensor:
+def _run(call: MaskedCall, operands: tuple[Tensor, ...]) -> Tensor:
     if call.rule.linked:
         call.link = links.empty(operands[0])
     return _forward(call, *operands)
@@ -90,7 +90,7 @@ class MaskedOp(torch.autograd.Function):
     # `save_for_backward` and `set_materialize_grads`.
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, call: MaskedCall, *operands: Tensor) -> Tensor:
         rule, first = call.rule, operands[0]
         if call.inplace:
             ctx.mark_dirty(first)
@@ -122,7 +122,7 @@ class MaskedOp(torch.autograd.Function):
         return tuple(results)
 
 
-def _scale(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
+def _scale(grad: Tensor, backward: Rule, call: MaskedCall, planes: Planes) -> Tensor:
     """Applies one of a rule's backwards, whatever kind of tensor the gradient is."""
     if gate.serves(grad):
         if torch.is_grad_enabled():
@@ -136,7 +136,7 @@ def _scale(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
     return torch.where(marks.isnan(), dense * factor, 0).to(call.layout.dtype)
 
 
-def _launch(grad: Tensor, backward: Rule, call: Call, planes: Planes) -> Tensor:
+def _launch(grad: Tensor, backward: Rule, call: MaskedCall, planes: Planes) -> Tensor:
     launch = flat_launcher(backward, 1, call.rule.random)
     if grad.stride() == call.layout.strides:
         return views.launch_like(launch, grad, planes, call.scalars)
@@ -149,7 +149,9 @@ class MaskedOpBackward(torch.autograd.Function):
     """A diagonal linear map is its own transpose, so this serves every further order."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, link: Tensor | None, backward: Rule, call: Call, *planes: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, grad: Tensor, link: Tensor | None, backward: Rule, call: MaskedCall, *planes: Tensor
+    ) -> Tensor:
         ctx.rule, ctx.call = backward, call
         ctx.save_for_backward(*planes)
         return _launch(grad, backward, call, planes)

@@ -18,7 +18,7 @@ from ..._host.launch import Launcher
 from ..._kernels import places as packing
 from ..._kernels import pooling as kernels
 from ..._kernels.elementwise import WORDS
-from ..._kernels.places import Axis
+from ..._kernels.places import PooledDim
 from ..._kernels.pooling import Window
 from ..._runtime import autocast, gate, links
 from ..._runtime.layout import Dims, Layout, strides_in_order
@@ -37,7 +37,7 @@ _FEWEST_COLUMNS = 6
 _CHANNEL_LANES = 16
 
 
-class Settings(NamedTuple):
+class PoolingArguments(NamedTuple):
     """torch's arguments, in their order, with an entry for each pooled dim."""
 
     window: Dims
@@ -54,8 +54,8 @@ class Pooling:
     input: Layout
     output: Layout
     channels_last: bool
-    settings: Settings
-    axes: tuple[Axis, ...]
+    settings: PoolingArguments
+    axes: tuple[PooledDim, ...]
 
     @functools.cached_property
     def bits(self) -> int:
@@ -122,14 +122,14 @@ def _pool(twin: Twin, input: Tensor, pooling: Pooling, return_indices: bool) -> 
     return _Pooled(output, planes, pooling.unpack(planes, torch.int64) if return_indices else None)
 
 
-class _Call(NamedTuple):
+class _PoolingCall(NamedTuple):
     pooling: Pooling
     link: Tensor  # through which a double backward gives the input zeros
 
 
 class MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, pooled: _Pooled, call: _Call) -> Tensor:
+    def forward(ctx: Any, input: Tensor, pooled: _Pooled, call: _PoolingCall) -> Tensor:
         ctx.save_for_backward(pooled.planes)
         ctx.set_materialize_grads(False)
         ctx.call = call
@@ -154,10 +154,10 @@ class MaxPool(torch.autograd.Function):
 _record = _torch.direct_apply(MaxPool)
 
 
-def _scatter(settings: Settings, result: Tensor, grad: Tensor, indices: Tensor) -> None:
+def _scatter(settings: PoolingArguments, result: Tensor, grad: Tensor, indices: Tensor) -> None:
     """torch's own backward. It reads only the layout of the input, so the result stands in for that."""
     if len(settings.window) == 1:
-        flat = Settings(
+        flat = PoolingArguments(
             (1, *settings.window),
             (1, *settings.stride),
             (0, *settings.padding),
@@ -185,7 +185,7 @@ def _per_dim(sizes: object, dims: int) -> Dims | None:
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    shape: Dims, dtype: torch.dtype, device: torch.device, channels_last: bool, settings: Settings
+    shape: Dims, dtype: torch.dtype, device: torch.device, channels_last: bool, settings: PoolingArguments
 ) -> Pooling | None:
     """None for arguments that torch should judge, and for sizes that the kernels cannot count."""
     dims, axes = len(settings.window), []
@@ -194,7 +194,7 @@ def _plan(
             return None
         count = (size + 2 * pad - gap * (width - 1) - 1 + (step - 1 if settings.ceil_mode else 0)) // step + 1
         count -= settings.ceil_mode and (count - 1) * step >= size + pad
-        axes.append(Axis(size, count, width, step, pad, gap))
+        axes.append(PooledDim(size, count, width, step, pad, gap))
     pooled = [axis.pooled for axis in axes]
     counts = (
         math.prod(settings.window),
@@ -219,7 +219,7 @@ def _pooling_of(input: Tensor, dims: int, ceil_mode: object, *arguments: object)
         return None
     as_image = input.unsqueeze(2) if dims == 1 else input
     channels_last = input.dim() == dims + 2 and _torch.memory_format_of(as_image) != torch.contiguous_format
-    settings = Settings(window, stride, padding, dilation, ceil_mode)
+    settings = PoolingArguments(window, stride, padding, dilation, ceil_mode)
     return _plan(tuple(input.shape), input.dtype, input.device, channels_last, settings)
 
 
@@ -241,7 +241,7 @@ def _max_pool(
                     twin, dims, input.float(), kernel_size, stride, padding, dilation, ceil_mode, return_indices
                 )
             pooled = _pool(twin, values, pooling, return_indices)
-            output = _record(input, pooled, _Call(pooling, links.empty(input)))
+            output = _record(input, pooled, _PoolingCall(pooling, links.empty(input)))
             return (output, pooled.indices) if return_indices else output
     return twin(input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, return_indices=return_indices)
 

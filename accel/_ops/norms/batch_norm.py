@@ -25,7 +25,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 @dataclass
-class Settings:
+class BatchNormArguments:
     eps: float
     from_batch: bool  # the statistics are the batch's, not the running ones
     momentum: float
@@ -37,7 +37,11 @@ class Settings:
 
 
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, running: tuple[Tensor, Tensor] | None, settings: Settings
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: tuple[Tensor, Tensor] | None,
+    settings: BatchNormArguments,
 ) -> Tensor:
     """The caller has checked the arguments. `running` is updated if the statistics come from the batch."""
     if settings.synced and not is_compiling() and _torch.is_transforming():
@@ -55,7 +59,7 @@ def batch_norm(
         undoes = lost is not None and len(lost) < x.shape[1]
         kept = x.index_select(1, lost) if undoes and lost is not None and len(lost) else None
         link = links.shaped(x) if undoes and settings.from_batch else None
-        call = _Call(settings, count, undoes, link)
+        call = _BatchNormCall(settings, count, undoes, link)
         return _BatchNorm.apply(x, weight, bias, kept, None if kept is None else lost, moments, call)
 
     watcher = None if is_compiling() else watch.current.watcher
@@ -71,7 +75,7 @@ def batch_norm(
     return watcher.watch(run, formula=formula)
 
 
-def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: Settings) -> tuple[Tensor, Count]:
+def _moments(x: Tensor, running: tuple[Tensor, Tensor] | None, settings: BatchNormArguments) -> tuple[Tensor, Count]:
     """[mean, rstd], and the count."""
     real = passes.real_type(x)
     if running is not None and not settings.from_batch:
@@ -113,7 +117,7 @@ def _affine(rstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[T
 
 
 def _lost_channels(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor, settings: Settings
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor, settings: BatchNormArguments
 ) -> Tensor | None:
     """The channels whose input the output would not tell precisely enough; None if the host cannot wait to know."""
     if gate.backend_of(x).is_capturing():
@@ -128,8 +132,8 @@ def _lost_channels(
     return (error <= weight.abs() * _TOLERATED_GROWTH[x.dtype]).logical_not().nonzero().view(-1)
 
 
-class _Call(NamedTuple):
-    settings: Settings
+class _BatchNormCall(NamedTuple):
+    settings: BatchNormArguments
     values: Count
     undoes: bool
     link: Tensor | None  # to the input, where that is not kept
@@ -141,7 +145,7 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kept: Tensor | None, lost: Tensor | None,
-        moments: Tensor, call: _Call,
+        moments: Tensor, call: _BatchNormCall,
     ) -> Tensor:  # fmt: skip
         settings, (mean, rstd) = call.settings, moments
         factor, term = _affine(rstd, weight, bias)
@@ -155,12 +159,14 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         call, (source, *others, moments) = ctx.call, ctx.saved_tensors
         if torch.is_grad_enabled() and call.settings.from_batch:
-            y, moments = _Retraced.apply(call.link if call.undoes else source, *others, moments, source.detach(), call)
+            y, moments = _BatchNormWithMoments.apply(
+                call.link if call.undoes else source, *others, moments, source.detach(), call
+            )
             source = y if call.undoes else source
         return _gradients(call, ctx.needs_input_grad, (source, *others, moments), grad, None)
 
 
-class _Retraced(torch.autograd.Function):
+class _BatchNormWithMoments(torch.autograd.Function):
     """The same node again, with the moments as a second output, which leads a double backward back to the input.
 
     It stands in for the first node on every rank, whichever tensor that one keeps, so their collectives still match.
@@ -169,7 +175,7 @@ class _Retraced(torch.autograd.Function):
     @staticmethod
     def forward(
         x: Tensor, weight: Tensor | None, bias: Tensor | None, kept: Tensor | None, lost: Tensor | None,
-        moments: Tensor, source: Tensor, call: _Call,
+        moments: Tensor, source: Tensor, call: _BatchNormCall,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         return source.detach(), moments.clone()  # the first is read only if the source is the output
 
@@ -189,7 +195,7 @@ class _Retraced(torch.autograd.Function):
 
 
 def _gradients(
-    call: _Call, wanted: Sequence[bool], saved: Sequence[Any], grad: Tensor, moments_grad: Tensor | None
+    call: _BatchNormCall, wanted: Sequence[bool], saved: Sequence[Any], grad: Tensor, moments_grad: Tensor | None
 ) -> Gradients:
     settings, (source, weight, bias, kept, lost, moments) = call.settings, saved
     rules = norms.ACTIVATIONS[settings.activation]

@@ -13,7 +13,7 @@ from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats
 
 
-class Softplus(torch.autograd.Function):
+class SoftplusFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, *settings: float) -> Tensor:
         output = views.result_like(input)
@@ -37,11 +37,11 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     if gate.serves(input) and not gate.is_autocasting(input):
         settings = as_floats((beta, threshold), input.dtype)
         if settings is not None:
-            return Softplus.apply(input, *settings)
+            return SoftplusFunction.apply(input, *settings)
     return TF.softplus(input, beta, threshold)
 
 
-class SwiGLU(torch.autograd.Function):
+class SwiGLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, dim: int) -> Tensor:
         halves = input.chunk(2, dim)
@@ -70,7 +70,7 @@ def swiglu(input: Tensor, dim: int = -1) -> Tensor:
     if isinstance(input, Tensor) and input.size(dim) % 2:
         raise ValueError(f"swiglu halves dim={dim}, but the shape {tuple(input.shape)} is odd there")
     if gate.serves(input):
-        return SwiGLU.apply(input, dim)
+        return SwiGLUFunction.apply(input, dim)
     gate_half, up_half = torch.chunk(input, 2, dim)
     return TF.silu(gate_half) * up_half
 

@@ -31,7 +31,7 @@ def _launch(kernel: Callable[..., Launcher], kind: _Kind, *tensors: Tensor) -> N
     kernel(*kind, cuda_team=BLOCK if is_wide else WARP)(first.numel() // width, width, *tensors)
 
 
-class Softmax(torch.autograd.Function):
+class SoftmaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, kind: _Kind) -> Tensor:
         output = views.result_like(input)
@@ -68,7 +68,7 @@ def _softmax(
     if gate.serves(input) and _kernel_is_faster(input, plain(dim)) and not gate.is_autocasting(input):
         cast = input if dtype is None else input.to(dtype)
         if gate.serves(cast):
-            return Softmax.apply(
+            return SoftmaxFunction.apply(
                 cast.contiguous(), _Kind(logarithmic=twin is TF.log_softmax, negated=twin is TF.softmin)
             )
     return twin(input, dim, stacklevel + 2, dtype)
