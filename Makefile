@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-HOST_SOURCES := setup.py pyproject.toml $(wildcard pyx/*.p* pyx/*/* accel/_host/*.pxd)
+HOST_SOURCES := setup.py pyproject.toml $(wildcard accel/*/*.pyx accel/*/*.pxd)
+STUBS := $(subst /,.,$(basename $(wildcard accel/*/*.pyi)))
 GPU_SUPPORT := $(if $(shell command -v nvidia-smi),$(VENV)/cuda.installed)
 
 .PHONY: demo test test-all lint bench gpu-check
@@ -21,6 +22,7 @@ lint: $(VENV)/built $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --ignore-missing-stub --ignore-disjoint-bases $(STUBS)
 
 # For example: make bench BENCH="models --compile"
 bench: $(VENV)/built $(VENV)/dev.installed

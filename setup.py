@@ -9,7 +9,14 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "nonecheck": True,
+    "auto_pickle": False,
+}
 FLAGS = ["-O2", "-g0", "-fno-strict-aliasing", "-fno-plt"]
 
 
@@ -38,10 +45,10 @@ class BuildWithOpenMP(build_ext):
 
 
 extensions = [
-    Extension(f"accel._host.{source.stem}", [str(source)], extra_compile_args=[*FLAGS])
-    for source in sorted(Path("pyx").glob("*.pyx"))
+    Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=[*FLAGS])
+    for source in sorted(Path("accel").glob("*/*.pyx"))
 ]
 setup(
-    ext_modules=cythonize(extensions, build_dir="build", include_path=["pyx", "."], compiler_directives=DIRECTIVES),
+    ext_modules=cythonize(extensions, build_dir="build", compiler_directives=DIRECTIVES),
     cmdclass={"build_ext": BuildWithOpenMP},
 )

@@ -21,7 +21,7 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
     scope = current.scope
     if output:
         scope.leave_forward(module, sys._getframe(1), output[-1])
-    elif not (scope.demand.in_forward() or scope.is_aside() or is_compiling()):
+    elif not (scope.thread.in_forward() or scope.is_unconverted() or is_compiling()):
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
         scope.enter_forward(module, args, sys._getframe(1))

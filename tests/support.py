@@ -52,9 +52,9 @@ def using_threads(count):
 
 
 @contextlib.contextmanager
-def with_habits(device_type, habits):
-    before = devices.habits_of(torch.device(device_type))
-    devices.assign(device_type, habits)
+def with_behaviour(device_type, behaviour):
+    before = devices.behaviour_of(torch.device(device_type))
+    devices.assign(device_type, behaviour)
     try:
         yield
     finally:
@@ -62,8 +62,8 @@ def with_habits(device_type, habits):
 
 
 def following_small_tensors(device_type):
-    """A GPU's habits, except that `convert` acts on the small tensors of the tests."""
-    return with_habits(device_type, devices.CUDA._replace(fewest_bytes=devices.CPU.fewest_bytes))
+    """A GPU's behaviour, except that `convert` acts on the small tensors of the tests."""
+    return with_behaviour(device_type, devices.CUDA._replace(fewest_bytes=devices.CPU.fewest_bytes))
 
 
 def saved_bytes(run):

@@ -132,7 +132,7 @@ def _check_ranks_agree(tensors: list[Tensor], call: tuple[int, ...], group: Grou
     digest = hash((call, *[tensor.shape for tensor in tensors], *[_DTYPE_NUMBERS[tensor.dtype] for tensor in tensors]))
     own = torch.full((), digest, dtype=torch.int64, device=_torch.device_for_messages(group))
     differing = torch.stack(from_each_rank(own, group)) != own
-    if devices.habits_of(own.device).runs_ahead and digest in _agreed:  # a call that repeats does not wait for the GPU
+    if devices.behaviour_of(own.device).runs_ahead and digest in _agreed:  # a repeated call does not wait for the GPU
         _torch.assert_on_device(~differing.any(), f"{_DISAGREEMENT}, but they differ")
     elif differing.any():
         others = differing.nonzero().flatten().tolist()

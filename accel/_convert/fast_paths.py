@@ -57,7 +57,7 @@ def _wrap_forward(kind: Any, may_take_it: Callable[[Any, Arguments, Keywords], b
     def run(module: Module, args: Arguments, kwargs: Keywords) -> Any:
         if is_dynamo_compiling() or not _meets_accel(module) or not may_take_it(module, args, kwargs):
             return torchs(module, *args, **kwargs)
-        return current.scope.call_aside(torchs, (module, *args), kwargs)
+        return current.scope.call_unconverted(torchs, (module, *args), kwargs)
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(self, args, kwargs)

@@ -8,47 +8,50 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._host.conversion import Allowance, Replayer
-from .._runtime import fingerprints
+from .._core.fusion import Fuser
+from .._core.ledger import Ledger
+from .._core.policy import DropCheap, Policy, Schedule
+from .._core.replay import Replayer
 from . import options
-from .fusion import Fuser
+from .budget import Budget
 from .logits.heads import Backoffs
-from .repeat import call_again, call_with_autograd
 from .sizes import readable
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]  # of each of torch's calls that is replayed
 
 
 def new_replayer(free_backwards: int = 1, wrap: Wrapper = lambda replay: replay) -> Replayer:
-    return Replayer(Fuser(free_backwards), wrap(call_again), wrap(call_with_autograd), fingerprints)
+    return Replayer(Fuser(free_backwards), wrap)
 
 
 class History:
     def __init__(self, model: torch.nn.Module, wrap: Wrapper = lambda replay: replay) -> None:
         self.options, limit = options.of(model), options.limit_of(model)
         self.replayer = new_replayer(1 if limit is None else 2, wrap)
-        self.allowance = None if limit is None else Allowance(limit.share, limit.size)
+        self.budget = None if limit is None else Budget(limit.share, limit.size)
+        self.schedule: Schedule | None = Schedule()  # without one, every pass is recorded in full
         self.backoffs: Backoffs | None = {} if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
         self.is_silent = False
 
-    def allowance_for_a_forward(self) -> Allowance | None:
-        """None where checkpointing runs a part again, whose backward follows at once."""
-        if self.allowance is not None and _torch.current_backward() >= 0:
-            self.allowance.overruled = True
-            return None
-        return self.allowance
+    def policy_for(self, ledger: Ledger) -> Policy:
+        if self.budget is None:
+            return DropCheap(ledger, self.schedule)
+        if _torch.current_backward() < 0:
+            return self.budget.policy_for(ledger)
+        self.budget.overruled = True  # checkpointing runs a part again, whose backward follows at once
+        return DropCheap(ledger)
 
     def warn(self) -> None:
-        if self.allowance is None:
+        if self.budget is None:
             return
-        if self.allowance.floor:
+        if self.budget.floor:
             self._warn_once(
                 "floor",
-                f"accel cannot meet a budget of {readable(self.allowance.size or 0)}: the floor for this model and "
-                f"batch is about {readable(self.allowance.floor)}, and accel gets as close to it as it can",
+                f"accel cannot meet a budget of {readable(self.budget.size or 0)}: the floor for this model and "
+                f"batch is about {readable(self.budget.floor)}, and accel gets as close to it as it can",
             )
-        if self.allowance.overruled:
+        if self.budget.overruled:
             self._warn_once(
                 "checkpointing",
                 "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "

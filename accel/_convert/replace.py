@@ -7,7 +7,7 @@ from . import scope
 
 def _switch(mode: bool) -> bool:
     own = scope.current.scope
-    before, own.demand.replacing = own.demand.replacing, mode
+    before, own.thread.replacing = own.thread.replacing, mode
     own.update()
     return before
 

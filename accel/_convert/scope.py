@@ -10,7 +10,11 @@ from typing import Any, Protocol
 import torch
 
 from .. import _torch
-from .._host.conversion import Demand, Forward, Ledger, Replayer, Value
+from .._core.graph import Value
+from .._core.ledger import Ledger
+from .._core.policy import DropCheap
+from .._core.replay import Replayer
+from .._host.frames import ActiveCall, ThreadState
 from .._runtime import devices, watch
 from .history import History, history_of, new_replayer
 from .logits.heads import Heads
@@ -30,92 +34,94 @@ class StepObserver(Protocol):
 
 class Scope:
     def __init__(self) -> None:
-        self.demand = Demand()
+        self.thread = ThreadState()
         self.mode: Recording | None = None
         self.observer: StepObserver | None = None
-        self._budgeted: History | None = None  # the model whose forward runs under a budget
+        self._history: History | None = None  # of the model whose policy the recorder has
         self._orphans: list[weakref.ref[Value]] = []
-        self._aside: weakref.ref[Forward] | None = None
+        self._unconverted: weakref.ref[ActiveCall] | None = None
 
     def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
         """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
-        self.demand.forward = None
+        self.thread.forward = None
         self.update()  # ends what an interrupted forward has left
-        # The frame owns the Forward: holding a frame here would keep its tensors alive. After Ctrl-C the mode is idle
+        # The frame owns the call: holding a frame here would keep its tensors alive. After Ctrl-C the mode is idle
         # at once, and leaves torch's stack when the traceback lets go of the frame.
-        frame.f_locals["_accel_call"] = call = Forward(frame.f_back or frame)
-        self.demand.forward = weakref.ref(call, lambda _: self.update())
-        self.demand.set_inputs(args)
-        self._begin(history_of(model) if self.observer is None else self.observer.history_of(model))
+        frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
+        self.thread.forward = weakref.ref(call, lambda _: self.update())
+        self._begin(history_of(model) if self.observer is None else self.observer.history_of(model), args)
 
-    def _begin(self, history: History) -> None:
+    def _begin(self, history: History, args: object) -> None:
         self.update(history.replayer)
-        if history.backoffs is not None and self.mode is not None:
+        if self.mode is None:
+            return
+        if history.backoffs is not None:
             self.mode.heads = Heads(history.backoffs)
-        if history.allowance is not None and self.mode is not None and torch.is_grad_enabled():
-            self._budgeted = history
-            if (allowance := history.allowance_for_a_forward()) is not None:
-                self.mode.recorder.begin_budget(allowance)
+        recorder = self.mode.recorder
+        recorder.ledger.set_inputs(args)
+        if torch.is_grad_enabled():
+            self._history = history
+            recorder.set_policy(history.policy_for(recorder.ledger))
 
     def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:
         """`frame` runs the hooks after the forward of some module."""
-        call = None if self.demand.forward is None else self.demand.forward()
-        if call is not None and (call.frame is frame.f_back or not self.demand.in_forward()):
-            self.demand.forward = None
-            self.demand.set_inputs(())
-            budgeted, heads = self._budgeted, None if self.mode is None else self.mode.heads
+        call = None if self.thread.forward is None else self.thread.forward()
+        if call is not None and (call.frame is frame.f_back or not self.thread.in_forward()):
+            self.thread.forward = None
+            history, heads = self._history, None if self.mode is None else self.mode.heads
             was_idle = self.mode is not None and self.mode.recorder.is_idle()
             self.update()
             if was_idle and (weight := next(torch.nn.Module.parameters(module), None)) is not None:
                 devices.warn_once_if_foreign(weight.device)
             if heads is not None:
                 heads.learn(output)
-            if budgeted is not None:
-                budgeted.warn()
+            if history is not None:
+                history.warn()
 
-    def call_aside(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_unconverted(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """With the mode off torch's stack, and no module's hook starting it."""
-        if self.is_aside():
+        if self.is_unconverted():
             return function(*args, **kwargs)
-        call = Forward(sys._getframe(1))
-        self._aside = weakref.ref(call)
+        call = ActiveCall(sys._getframe(1))
+        self._unconverted = weakref.ref(call)
         try:
             _put_on_the_stack(None)
             return function(*args, **kwargs)
         finally:
             _put_on_the_stack(self.mode)
 
-    def is_aside(self) -> bool:
-        call = None if self._aside is None else self._aside()
+    def is_unconverted(self) -> bool:
+        call = None if self._unconverted is None else self._unconverted()
         return call is not None and call.is_running()
 
     def update(self, replayer: Replayer = _outside_models) -> None:
         """Makes torch's stack of modes match what is wanted."""
-        if not self.demand.on_own_thread():
+        if not self.thread.on_own_thread():
             return
-        is_over = not self.demand.in_forward()
+        is_over = not self.thread.in_forward()
         if is_over and self.mode is not None:
             self.mode.heads = None
         try:
-            if is_over and self._budgeted is not None:
-                self._end_budget()
+            if is_over and self._history is not None:
+                self._end_policy()
         finally:  # the plan may rebuild a tensor, and so run out of memory
             self._set_mode(replayer)
 
-    def _end_budget(self) -> None:
-        self._budgeted = None
+    def _end_policy(self) -> None:
+        self._history = None
         if self.mode is not None:
-            self.mode.recorder.end_budget()
+            self.mode.recorder.ledger.set_inputs(())
+            self.mode.recorder.set_policy(DropCheap(self.mode.recorder.ledger))
 
     def _set_mode(self, replayer: Replayer) -> None:
-        wanted = self.demand.is_wanted()
+        wanted = self.thread.is_wanted()
         if wanted and self.mode is not None:
             return
         if self.mode is not None:
             if self.observer is not None:
                 self.observer.before_close(self.mode.recorder.ledger)
             self.mode.recorder.close()
-        self.mode = Recording(self.demand, self._orphans, replayer) if wanted else None
+        self.mode = Recording(self.thread, self._orphans, replayer) if wanted else None
         watch.current.watcher = None if self.mode is None else self.mode.recorder
         _put_on_the_stack(self.mode)
 

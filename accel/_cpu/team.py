@@ -5,7 +5,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import F32, I8, I16, I32, I64, Lanes, Value, constant, where
+from .._lanes.values import F32, I8, I16, I32, I64, Lanes, Number, constant, where
 from .target import has_fast_masks, has_half_conversions
 
 # Up to this stride, one wide masked access and a shuffle beat a gather.
@@ -36,7 +36,7 @@ class CpuTeam(Team):
             line = self.pointer(first.address + offset, I8)
             self.call("llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_cache, as_data)
 
-    def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
+    def load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes:
         if isinstance(stride, int) and stride == 1 and only is None:
             return self.read(first.address, ir.VectorType(STORED_AS[first.dtype], self.width), align=1)
         slow = isinstance(stride, int) and (stride == 2 or (stride == 1 and first.dtype.itemsize < 4))
@@ -55,14 +55,14 @@ class CpuTeam(Team):
         low, high = self.load(first, 1, None), self.load(first + (self.width - 1), 1, None)
         return low.shuffle([2 * lane + (2 * lane >= self.width) for lane in range(self.width)], high)
 
-    def _masked_load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
+    def _masked_load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes:
         gathers, where_to, mask = self._masked_access(first, stride, only)
         kind = mask.shaped(STORED_AS[first.dtype])
         name = f"gather.{_suffix(kind)}.v{self.width}p0" if gathers else f"load.{_suffix(kind)}.p0"
         raw = self.call(f"llvm.masked.{name}", kind, where_to, I32(1), mask.llvm, kind(None))
         return raw if gathers else raw.shuffle(range(0, kind.count, stride))
 
-    def store(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None:
+    def store(self, first: Pointer, stride: Number, only: Lanes | None, raw: Lanes) -> None:
         if isinstance(stride, int) and stride == 1 and only is None:
             self.write(first.address, raw, align=1)
             return
@@ -86,7 +86,7 @@ class CpuTeam(Team):
         name = f"scatter.{kind}.v{self.width}p0" if scatters else f"store.{kind}.p0"
         self.call(f"llvm.masked.{name}", ir.VoidType(), raw.llvm, where_to, I32(1), mask.llvm)
 
-    def _masked_access(self, first: Pointer, stride: Value, only: Lanes | None) -> tuple[bool, ir.Value, Lanes]:
+    def _masked_access(self, first: Pointer, stride: Number, only: Lanes | None) -> tuple[bool, ir.Value, Lanes]:
         """Whether the access goes lane by lane, its pointer or pointers, and its mask."""
         element = STORED_AS[first.dtype]
         mask = self.full(True, ir.IntType(1)) if only is None else only.spread(self.width)

@@ -9,6 +9,7 @@ class Table:
     chunks: int
     elements: int
     members: list[int]
+    def __init__(self, capacity: int, columns: int) -> None: ...
 
 def partition(
     columns: list[list[Tensor]], chunk: int, *, counters: list[Tensor] | None = None, memory: bytearray | None = None

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Never
 
 class Transforms:
     def __init__(
@@ -9,4 +10,4 @@ class Transforms:
         is_tracing: Callable[[], bool],
         forward_ad: dict[str, object],
     ) -> None: ...
-    def __call__(self) -> bool: ...
+    def __call__(self, *args: Never, **kwargs: Never) -> bool: ...

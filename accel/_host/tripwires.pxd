@@ -1,4 +1,4 @@
-from dlpack cimport Exchange
+from accel._host.dlpack cimport Exchange
 
 
 cdef Exchange* quiet_exchange() except NULL
@@ -10,7 +10,7 @@ cdef class Wire:
     cdef object address, storage  # the latter weakly
     cdef void* pointer  # the address
     cdef Tripwires owner
-    cdef list heirs  # weakly: who else is told of a trip
+    cdef list kept_for  # weakly: who else is told of a trip
     cdef bint is_armed, is_cut
     cdef object failure  # of one who was told
     cdef object clone  # without hooks: the old values
@@ -20,7 +20,7 @@ cdef class Wire:
     cdef trip(self)
     cdef cut(self)
     cdef abandon(self)
-    cdef bequeath(self, heir)
+    cdef keep_for(self, other)
     cdef set_may_vanish(self, bint may_vanish)
     cdef arm(self, tensor)
     cdef disarm(self)
@@ -28,7 +28,7 @@ cdef class Wire:
 
 
 cdef class Tripwires:
-    cdef object listener
+    cdef object listener, tell
     cdef list wires, lifted
     cdef Py_ssize_t most_wires
     cdef dict held

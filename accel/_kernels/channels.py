@@ -9,10 +9,10 @@ from typing import Any
 
 from .._lanes.kernel import BLOCK, kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import I32, I64, Lanes, Value, smaller, vector
+from .._lanes.values import I32, I64, Lanes, Number, smaller, vector
 
-Rule = Callable[..., tuple[Value, ...]]
-Combine = Callable[[Value, Value], Value]  # for which 0 changes nothing
+Rule = Callable[..., tuple[Number, ...]]
+Combine = Callable[[Number, Number], Number]  # for which 0 changes nothing
 
 # Elements that an item of `planes` folds, and rows that one of `columns` does: few enough to keep float32 sums
 # accurate and a GPU busy, and enough to make the partial results a hundredth of the data.

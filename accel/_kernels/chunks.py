@@ -1,4 +1,4 @@
-"""The walk over a chunk table, which describes any number of tensors. Its rows are laid out in `pyx/tables.pyx`."""
+"""The walk over a chunk table, which describes any number of tensors. Its rows are laid out in `_host/tables.pyx`."""
 
 from collections.abc import Iterator
 

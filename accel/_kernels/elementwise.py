@@ -6,14 +6,14 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import I16, I32, I64, Lanes, Rule, Value, constant, smaller, where
+from .._lanes.values import I16, I32, I64, Lanes, Number, Rule, constant, smaller, where
 from .._rules.philox import philox
 
 WORDS = torch.int32
 Argument = Pointer | Lanes | None  # a tensor, a number or None, inside a kernel
 
 
-def results_of(rule: Rule, values: Sequence[Value]) -> tuple[Value, ...]:
+def results_of(rule: Rule, values: Sequence[Number]) -> tuple[Number, ...]:
     results = rule(*values)
     return results if isinstance(results, tuple) else (results,)
 
@@ -29,7 +29,7 @@ def _uniform(tile: Tile, key: Lanes, stream: Lanes) -> Lanes:
 
 @kernel(one_row=True)
 def flat(
-    team: Team, rule: Rule, outputs: int = 1, random: bool = False, single: tuple[int, ...] = (), *args: Value
+    team: Team, rule: Rule, outputs: int = 1, random: bool = False, single: tuple[int, ...] = (), *args: Number
 ) -> None:
     """Over tensors of one dense layout. The arguments are the outputs, the inputs and, if `random`, a seed.
 
@@ -44,7 +44,7 @@ def flat(
             _write(tile, target, result)
 
 
-def _write(tile: Tile, target: Pointer | None, result: Value) -> None:
+def _write(tile: Tile, target: Pointer | None, result: Number) -> None:
     if target is not None:
         (tile.store_bits if target.dtype == WORDS else tile.store)(target, result)
 
@@ -56,7 +56,7 @@ def _read(tile: Tile, source: Argument) -> Lanes | None:
 
 
 @kernel(cooperative=False)
-def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, ...], *args: Value) -> None:
+def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, ...], *args: Number) -> None:
     """Over tensors of any strides, broadcast ones included. Outputs are not packed.
 
     The arguments are the outputs and inputs, the sizes of the `dims` outer dims, and each tensor's `dims + 1`
@@ -66,7 +66,7 @@ def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, .
     operands, sizes, strides = args[:count], args[count : count + dims], iter(args[count + dims :])
     indices = split_index(team.row, sizes)
     known_steps = iter(steps)
-    places: list[Value] = []
+    places: list[Number] = []
     for operand in operands:
         if isinstance(operand, Pointer):
             offset = sum((index * next(strides) for index in indices), team.integer(0))
@@ -84,7 +84,7 @@ def strided(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int, .
 
 @kernel(one_row=True)
 def ordered(
-    team: Team, rule: Rule, outputs: int, random: bool, dims: int, steps: tuple[int | None, ...], *args: Value
+    team: Team, rule: Rule, outputs: int, random: bool, dims: int, steps: tuple[int | None, ...], *args: Number
 ) -> None:
     """`flat`, where some tensors have other strides than the order of the walk. So it can write packed bits too.
 
@@ -95,7 +95,7 @@ def ordered(
     sizes, strides = numbers[:dims], iter(numbers[dims:])
     loose = {at: [next(strides) for _ in range(dims + 1)] for at, step in enumerate(steps) if step is not None}
 
-    def pieces(tile: Tile, positions: list[int]) -> Iterator[tuple[int, Pointer, Value, Lanes]]:
+    def pieces(tile: Tile, positions: list[int]) -> Iterator[tuple[int, Pointer, Number, Lanes]]:
         """For each row that the tile meets, and each of these tensors: where lane 0 would lie, its step, the lanes."""
         end = smaller(tile.start + team.width, team.columns)
         row = Variable(tile.start // length)
@@ -134,7 +134,7 @@ def element_at(pointer: Pointer, offset: Lanes) -> Lanes:
     return pointer[offset]
 
 
-def split_index(index: Lanes, sizes: Sequence[Value]) -> list[Lanes]:
+def split_index(index: Lanes, sizes: Sequence[Number]) -> list[Lanes]:
     """The coordinates of a flat index. The first size is not read."""
     coordinates = []
     for size in reversed(sizes[1:]):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile
-from .._lanes.values import I32, I64, Lanes, Rule, Value, constant, where
+from .._lanes.values import I32, I64, Lanes, Number, Rule, constant, where
 from .elementwise import WORDS, element_at, results_of
 
 LIMIT = 2**31  # of an index, and of an offset in a tensor
@@ -18,9 +18,9 @@ LIMIT = 2**31  # of an index, and of an offset in a tensor
 class Divisor(NamedTuple):
     """Ints on the host, and their values in a kernel. The factor is too large by too little to show below LIMIT."""
 
-    size: Value
-    factor: Value
-    shift: Value
+    size: Number
+    factor: Number
+    shift: Number
 
     @classmethod
     def of(cls, size: int) -> "Divisor":
@@ -48,7 +48,7 @@ class _Element(NamedTuple):
 class _StridedTensor(NamedTuple):
     pointer: Pointer
     step: int | None
-    strides: list[Value]
+    strides: list[Number]
 
     def offset_of(self, element: _Element) -> Lanes:
         if self.step is None:
@@ -59,7 +59,7 @@ class _StridedTensor(NamedTuple):
     def read(self, element: _Element) -> Lanes:
         return element_at(self.pointer, self.offset_of(element))
 
-    def along_a_row(self, first: _Element) -> tuple[Tile, Pointer, Value]:
+    def along_a_row(self, first: _Element) -> tuple[Tile, Pointer, Number]:
         """The arguments with which a tile reaches its elements from `first` on."""
         team = self.pointer.team
         stride = 1 if self.step in (None, 1) else self.strides[-1].to(I64)
@@ -80,7 +80,7 @@ class _StridedTensor(NamedTuple):
 
 
 @kernel(cooperative=False, one_row=True)
-def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int | None, ...], *args: Value) -> None:
+def flattened(team: Team, rule: Rule, outputs: int, dims: int, steps: tuple[int | None, ...], *args: Number) -> None:
     """`steps` is as in `strided`, but None for a tensor that lies in the order of the walk, without gaps.
 
     After the outputs and inputs come a Divisor for each dim but the outermost, and the `dims + 1` strides of each

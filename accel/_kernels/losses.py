@@ -13,7 +13,7 @@ import operator
 
 from .._lanes.kernel import SPAN, kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, Value, fma, larger, smaller, where
+from .._lanes.values import Lanes, Number, fma, larger, smaller, where
 from .._rules.exponentials import exp, log
 
 # What `summarise` leaves for a piece. The last two are for label smoothing alone: the sums of the class weights, and
@@ -86,7 +86,7 @@ def finish(
     def read(tile: Tile, field: int) -> Lanes:
         return tile.load(first_field + team.columns * field)
 
-    def write(top: Value, log_total: Value, loss: Value, share: Value) -> None:
+    def write(top: Number, log_total: Number, loss: Number, share: Number) -> None:
         with team.when(team.member() == 0):
             norms[2 * team.row], norms[2 * team.row + 1] = top, log_total
             losses[team.row], shares[team.row] = loss, share

@@ -9,7 +9,7 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, Value, fma
+from .._lanes.values import Lanes, Number, fma
 from .._rules.optimizers import COUNTER, GRAD, MASTER, OVERFLOW_GUARDS, PARAM, StepRule, precise
 from .chunks import CHUNK, chunk_of
 
@@ -87,7 +87,7 @@ def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lan
             total.value = fma(grad, grad, total.value)
         return team.reduce(total.value, operator.add)
 
-    def store(plain: Value, shrunk: Value) -> None:
+    def store(plain: Number, shrunk: Number) -> None:
         with team.when(team.member() == 0):
             sums[2 * team.row], sums[2 * team.row + 1] = plain, shrunk
 

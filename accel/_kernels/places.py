@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._lanes.kernel import kernel
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import I32, I64, Lanes, Value, constant, larger, where
+from .._lanes.values import I32, I64, Lanes, Number, constant, larger, where
 
 # Indices are converted in 32 bits, so the sizes of a window, an image and a sample's output must stay below this.
 LIMIT = 2**30
@@ -19,12 +19,12 @@ _CUDA_LANES = 8  # with the 16 that bytes would get, a thread takes 101 register
 class PooledDim(NamedTuple):
     """A pooled dim: ints on the host, and their values in a kernel."""
 
-    size: Value
-    pooled: Value
-    window: Value
-    stride: Value
-    padding: Value
-    dilation: Value
+    size: Number
+    pooled: Number
+    window: Number
+    stride: Number
+    padding: Number
+    dilation: Number
 
 
 class _LaneDivisor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import I32, Lanes, Value, larger, where
+from .._lanes.values import I32, Lanes, Number, larger, where
 from .elementwise import split_index
 
 
@@ -79,7 +79,7 @@ def max_pool(
     for tile in team.tiles():
         best, winner = Variable(team.full(-math.inf)), Variable(team.full(-1, I32))
 
-        def compare(x: Lanes, place: Lanes, valid: Value, best: Variable = best, winner: Variable = winner) -> None:
+        def compare(x: Lanes, place: Lanes, valid: Number, best: Variable = best, winner: Variable = winner) -> None:
             wins = ((x > best.value) | (x != x) | (winner.value < 0)) & valid
             best.value, winner.value = where(wins, x, best.value), where(wins, place.to(I32), winner.value)
 
@@ -119,7 +119,7 @@ def max_pool_backward(
             tile.store(result + team.row * team.columns, total.value)
             continue
 
-        def collect(phase: Value, share: Callable[..., Lanes] = share, tile: Tile = tile) -> Lanes:
+        def collect(phase: Number, share: Callable[..., Lanes] = share, tile: Tile = tile) -> Lanes:
             total = Variable(team.full(0))
             for row, place in _windows_of(team, outer, at, plane, team.integer(0)):
                 for tap in team.range(0, last.window):

@@ -16,7 +16,7 @@ import torch
 from llvmlite import ir
 
 from .kernel import KernelSpec
-from .values import BOOL, F32, F64, I8, I16, I32, I64, Lanes, Value, constant, larger, smaller, where
+from .values import BOOL, F32, F64, I8, I16, I32, I64, Lanes, Number, constant, larger, smaller, where
 
 STORED_AS = {
     torch.float64: F64, torch.float32: F32, torch.bfloat16: I16, torch.float16: I16,
@@ -32,13 +32,13 @@ class Pointer:
     address: Lanes
     dtype: torch.dtype
 
-    def __add__(self, elements: Value) -> Pointer:
+    def __add__(self, elements: Number) -> Pointer:
         return Pointer(self.team, self.address + elements * self.dtype.itemsize, self.dtype)
 
-    def __getitem__(self, index: Value) -> Lanes:
+    def __getitem__(self, index: Number) -> Lanes:
         return self.team.decode(self.team.read((self + index).address, STORED_AS[self.dtype]), self.dtype)
 
-    def __setitem__(self, index: Value, value: Value) -> None:
+    def __setitem__(self, index: Number, value: Number) -> None:
         self.team.write((self + index).address, self.team.encode(value, self.dtype))
 
 
@@ -69,7 +69,7 @@ class Tile:
     start: Lanes
     stop: Lanes | None  # None where every lane is known to be inside
 
-    def between(self, low: Value, high: Value) -> Lanes:
+    def between(self, low: Number, high: Number) -> Lanes:
         """Which lanes have low <= column < high."""
         team = self.team
         lane = constant(team.builder, I32, range(team.width))
@@ -82,16 +82,16 @@ class Tile:
         inside = self.between(self.start, self.stop)
         return inside if only is None else inside & only
 
-    def pad(self, value: Lanes, filler: Value) -> Lanes:
+    def pad(self, value: Lanes, filler: Number) -> Lanes:
         """`filler` in the lanes past the end, which a reduction must not see."""
         return value if self.stop is None else where(self.inside(), value, filler)
 
-    def load(self, row: Pointer, stride: Value = 1, only: Lanes | None = None) -> Lanes:
+    def load(self, row: Pointer, stride: Number = 1, only: Lanes | None = None) -> Lanes:
         """row[column * stride]. Lanes that are left out read as zero."""
         raw = self.team.load(row + self.start * stride, stride, self.inside(only))
         return self.team.decode(raw, row.dtype)
 
-    def store(self, row: Pointer, value: Value, stride: Value = 1, only: Lanes | None = None) -> None:
+    def store(self, row: Pointer, value: Number, stride: Number = 1, only: Lanes | None = None) -> None:
         raw = self.team.encode(value, row.dtype).spread(self.team.width)
         self.team.store(row + self.start * stride, stride, self.inside(only), raw)
 
@@ -140,7 +140,7 @@ class Team(abc.ABC):
             return slot.to(I32 if self.spec.single else I64).reinterpret(self.real)
         return slot if kind is int else None
 
-    def integer(self, number: Value) -> Lanes:
+    def integer(self, number: Number) -> Lanes:
         return number if isinstance(number, Lanes) else constant(self.builder, I64, number)
 
     def full(self, number: float, kind: ir.Type | None = None) -> Lanes:
@@ -163,13 +163,13 @@ class Team(abc.ABC):
         self.builder.branch(test)
         self.builder.position_at_end(done)
 
-    def range(self, start: Value, stop: Value) -> Iterator[Lanes]:
+    def range(self, start: Number, stop: Number) -> Iterator[Lanes]:
         index = Variable(self.integer(start))
         for _ in self.repeat(lambda: index.value < stop):
             yield index.value
             index.value += 1
 
-    def tiles(self, first: Value = None, end: Value = None) -> Iterator[Tile]:
+    def tiles(self, first: Number = None, end: Number = None) -> Iterator[Tile]:
         """This item's columns, or those given. The body is emitted twice: for full tiles, and for a last part."""
         first, end = (self.first, self.end) if first is None else (self.integer(first), self.integer(end))
         step = self.width * self.spec.threads
@@ -194,7 +194,7 @@ class Team(abc.ABC):
         value.exact = dtype, raw
         return value
 
-    def encode(self, value: Value, dtype: torch.dtype) -> Lanes:
+    def encode(self, value: Number, dtype: torch.dtype) -> Lanes:
         if not isinstance(value, Lanes):
             value = constant(self.builder, self.real if dtype.is_floating_point else STORED_AS[dtype], value)
         if value.exact and value.exact[0] == dtype:
@@ -248,10 +248,10 @@ class Team(abc.ABC):
         """Folds, lane by lane, the values of the members that are a multiple of `apart` away. All must call it."""
 
     @abc.abstractmethod
-    def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes: ...
+    def load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes: ...
 
     @abc.abstractmethod
-    def store(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None: ...
+    def store(self, first: Pointer, stride: Number, only: Lanes | None, raw: Lanes) -> None: ...
 
     @abc.abstractmethod
     def store_bits(self, tile: Tile, words: Pointer, bits: Lanes) -> None: ...

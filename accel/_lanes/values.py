@@ -16,12 +16,12 @@ BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 # A kernel's value or a Python number. Rules without bit tricks take torch tensors as well.
-Value = Any
-Rule = Callable[..., Value]  # scalar maths on values; it may return several
+Number = Any
+Rule = Callable[..., Number]  # scalar maths on values; it may return several
 
 
-def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[[Lanes, Value], Lanes]:
-    def operator(self: Lanes, other: Value) -> Lanes:
+def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[[Lanes, Number], Lanes]:
+    def operator(self: Lanes, other: Number) -> Lanes:
         left, right = _matched(other, self) if swap else _matched(self, other)
         emit = getattr(self.builder, on_floats if left.is_float else on_integers)
         return Lanes(self.builder, emit(left.llvm, right.llvm))
@@ -29,8 +29,8 @@ def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callabl
     return operator
 
 
-def _comparison(symbol: str) -> Callable[[Lanes, Value], Any]:
-    def operator(self: Lanes, other: Value) -> Lanes:
+def _comparison(symbol: str) -> Callable[[Lanes, Number], Any]:
+    def operator(self: Lanes, other: Number) -> Lanes:
         left, right = _matched(self, other)
         emit = self.builder.icmp_signed
         if left.is_float:  # NaN differs from everything, and is neither above nor below anything
@@ -141,7 +141,7 @@ def vector(scalars: Sequence[Lanes]) -> Lanes:
     return Lanes(builder, result)
 
 
-def _matched(*values: Value) -> list[Lanes]:
+def _matched(*values: Number) -> list[Lanes]:
     """The values in one type and one width."""
     known = [value for value in values if isinstance(value, Lanes)]
     kinds = [value.type for value in known]
@@ -151,7 +151,7 @@ def _matched(*values: Value) -> list[Lanes]:
     return [value.to(kind).spread(width) for value in lanes]
 
 
-def where(condition: Value, chosen: Value, other: Value) -> Value:
+def where(condition: Number, chosen: Number, other: Number) -> Number:
     """Selects, so a NaN on the side not taken does no harm. At least one side must not be a Python number."""
     if isinstance(condition, torch.Tensor):
         return torch.where(condition, chosen, other)
@@ -167,23 +167,23 @@ def where(condition: Value, chosen: Value, other: Value) -> Value:
     return result
 
 
-def _exact_form(value: Value) -> tuple[Any, Value] | None:
+def _exact_form(value: Number) -> tuple[Any, Number] | None:
     if isinstance(value, Lanes):
         return value.exact
     return (None, 0) if isinstance(value, int) and value == 0 else None  # zero has the same bits in every type
 
 
-def smaller(first: Value, second: Value) -> Value:
+def smaller(first: Number, second: Number) -> Number:
     """`second` if either is NaN."""
     return where(first < second, first, second)
 
 
-def larger(first: Value, second: Value) -> Value:
+def larger(first: Number, second: Number) -> Number:
     """`second` if either is NaN."""
     return where(first > second, first, second)
 
 
-def fma(factor: Value, other: Value, term: Value) -> Value:
+def fma(factor: Number, other: Number, term: Number) -> Number:
     """factor * other + term, in one instruction where the device has one."""
     if not any(isinstance(value, Lanes) for value in (factor, other, term)):
         return term + factor * other  # torch adds sparse to dense, not dense to sparse
@@ -191,11 +191,11 @@ def fma(factor: Value, other: Value, term: Value) -> Value:
     return first.builder.team.multiply_add(first, second, third)
 
 
-def sqrt(value: Value) -> Value:
+def sqrt(value: Number) -> Number:
     return value.builder.team.square_root(value) if isinstance(value, Lanes) else value.sqrt()
 
 
-def rounded(value: Value, dtype: torch.dtype) -> Value:
+def rounded(value: Number, dtype: torch.dtype) -> Number:
     """The value as it would read after being stored in `dtype`."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype).to(value.dtype)

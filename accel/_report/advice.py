@@ -60,7 +60,7 @@ def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
         return Advice("the loss is outside the converted model", "computing it inside")
     if not tensor.is_recorded:
         return Advice("it is outside the converted modules", "converting the outermost module")
-    if tensor.is_aside:
+    if tensor.is_bypassed:
         return Advice("convert is off there", "a budget, in place of any checkpointing")
     if tensor.dtype == torch.int32 and tensor.aten_op in _FACTORIES:
         return Advice("packed bits", _NOTHING)

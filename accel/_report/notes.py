@@ -25,7 +25,7 @@ def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
         elif device.type == "cuda" and device.index in gate.refusals:
             yield f"convert saves nothing on {device}. {gate.refusals[device.index]}"
     places = collections.defaultdict(list)
-    for module, reason in found.profile.asides.items():
+    for module, reason in found.profile.bypasses.items():
         places[reason].append(module or "(model)")
     for reason, (first, *others) in places.items():
         yield f"convert is off in {first}{f' and {len(others)} more' * bool(others)}: {reason}."

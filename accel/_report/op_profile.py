@@ -14,7 +14,10 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from .._convert import scope
 from .._convert.logits import heads
-from .._host.conversion import Ledger, tensors_in, why_aside
+from .._core.calls import why_bypassed
+from .._core.graph import State
+from .._core.ledger import Ledger
+from .._host.tensors import tensors_in
 from .flops import flops_of
 from .step import BackwardError, IsolatedStep, isolated_step, uncompiled
 from .workload import RunConfig, Workload
@@ -31,7 +34,7 @@ class Allocation:
     nbytes: int
     is_in_loss: bool
     is_recorded: bool  # `convert` was at work
-    is_aside: bool
+    is_bypassed: bool
     is_in_function: bool  # in the forward of an autograd Function, to judge by the grad mode
     is_differentiable: bool = False  # the function's result is
     is_logits: bool = False
@@ -42,7 +45,7 @@ class Allocation:
 @dataclasses.dataclass
 class OpProfile:
     held: list[Allocation] = dataclasses.field(default_factory=list)  # after forward
-    asides: dict[str, str] = dataclasses.field(default_factory=dict)  # by module, why `convert` did nothing there
+    bypasses: dict[str, str] = dataclasses.field(default_factory=dict)  # by module, why `convert` did nothing there
     devices: set[torch.device] = dataclasses.field(default_factory=set)
     peak: int = 0  # of the results of ops, so without what an op allocates inside
     flops: int = 0
@@ -146,7 +149,7 @@ class _OpProfiler(_torch.DispatchMode):
         allocation = Allocation(
             self.modules[-1], self.calls.function, aten_op, shape, tensor.dtype, tensor.device, nbytes,
             is_in_loss=self.step.is_in_loss, is_recorded=scope.current.scope.mode is not None,
-            is_aside=self.calls.is_under_hooks or any(map(self.profile.asides.__contains__, self.modules)),
+            is_bypassed=self.calls.is_under_hooks or any(map(self.profile.bypasses.__contains__, self.modules)),
             is_in_function=not self.calls.has_gradients,
         )  # fmt: skip
         if self.calls.function is not None:
@@ -174,8 +177,8 @@ class _OpProfiler(_torch.DispatchMode):
             self._is_paused = False
             self.modules.pop()
         self.modules.append(workload.names[id(module)] or self.modules[-1])
-        if (reason := why_aside()) and not any(map(self.profile.asides.__contains__, self.modules)):
-            self.profile.asides[self.modules[-1]] = reason
+        if (reason := why_bypassed()) and not any(map(self.profile.bypasses.__contains__, self.modules)):
+            self.profile.bypasses[self.modules[-1]] = reason
 
     def leave_module(self, *_: object) -> None:
         if threading.get_ident() == self._thread:
@@ -184,7 +187,8 @@ class _OpProfiler(_torch.DispatchMode):
     def read(self, ledger: Ledger) -> None:
         for storage, allocation in self.made.items():
             if (value := ledger.at(_torch.address_of(storage))) is not None:
-                allocation.keeper, allocation.has_escaped = value.keeper if value.kept else None, value.escaped
+                allocation.keeper = value.saved_by if value.slots and value.state == State.KEPT else None
+                allocation.has_escaped = value.state == State.ESCAPED
 
     def note_results(self, results: list[Tensor]) -> None:
         with _torch.outside_torch_function():
@@ -215,7 +219,7 @@ def profile_ops(workload: Workload, config: RunConfig, with_backward: bool = Tru
         ):
             step.forward()
         profile.held, profile.needs_gradient = profiler.held(), step.scalar is not None
-        profile.has_budget = any(each.allowance is not None for each in config.histories.values())
+        profile.has_budget = any(each.budget is not None for each in config.histories.values())
         profile.defers_logits = any(each.backoffs is not None for each in config.histories.values())
         for leaf in list(profiler.leaves.values()):
             step.intercept(leaf, lasting=True)

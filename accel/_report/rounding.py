@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._host.conversion import tensors_in
+from .._host.tensors import tensors_in
 
 # In forward, only ops whose result may take any value: a probability must not pass 1, nor a maximum miss its element.
 _ROUNDED = frozenset([

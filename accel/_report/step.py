@@ -15,7 +15,7 @@ from .. import _torch
 from .._convert import options, scope
 from .._convert.history import History
 from .._convert.replace import set_replace_torch
-from .._host.conversion import Ledger
+from .._core.ledger import Ledger
 from .._models import convert, revert
 from . import inputs, objective
 from .rollback import Rollback
@@ -153,13 +153,13 @@ def isolated_step(workload: Workload, config: RunConfig) -> Iterator[IsolatedSte
     own = scope.current.scope
     with torch.inference_mode(False), torch.enable_grad(), Rollback(workload.backups) as rollback:
         rollback.callback(own.update)
-        rollback.callback(setattr, own.demand, "barred", own.demand.barred)
+        rollback.callback(setattr, own.thread, "disabled", own.thread.disabled)
         rollback.callback(setattr, own, "observer", own.observer)
         rollback.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()  # or this step would not pay for the casts that an earlier one has made
         step = IsolatedStep(workload, config, rollback)
         rollback.callback(vars(step).clear)  # its observers refer back to it, which would keep its tensors alive
-        own.demand.barred, own.observer = config.is_plain, step
+        own.thread.disabled, own.observer = config.is_plain, step
         own.update()
         yield step
 

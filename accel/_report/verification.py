@@ -101,7 +101,7 @@ def _verdict(found: list[Difference], expected: Outcome) -> tuple[bool, str]:
 def _blind_spots(
     found: list[Difference], expected: Outcome, plain: Measurement, converted: Measurement
 ) -> Iterator[str]:
-    if plain.held == converted.held and not (converted.is_compiled or converted.profile.asides):
+    if plain.held == converted.held and not (converted.is_compiled or converted.profile.bypasses):
         yield "convert saved nothing here, so this shows little. It leaves small tensors to torch: try a larger batch."
     if (rounding := statistics.median(each.rounding for each in found)) > _NOTABLE and not _drifts(found):
         yield (
@@ -120,7 +120,7 @@ def _verify(workload: Workload) -> Verification:
         raise ValueError("model is on the meta device, which has no values to verify")
     expected, converted, config = outcome_of(workload, RunConfig(is_plain=True)), measure(workload), RunConfig()
     try:
-        errors = errors_of(workload, config, expected, steps=2)  # a budget's second step follows a plan
+        errors = errors_of(workload, config, expected, steps=2)  # the second relies on what the first has learnt
     except BackwardError as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError):
             raise

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._lanes.values import Value, fma, larger, sqrt
+from .._lanes.values import Number, fma, larger, sqrt
 from .exponentials import expm1
 from .optimizers import Update
 
@@ -14,20 +14,20 @@ class AdamOptions(NamedTuple):
 class AdamHyperparameters(NamedTuple):
     """Each beta comes in three forms, since float32 keeps only four digits of `1 - 0.999`."""
 
-    lr: Value
-    weight_decay: Value
-    eps: Value
-    beta1: Value
-    one_minus_beta1: Value
-    log_beta1: Value
-    beta2: Value
-    one_minus_beta2: Value
-    log_beta2: Value
+    lr: Number
+    weight_decay: Number
+    eps: Number
+    beta1: Number
+    one_minus_beta1: Number
+    log_beta1: Number
+    beta2: Number
+    one_minus_beta2: Number
+    log_beta2: Number
 
 
 def adam(
-    options: AdamOptions, settings: AdamHyperparameters, step: Value, param: Value, grad: Value,
-    exp_avg: Value, exp_avg_sq: Value, max_exp_avg_sq: Value = None,
+    options: AdamOptions, settings: AdamHyperparameters, step: Number, param: Number, grad: Number,
+    exp_avg: Number, exp_avg_sq: Number, max_exp_avg_sq: Number = None,
 ) -> Update:  # fmt: skip
     """With `max_exp_avg_sq`, it is AMSGrad."""
     if options.decays_gradient:

@@ -1,35 +1,35 @@
 """Cheap steps that `convert` repeats in backward, rather than keep their results."""
 
-from .._lanes.values import Value, fma, larger, smaller, where
+from .._lanes.values import Number, fma, larger, smaller, where
 
 
-def copy(x: Value) -> Value:
+def copy(x: Number) -> Number:
     return x
 
 
-def product(x: Value, y: Value) -> Value:
+def product(x: Number, y: Number) -> Number:
     return x * y
 
 
-def quotient(x: Value, y: Value) -> Value:
+def quotient(x: Number, y: Number) -> Number:
     return x / y
 
 
-def scaled_sum(x: Value, y: Value, alpha: Value) -> Value:
+def scaled_sum(x: Number, y: Number, alpha: Number) -> Number:
     return fma(y, alpha, x)
 
 
-def affine(x: Value, scale: Value, shift: Value) -> Value:
+def affine(x: Number, scale: Number, shift: Number) -> Number:
     return fma(x, scale, shift)
 
 
-def hardswish(x: Value) -> Value:
+def hardswish(x: Number) -> Number:
     return x * smaller(6, larger(0, x + 3)) * (1 / 6)
 
 
-def noise(kept: Value, scale: Value) -> Value:
+def noise(kept: Number, scale: Number) -> Number:
     return where(kept, scale, 0)
 
 
-def dropped(x: Value, kept: Value, scale: Value) -> Value:
+def dropped(x: Number, kept: Number, scale: Number) -> Number:
     return x * noise(kept, scale)  # a product, so that NaN stays NaN

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._lanes.values import F32, F64, Lanes, Value, fma, where
+from .._lanes.values import F32, F64, Lanes, Number, fma, where
 
 # ln 2 in two parts. The first has nine bits, so its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -21,18 +21,18 @@ class _Format(NamedTuple):
 _FORMATS = {F32: _Format(23, 127, 7, 5), F64: _Format(52, 1023, 13, 11)}
 
 
-def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Value:
-    total: Value = coefficients[-1]
+def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Number:
+    total: Number = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
 
 
-def _expm1_over_x(x: Lanes) -> Value:
+def _expm1_over_x(x: Lanes) -> Number:
     return _polynomial(x, [1 / math.factorial(k + 1) for k in range(_FORMATS[x.type].exp_terms)])
 
 
-def exp(x: Value) -> Value:
+def exp(x: Number) -> Number:
     if not isinstance(x, Lanes):
         return x.exp()
     fraction_bits, bias, _, _ = _FORMATS[x.type]
@@ -51,7 +51,7 @@ def exp(x: Value) -> Value:
     return where(vanishes, 0, fma(_expm1_over_x(rest), rest, 1) * first * second)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Number) -> Number:
     if not isinstance(x, Lanes):
         return x.expm1()
     return where(abs(x) < 0.34, x * _expm1_over_x(x), exp(x) - 1)
@@ -73,16 +73,16 @@ def _with_edges(x: Lanes, result: Lanes) -> Lanes:
     return where((x > 0) & (x < math.inf), result, where(x == 0, -math.inf, where(x < 0, math.nan, x)))
 
 
-def log(x: Value) -> Value:
+def log(x: Number) -> Number:
     """Not for subnormal x."""
     return _with_edges(x, _log(x, x - 1)) if isinstance(x, Lanes) else x.log()
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Number) -> Number:
     return _with_edges(x + 1, _log(x + 1, x)) if isinstance(x, Lanes) else x.log1p()
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Number) -> Number:
     if not isinstance(x, Lanes):
         return x.sigmoid()
     small = exp(-abs(x))

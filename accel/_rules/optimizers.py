@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._lanes.values import Value, rounded, where
+from .._lanes.values import Number, rounded, where
 
 # The names of a parameter's tensors in a step, besides the rule's own state.
 PARAM, GRAD, MASTER, COUNTER = "param", "grad", "master_weight", "step"
@@ -18,16 +18,16 @@ PARAM, GRAD, MASTER, COUNTER = "param", "grad", "master_weight", "step"
 class Update(NamedTuple):
     """The new parameter is `start - rate * direction`. Left in parts, a sparse direction touches only its rows."""
 
-    start: Value
-    rate: Value
-    direction: Value
-    state: dict[str, Value]
+    start: Number
+    rate: Number
+    direction: Number
+    state: dict[str, Number]
 
 
 StepRule = Callable[..., Update]
 
 
-def precise(param: Value, master: Value, dtype: torch.dtype) -> Value:
+def precise(param: Number, master: Number, dtype: torch.dtype) -> Number:
     """The master weight of a parameter that is stored in `dtype`; or the parameter, if the user has changed it."""
     return where(rounded(master, dtype) == param, master, param)
 

@@ -1,13 +1,13 @@
 """Philox4x32-10, from Salmon et al. 2011, "Parallel Random Numbers: As Easy as 1, 2, 3"."""
 
-from .._lanes.values import Value
+from .._lanes.values import Number
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _LOW = 0xFFFFFFFF
 
 
-def philox(position: Value, stream: Value, key: Value) -> tuple[Value, Value]:
+def philox(position: Number, stream: Number, key: Number) -> tuple[Number, Number]:
     """128 random bits, as two 64-bit halves, for the counter (position, stream).
 
     Words sit in 64-bit lanes, where the widening product is one SIMD instruction. High halves hold rubbish that

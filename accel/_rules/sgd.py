@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._lanes.values import Value, fma, where
+from .._lanes.values import Number, fma, where
 from .optimizers import Update
 
 
@@ -12,19 +12,19 @@ class SGDOptions(NamedTuple):
 
 
 class SGDHyperparameters(NamedTuple):
-    lr: Value
-    weight_decay: Value
-    momentum: Value
-    undamped: Value  # 1 - dampening
+    lr: Number
+    weight_decay: Number
+    momentum: Number
+    undamped: Number  # 1 - dampening
 
 
 def sgd(
     options: SGDOptions,
     settings: SGDHyperparameters,
-    step: Value,
-    param: Value,
-    grad: Value,
-    momentum_buffer: Value = None,
+    step: Number,
+    param: Number,
+    grad: Number,
+    momentum_buffer: Number = None,
 ) -> Update:
     """The first step ignores what is in `momentum_buffer`."""
     if options.decays:

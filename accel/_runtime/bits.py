@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.elementwise import WORDS, flat
-from .._lanes.values import Value
+from .._lanes.values import Number
 from .._rules import arithmetic
 from .layout import Dims, Layout
 
@@ -28,7 +28,7 @@ def empty_words(count: int, device: torch.device) -> Tensor:
     return torch.empty((count + 31) >> 5, dtype=WORDS, device=device)
 
 
-def _nonzero(x: Value) -> Value:
+def _nonzero(x: Number) -> Number:
     return x != 0
 
 

@@ -15,7 +15,7 @@ from . import gate
 from .bits import Bits
 from .layout import Dims, Geometry, Layout, Walk, expanded_strides, strides_in_order, walk
 
-Operand = Tensor | Bits | float | None
+Input = Tensor | Bits | float | None
 _RANDOM_LANES = 8  # the elements that one Philox call serves
 
 
@@ -28,14 +28,14 @@ class Launch(NamedTuple):
     numbers: Dims
 
 
-def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Operand) -> None:
+def run(rule: Rule, outputs: Sequence[Tensor | None], *inputs: Input) -> None:
     """Writes `rule(*inputs)` to the outputs that are not None. They share a shape, which the inputs broadcast to."""
     launch = launch_for(rule, outputs, inputs)
     args = [each.words if isinstance(each, Bits) else each for each in inputs]
     launch.launcher(launch.rows, launch.columns, *outputs, *args, *launch.numbers)
 
 
-def launch_for(rule: Rule, outputs: Sequence[Tensor | None], inputs: Sequence[Operand]) -> Launch:
+def launch_for(rule: Rule, outputs: Sequence[Tensor | None], inputs: Sequence[Input]) -> Launch:
     """It serves any operands of these shapes and strides."""
     geometries: list[Geometry] = []
     for operand in (*outputs, *inputs):

@@ -1,14 +1,14 @@
-"""How torch differs between types of device. It is data, so that the tests can give the CPU a GPU's habits."""
+"""How torch differs between types of device. It is data, so that the tests can give the CPU a GPU's behaviour."""
 
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from .._host import conversion
+from .._host import tensors
 
 
-class Habits(NamedTuple):
+class Behaviour(NamedTuple):
     fuses_dropout: bool  # into one node that saves a bool mask; else it multiplies by noise, and saves that
     fuses_attention_dropout: bool  # else attention with dropout is composed of plain ops
     fuses_rms_norm: bool  # into one node that saves one statistic; else it is composed too
@@ -16,32 +16,32 @@ class Habits(NamedTuple):
     fewest_bytes: int  # of a tensor that `convert` follows
 
 
-CPU = Habits(
+CPU = Behaviour(
     fuses_dropout=False, fuses_attention_dropout=False, fuses_rms_norm=False, runs_ahead=False, fewest_bytes=4 << 10
 )
 # Following and rebuilding a tensor costs the host some 30 µs, in which a GPU would have moved megabytes. The limit is
 # lower than that since memory comes first: 4,000 tensors just below it still add up to less than 1 GiB.
-CUDA = Habits(
+CUDA = Behaviour(
     fuses_dropout=True, fuses_attention_dropout=True, fuses_rms_norm=True, runs_ahead=True, fewest_bytes=256 << 10
 )
 
-_by_type: dict[str, Habits] = {}
+_by_type: dict[str, Behaviour] = {}
 _warned_of: set[str] = set()
 
 
-def assign(device_type: str, habits: Habits) -> None:
-    _by_type[device_type] = habits
-    conversion.set_fewest_bytes(device_type == "cuda", habits.fewest_bytes)
+def assign(device_type: str, behaviour: Behaviour) -> None:
+    _by_type[device_type] = behaviour
+    tensors.set_fewest_bytes(device_type == "cuda", behaviour.fewest_bytes)
 
 
-def habits_of(device: torch.device) -> Habits:
+def behaviour_of(device: torch.device) -> Behaviour:
     """A device that accel does not know is taken for a GPU."""
     return _by_type.get(device.type, CUDA)
 
 
 def is_large(elements: int, itemsize: int, device: torch.device) -> bool:
     """Whether `convert` follows such a tensor."""
-    return elements >= conversion.FEWEST_ELEMENTS and elements * itemsize >= habits_of(device).fewest_bytes
+    return elements >= tensors.FEWEST_ELEMENTS and elements * itemsize >= behaviour_of(device).fewest_bytes
 
 
 def foreign_name(device: torch.device) -> str | None:

@@ -11,7 +11,7 @@ from .._host.launch import backends
 from .._kernels import softmax, sums
 from .._kernels.elementwise import flat
 from .._lanes.kernel import BLOCK
-from .._lanes.values import Value, sqrt
+from .._lanes.values import Number, sqrt
 from .._rules import arithmetic
 from .._rules import masked as rules
 from .bits import empty_words
@@ -20,7 +20,7 @@ from .bits import empty_words
 _PHILOX_OF_ZEROS = 0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8
 
 
-def _draws(uniform: Value) -> Value:
+def _draws(uniform: Number) -> Number:
     return uniform * 65536 - 0.5
 
 

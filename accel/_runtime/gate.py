@@ -10,7 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import _cache, _torch
 from .._host import views
 from .._host.launch import backends
-from . import edges, first_use
+from . import edge_cases, first_use
 from .layout import may_overlap
 
 CPU = -1
@@ -122,7 +122,7 @@ def admit(number: int, device: torch.device, make_backend: Any) -> None:
     try:
         backends[number] = make_backend()
         first_use.check(device)
-        edges.read(device)
+        edge_cases.read(device)
     except Exception as error:  # whatever went wrong, torch's ops still work
         refusals[number] = f"{type(error).__name__}: {error}.{_hint_for(error)}"
         _usable[number] = False

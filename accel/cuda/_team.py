@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from .._lanes.kernel import WARP
 from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import BOOL, F32, F64, I16, I32, I64, Lanes, Value, constant, vector
+from .._lanes.values import BOOL, F32, F64, I16, I32, I64, Lanes, Number, constant, vector
 
 _WIDEST = 16  # bytes in one access
 _BUTTERFLY = 3  # the mode of shfl.sync that pairs lanes by xor
@@ -49,7 +49,7 @@ class CudaTeam(Team):
         shared = ir.GlobalVariable(module, kind, module.get_unique_name("of_warps"), addrspace=_SHARED)
         shared.linkage, shared.initializer, shared.align = "internal", ir.Constant(kind, ir.Undefined), _WIDEST
 
-        def cell(index: int, warp: Value) -> ir.Value:
+        def cell(index: int, warp: Number) -> ir.Value:
             return self.builder.gep(shared, [I32(0), ((index * warps + warp) * apart + member % apart).llvm])
 
         with self.when(member % WARP < apart):
@@ -71,7 +71,7 @@ class CudaTeam(Team):
         result = self.call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, BOOL]), *operands)
         return Lanes(self.builder, self.builder.extract_value(result.llvm, 0)).reinterpret(scalar.type)
 
-    def _access_bytes(self, first: Pointer, stride: Value) -> int | None:
+    def _access_bytes(self, first: Pointer, stride: Number) -> int | None:
         """How much one instruction can move, if that is whole words, and more than one element."""
         size = min(self.width * first.dtype.itemsize, _WIDEST)
         return size if isinstance(stride, int) and stride == 1 and self.width > 1 and size >= 4 else None
@@ -80,7 +80,7 @@ class CudaTeam(Team):
         is_aligned = first.address & size - 1 == 0
         return is_aligned if only is None else is_aligned & only.spread(self.width).fold(operator.and_)
 
-    def load(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
+    def load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes:
         if (size := self._access_bytes(first, stride)) is None:
             return self._load_each(first, stride, only)
         # Kept as words across the branch: nothing waits for the load until its values are used.
@@ -94,7 +94,7 @@ class CudaTeam(Team):
                 words.value = self._load_each(first, 1, only).bitcast(words.like.llvm.type)
         return words.value.bitcast(ir.VectorType(STORED_AS[first.dtype], self.width))
 
-    def _load_each(self, first: Pointer, stride: Value, only: Lanes | None) -> Lanes:
+    def _load_each(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes:
         kind = STORED_AS[first.dtype]
         if only is None:
             return vector([self.read((first + lane * stride).address, kind) for lane in range(self.width)])
@@ -104,7 +104,7 @@ class CudaTeam(Team):
                 element.value = self.read((first + lane * stride).address, kind)
         return vector([element.value for element in elements])
 
-    def store(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None:
+    def store(self, first: Pointer, stride: Number, only: Lanes | None, raw: Lanes) -> None:
         if (size := self._access_bytes(first, stride)) is None:
             self._store_each(first, stride, only, raw)
             return
@@ -120,7 +120,7 @@ class CudaTeam(Team):
             with by_elements:
                 self._store_each(first, 1, only, raw)
 
-    def _store_each(self, first: Pointer, stride: Value, only: Lanes | None, raw: Lanes) -> None:
+    def _store_each(self, first: Pointer, stride: Number, only: Lanes | None, raw: Lanes) -> None:
         mask = self.full(True, BOOL) if only is None else only.spread(self.width)
         for lane in range(self.width):
             with self.when(mask[lane]):

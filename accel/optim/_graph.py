@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .. import _torch
-from .._host.conversion import Slot, marks_behind
+from .._core.graph import Slot
+from .._core.replay import marks_behind
 from ._grad_mode import with_gradients
 from ._reachable import reachable_tensors
 from ._shards import own_part

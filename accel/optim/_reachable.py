@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._host.conversion import Slot
+from .._core.graph import Slot
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CLOSED = "accel.", "torch.distributed."  # their bookkeeping knows the model, and computes nothing from it unseen

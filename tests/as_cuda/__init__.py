@@ -11,8 +11,8 @@ import warnings
 import torch
 
 from accel._convert.ops import norms
-from accel._host import conversion
-from accel._runtime import autocast, edges
+from accel._core import operands
+from accel._runtime import autocast, edge_cases
 
 from .. import emulator
 from ..support import following_small_tensors
@@ -22,8 +22,8 @@ from . import autocast_lists, engine, kernels
 def _forget_what_torch_did():
     autocast._widens.cache_clear()
     norms._group_norm_loses_layout.cache_clear()
-    conversion.trusted_formulas.clear()
-    edges.read(torch.device("cpu"))
+    operands.trusted_formulas.clear()
+    edge_cases.read(torch.device("cpu"))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from accel._host.launch import backends
 from accel._kernels.elementwise import flat
 from accel._lanes.kernel import KernelSpec
 from accel._rules import masked as rules
-from accel._runtime import edges, gate
+from accel._runtime import edge_cases, gate
 
 from .. import emulator
 from ..support import FLOATS, kernels_run
@@ -76,7 +76,7 @@ class Miscompiling(emulator.EmulatedBackend):
 
 def test_a_devices_edges_are_read_when_it_is_admitted(monkeypatch):
     with emulator.emulating():
-        monkeypatch.setattr(edges, "_by_device", {})
+        monkeypatch.setattr(edge_cases, "_by_device", {})
         gate.admit(gate.CPU, torch.device("cpu"), emulator.EmulatedBackend)
         with kernels_run():
             F.hardtanh(torch.ones(9, requires_grad=True))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import accel
-from accel._convert import fusion
+from accel._core import fusion
 from accel._host.launch import backends
 from accel._runtime import gate
 

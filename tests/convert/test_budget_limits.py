@@ -253,9 +253,9 @@ def test_a_step_like_the_last_one_reuses_its_plan():
     model = limited(model, 0.25)
 
     def searches(x):
-        before = history_of(model).allowance.searches
+        before = history_of(model).budget.searches
         model(x).sum().backward()
-        return history_of(model).allowance.searches - before
+        return history_of(model).budget.searches - before
 
     assert searches(x) > 0 and searches(x) == 1
     with torch.no_grad():
@@ -269,7 +269,7 @@ def test_planning_grows_no_faster_than_n_log_n(budget):
         model, x = chain(depth)
         model = limited(model, budget)
         model(x[:128])
-        return history_of(model).allowance.calls_planned / depth
+        return history_of(model).budget.calls_planned / depth
 
     assert calls_planned(1000) <= 1.5 * calls_planned(100) or calls_planned(1000) <= 70
 
@@ -278,7 +278,7 @@ def test_the_report_shows_the_budget():
     model, x = transformer()
     report = accel.memory_report(model := limited(model, 0.25), (x,))
     assert 0.1 < report.accel_bytes / report.torch_bytes <= 0.25
-    assert history_of(model).allowance.searches == 0
+    assert history_of(model).budget.searches == 0
 
 
 def test_nothing_outlives_the_step():

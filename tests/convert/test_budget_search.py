@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel._host.conversion import Fidelity, Search, Trace
+from accel._convert.search import Search
+from accel._core.graph import Fidelity
+from accel._core.solver import Trace
 
 SIZE = 1000
 CHEAP, DEAR = 200, 2000  # FLOPs for each byte of a result
@@ -37,7 +39,7 @@ def chain(prices, **traits):
 def test_no_more_is_replayed_than_the_limit_needs():
     trace = chain([CHEAP] * 40)
     forecast = Search(trace, 35 * SIZE, math.inf).forecast
-    assert (forecast["held"], len(trace.replayed_calls())) == (35 * SIZE, 5)
+    assert (forecast.held, len(trace.replayed_calls())) == (35 * SIZE, 5)
 
 
 def test_the_cheapest_per_byte_go_first():
@@ -59,7 +61,7 @@ def test_no_heavy_op_is_replayed_where_light_ones_suffice():
 def test_the_floor_of_a_chain_grows_as_its_root(depth):
     """With stretches that shrink by one, `k` cuts serve `k * (k + 1) / 2` layers."""
     search = Search(chain([CHEAP] * depth), 0, 0)
-    assert search.forecast["peak"] <= 1.07 * (math.sqrt(2 * depth) + 4) * SIZE
+    assert search.forecast.peak <= 1.07 * (math.sqrt(2 * depth) + 4) * SIZE
     assert search.trials <= 100
 
 
@@ -69,14 +71,14 @@ def test_a_cut_keeps_a_narrow_value_that_no_node_saves():
     for _ in range(20):
         wide = call(trace, [stream], nbytes=8 * SIZE)
         stream = call(trace, [wide], saves=[wide], price=DEAR)
-    assert Search(trace, 20 * SIZE, 32 * SIZE).forecast["held"] <= 20 * SIZE
+    assert Search(trace, 20 * SIZE, 32 * SIZE).forecast.held <= 20 * SIZE
 
 
 def test_a_value_that_would_need_a_larger_one_kept_stays():
     trace = Trace()
     small = call(trace, [call(trace, price=None, nbytes=4 * SIZE)])
     call(trace, [small], saves=[small])
-    assert Search(trace, 0, math.inf).forecast["held"] == SIZE
+    assert Search(trace, 0, math.inf).forecast.held == SIZE
 
 
 @pytest.mark.parametrize("needs", Fidelity)
@@ -92,7 +94,7 @@ def test_what_follows_the_peak_does_not_pay_for_it():
     value = call(trace, price=None)
     for _ in range(20):
         value = call(trace, [value], saves=[value])
-    assert Search(trace, 100 * SIZE, 105 * SIZE).forecast["peak"] <= 105 * SIZE
+    assert Search(trace, 100 * SIZE, 105 * SIZE).forecast.peak <= 105 * SIZE
     assert 0 < max(trace.replayed_calls()) <= 10
 
 
@@ -103,8 +105,8 @@ def test_a_plan_meets_its_limit_or_else_the_floor(layers):
     for price, width, skip in layers:
         inputs = [values[-1], values[max(0, len(values) - 1 - skip)]]
         values.append(call(trace, inputs, saves=inputs[:1], price=price, nbytes=width * SIZE))
-    whole = Search(trace, math.inf, math.inf).forecast["peak"]
-    floor = Search(trace, 0, 0).forecast["peak"]
+    whole = Search(trace, math.inf, math.inf).forecast.peak
+    floor = Search(trace, 0, 0).forecast.peak
     for share in (0.9, 0.7, 0.5, 0.3):
-        peak = Search(trace, share * whole, share * whole).forecast["peak"]
+        peak = Search(trace, share * whole, share * whole).forecast.peak
         assert peak <= max(share * whole, 1.05 * floor)

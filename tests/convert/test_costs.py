@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel._convert import fusion
-from accel._host import conversion
+from accel._core import fusion, operands
 
 from ..support import kernels_run, peak_bytes
 from .support import Lambda, assert_follows, image_model, images, residual, shaken, share, train_step
@@ -93,9 +92,9 @@ def test_a_node_that_reads_only_a_shape_gets_no_second_copy_of_a_live_tensor():
 def test_the_first_step_peaks_no_higher_than_the_second():
     model = accel.convert(nn.Sequential(nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 1)))
     x = torch.randn(8, 8, 128, 128)
-    conversion.trusted_formulas.clear()
+    operands.trusted_formulas.clear()
     first, second = (peak_bytes(lambda: model(x).sum().backward()) for _ in range(2))
-    assert conversion.trusted_formulas and first < 1.01 * second
+    assert operands.trusted_formulas and first < 1.01 * second
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from accel._convert import ops
 from accel._convert.ops.declaration import Declaration
-from accel._convert.ops.table import Table
-from accel._host.conversion import Effect
+from accel._convert.ops.table import DeclarationTable
+from accel._core.calls import Effect
 
 from .support import assert_follows, image_model, images
 
@@ -18,7 +18,7 @@ def test_every_name_resolves_and_is_declared_once():
 
 
 def test_a_misspelt_or_repeated_name_is_found():
-    table = Table([Declaration("relu rleu Tensor.conv2d"), Declaration("F.relu")])
+    table = DeclarationTable([Declaration("relu rleu Tensor.conv2d"), Declaration("F.relu")])
     assert table.mistakes == ["torch has no rleu", "torch has no Tensor.conv2d", "F.relu is declared twice"]
 
 

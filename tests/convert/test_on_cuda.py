@@ -14,7 +14,7 @@ import accel
 from accel._convert.ops import attention
 from accel._runtime import autocast, devices
 
-from ..support import kernels_run, with_habits
+from ..support import kernels_run, with_behaviour
 from .support import Lambda, assert_follows, image_model, images, shaken, share, train_step
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
@@ -166,7 +166,7 @@ def test_attention_with_dropout_stays_fused(gpu, budget, monkeypatch):
 
 def test_a_label_out_of_range_is_asserted_on_the_device(either_way):
     logits, labels = torch.randn(1024, 32, requires_grad=True), torch.full((1024,), 32)
-    error = RuntimeError if devices.habits_of(logits.device).runs_ahead else IndexError
+    error = RuntimeError if devices.behaviour_of(logits.device).runs_ahead else IndexError
     with pytest.raises(error, match="out of bounds"):
         accel.convert(nn.CrossEntropyLoss())(logits, labels)
 
@@ -187,7 +187,7 @@ def test_backward_rebuilds_on_a_thread_of_its_own(gpu):
 def test_a_gpu_leaves_more_small_tensors_to_torch(gpu, dtype):
     model = nn.Sequential(nn.SiLU(), nn.Linear(64, 64)).to(gpu, dtype)
     x = torch.randn(devices.CUDA.fewest_bytes // dtype.itemsize // 64, 64, dtype=dtype, device=gpu, requires_grad=True)
-    with with_habits(gpu.type, devices.CUDA):
+    with with_behaviour(gpu.type, devices.CUDA):
         assert share(model, x) * x.nbytes <= 8  # the input's fingerprint
         report = accel.memory_report(model, (x[1:],))
     assert report.accel_bytes == report.torch_bytes and "too small" in str(report)

@@ -6,7 +6,7 @@ import torch.nn.functional as TF
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from accel._convert import fusion
+from accel._core import fusion
 
 from .. import as_cuda
 from .budget_support import OtherAlgorithms, assert_replays_and_follows

@@ -9,7 +9,7 @@ from torch import nn
 
 import accel
 from accel._convert.ops import norms
-from accel._host import conversion
+from accel._core import operands
 
 from ..support import kernels_run, using_threads
 from .support import Lambda, assert_follows, shaken, share
@@ -94,7 +94,7 @@ def test_a_replay_runs_on_as_many_threads_as_forward_did():
 
 
 def test_a_norm_whose_statistics_are_not_as_expected_is_made_again_by_torch(monkeypatch):
-    monkeypatch.setattr(conversion, "trusted_formulas", set())
+    monkeypatch.setattr(operands, "trusted_formulas", set())
     monkeypatch.setattr(norms, "normalise", lambda x, mean, rstd, *_: (x - mean) / rstd)
     model = Lambda(lambda m, x: m.last(TF.layer_norm(x, (64,))), last=nn.Linear(64, 64))
     assert_follows(model, torch.randn(128, 64) * 2, most=0.1, rtol=0, atol=0)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from accel import distributed
 from accel._comm import coalesce
 from accel._runtime import devices
-from tests.support import with_habits
+from tests.support import with_behaviour
 
 from .ranks import collectives
 
@@ -139,7 +139,7 @@ def refuses_what_differs_between_ranks(rank, size):
     distributed.all_reduce_coalesced(tensors := usual())
     assert tensors[1].tolist() == [size] * 4
 
-    with with_habits("cpu", devices.CUDA):  # a call that has been seen is checked on the device
+    with with_behaviour("cpu", devices.CUDA):  # a call that has been seen is checked on the device
         with mock.patch.object(torch.Tensor, "__bool__", None):
             distributed.all_reduce_coalesced(usual())
         with pytest.raises(ValueError if is_odd else RuntimeError, match="same shapes"):

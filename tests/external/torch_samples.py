@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
 from accel._convert.ops import declaration_of
-from accel._host.conversion import Effect
+from accel._core.calls import Effect
 from accel._host.launch import launch_count
 
 F = accel.nn.functional

@@ -1,4 +1,4 @@
-"""Edges of selection, the smooth ops and the sums."""
+"""EdgeCases of selection, the smooth ops and the sums."""
 
 import math
 
@@ -70,9 +70,9 @@ def test_a_value_on_the_host_reaches_the_kernel_as_a_number(device, value, dtype
 def test_series_are_good_to_a_few_ulp_in_the_tails(device, dtype, name):
     info = torch.finfo(dtype)
     sizes = torch.logspace(math.log10(info.tiny) + 0.1, math.log10(info.max) - 0.1, 2000, dtype=torch.float64)
-    edges = torch.tensor([0, 1, -1, INF, -INF, NAN], dtype=torch.float64)
+    edge_cases = torch.tensor([0, 1, -1, INF, -INF, NAN], dtype=torch.float64)
     x = torch.cat(
-        [sizes, -sizes, torch.linspace(-1.2, 1.2, 4001).double() * math.log(info.max), torch.randn(2000), edges]
+        [sizes, -sizes, torch.linspace(-1.2, 1.2, 4001).double() * math.log(info.max), torch.randn(2000), edge_cases]
     )
     x = x.to(device, dtype)
     broadcast.run(getattr(exponentials, name), [found := torch.empty_like(x)], x)

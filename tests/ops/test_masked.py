@@ -1,4 +1,4 @@
-"""Edges of the masked ops, and the random ones."""
+"""EdgeCases of the masked ops, and the random ones."""
 
 import math
 

@@ -1,6 +1,7 @@
-"""Imports point one way, and form no circle."""
+"""Imports point one way and form no circle, and each class has a name of its own."""
 
 import ast
+import collections
 import graphlib
 import re
 
@@ -14,6 +15,7 @@ LAYERS = [
     "nn optim comm distributed _models",
     "_entry",
     "_convert",
+    "_core",
     "_ops",
     "_comm",
     "_runtime",
@@ -25,12 +27,15 @@ LAYERS = [
     "_host _torch",
 ]
 HEIGHTS = {name: -row for row, names in enumerate(LAYERS) for name in names.split()}
+# Each compiled module of the core may import from those before it.
+CORE = ["solver", "graph", "replay", "ledger", "calls", "accounts", "policy", "operands", "describe", "record"]
 
 
 def imports():
     """For each module of the package, Cython's too, those that it imports at any point."""
     sources = {path.relative_to(ROOT / "accel").with_suffix("").parts: path for path in ROOT.glob("accel/**/*.py")}
-    sources |= {("_host", path.stem): path for path in ROOT.glob("pyx/*.pyx")}
+    for suffix in ("pxd", "pyx"):  # some have only the first
+        sources |= {(path.parent.name, path.stem): path for path in ROOT.glob(f"accel/*/*.{suffix}")}
 
     def module_of(parts):
         return parts if parts in sources else (*parts, "__init__") if (*parts, "__init__") in sources else None
@@ -38,8 +43,10 @@ def imports():
     found = {}
     for module, path in sources.items():
         text = path.read_text()
-        if path.suffix == ".pyx":
-            text = "\n".join(re.findall(r"^from accel\S* import .*", text, re.MULTILINE))
+        if path.suffix != ".py":
+            text = "".join(each.read_text() for each in path.parent.glob(f"{path.stem}.p[xy][dx]"))
+            statements = re.findall(r"^ *(from accel\S*) c?import (\([^)]*\)|.*)", text, re.MULTILINE)
+            text = "\n".join(f"{source} import {names}" for source, names in statements)
         found[module] = set()
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("accel")):
@@ -60,3 +67,40 @@ def test_imports_point_down():
 def test_there_is_no_circle():
     graph = imports()
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 100
+
+
+def test_the_modules_of_the_core_import_one_way():
+    assert sorted(CORE) == sorted(path.stem for path in ROOT.glob("accel/_core/*.pyx"))
+    assert sorted(CORE) == sorted(path.stem for path in ROOT.glob("accel/_core/*.pxd"))
+    graph = imports()
+    uses = {
+        name: {other for folder, other, *_ in graph["_core", name] - {("_torch",)} if folder == "_core"}
+        for name in CORE
+    }
+    assert {"describe", "policy"} <= uses["record"]
+    for position, name in enumerate(CORE):
+        assert not uses[name] & set(CORE[position:]), name
+    assert not graph["_core", "solver"]  # it knows nothing of tensors
+    for name in ("graph", "replay", "ledger", "calls", "operands", "describe", "record"):  # nor these of budgets
+        assert not uses[name] & {"solver", "accounts"}, name
+
+
+def test_no_compiled_module_includes_another_file():
+    sources = [*ROOT.glob("accel/*/*.pyx"), *ROOT.glob("accel/*/*.pxd")]
+    assert len(sources) > 30
+    assert [path.name for path in sources if re.search(r"^\s*include ", path.read_text(), re.MULTILINE)] == []
+
+
+def test_only_the_graph_changes_the_state_of_a_value():
+    assignment = re.compile(r"^[^=#\n]*\.(state|readers|tensor_version|unserved)\b[^=#\n]* [-+]?= ", re.MULTILINE)
+    writers = {path.stem for path in ROOT.glob("accel/_core/*.pyx") if assignment.search(path.read_text())}
+    assert writers - {"solver"} == {"graph"}  # the solver has records of its own
+
+
+def test_no_two_classes_share_a_name():
+    homes = collections.defaultdict(list)
+    for path in (*ROOT.glob("accel/**/*.py"), *ROOT.glob("accel/*/*.pyx")):
+        for name in re.findall(r"^(?:cdef )?class _?(\w+)", path.read_text(), re.MULTILINE):
+            homes[name].append(path.name)
+    assert len(homes) > 200
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

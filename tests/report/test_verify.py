@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel._convert import repeat, scope
+from accel._convert import scope
+from accel._core import repeat
 from accel._report.differences import outcome_of
 from accel._report.workload import RunConfig, Workload
 
@@ -87,7 +88,7 @@ class Faulty(torch.autograd.Function):
     def forward(ctx, x, change):
         own = scope.current.scope
         ctx.change = change if own.mode is not None else None
-        ctx.is_planned = any(each.allowance and each.allowance.last for each in own.observer.config.histories.values())
+        ctx.is_planned = any(each.budget and each.budget.last for each in own.observer.config.histories.values())
         return x.clone()
 
     @staticmethod

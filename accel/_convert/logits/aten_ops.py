@@ -190,9 +190,9 @@ def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     kinds = {(each.dtype, each.device, each.shape[:dim], each.shape[dim + 1 :], each.dim()) for each in tensors}
     if len(kinds) > 1 or not all(each.numel() for each in tensors):
         return None
-    edges = [0, *itertools.accumulate(each.shape[dim] for each in tensors)]
-    sizes, parts = [edges[-1] if each == dim else size for each, size in enumerate(first.shape)], []
-    for tensor, (start, stop) in zip(tensors, itertools.pairwise(edges), strict=True):
+    edge_cases = [0, *itertools.accumulate(each.shape[dim] for each in tensors)]
+    sizes, parts = [edge_cases[-1] if each == dim else size for each, size in enumerate(first.shape)], []
+    for tensor, (start, stop) in zip(tensors, itertools.pairwise(edge_cases), strict=True):
         if type(tensor) is Tensor and not tensor.any():
             continue
         part = matrix_of(tensor)

@@ -14,7 +14,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._host.conversion import tensors_in
+from ..._host.tensors import tensors_in
 from ..._ops.losses import tiled
 from ..._ops.losses.linear_cross_entropy import dtype_of_product
 from ..._runtime import gate, watch

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 
-from ..._host.conversion import Effect
+from ..._core.calls import Effect
+from ..._core.record import Recorder
 from ..logits.heads import deferred_linear
 from . import arithmetic, attention, dropout, heavy, losses, masked, norms, plumbing
 from .declaration import Declaration
 from .inference import infer
-from .table import Table
+from .table import DeclarationTable
 
 UNKNOWN: Declaration = Declaration("an unknown function", Effect.UNKNOWN)
 OWN: Declaration = Declaration("one of accel's ops", Effect.READS, continuous=True)
 
 _FAMILIES = plumbing, arithmetic, masked, dropout, norms, attention, heavy, losses
-TABLE = Table(each for family in _FAMILIES for each in family.DECLARATIONS)
+TABLE = DeclarationTable(each for family in _FAMILIES for each in family.DECLARATIONS)
 
 
 def declaration_of(func: Callable[..., object]) -> Declaration:
+    if func is Recorder:
+        return OWN
     if func is deferred_linear:
         return losses.DEFERRED_LINEAR
     return TABLE.entries.get(func) or infer(func) or UNKNOWN

@@ -2,15 +2,16 @@
 
 from torch import Tensor
 
-from ..._host.conversion import Op, Step
+from ..._core.graph import Op
+from ..._core.replay import Expression
 from ..._lanes.values import Rule
 from ..._rules import arithmetic, smooth
 from ..._rules import masked as masked_rules
-from ..._runtime import edges
+from ..._runtime import edge_cases
 from ..._runtime.scalars import narrowed
 from .declaration import Declaration, Term, to_float_like
 
-_TENSORS = Step, Tensor
+_TENSORS = Expression, Tensor
 
 
 def _term(argument: Term) -> Term:
@@ -18,30 +19,30 @@ def _term(argument: Term) -> Term:
     return argument if isinstance(argument, _TENSORS) else float(argument)  # type: ignore[arg-type]
 
 
-def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Step | None:
+def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Expression | None:
     other, alpha = _term(other), _term(alpha)
     if not isinstance(alpha, float):
         return None
-    if edges.of(op.result.device).sums_round:
+    if edge_cases.of(op.result.device).sums_round:
         other = narrowed(other, op.result.dtype) if isinstance(other, float) else other
         alpha = narrowed(alpha, op.result.dtype)
-    return Step(arithmetic.scaled_sum, (_term(input), other, sign * alpha), op.result)
+    return Expression(arithmetic.scaled_sum, (_term(input), other, sign * alpha), op.result)
 
 
-def _sum(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Step | None:
+def _sum(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Expression | None:
     return None if deprecated else _scaled_sum(op, input, other, alpha, sign=1)
 
 
-def _difference(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Step | None:
+def _difference(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Expression | None:
     return None if deprecated else _scaled_sum(op, input, other, alpha, sign=-1)
 
 
-def _product(op: Op, input: Term, other: Term) -> Step:
-    return Step(arithmetic.product, (_term(input), _term(other)), op.result)
+def _product(op: Op, input: Term, other: Term) -> Expression:
+    return Expression(arithmetic.product, (_term(input), _term(other)), op.result)
 
 
-def _quotient(op: Op, input: Term, other: Term, *, rounding_mode: str | None = None) -> Step | None:
-    return None if rounding_mode else Step(arithmetic.quotient, (_term(input), _term(other)), op.result)
+def _quotient(op: Op, input: Term, other: Term, *, rounding_mode: str | None = None) -> Expression | None:
+    return None if rounding_mode else Expression(arithmetic.quotient, (_term(input), _term(other)), op.result)
 
 
 def _divides_by_a_number(input: object, other: object, *, rounding_mode: str | None = None) -> bool:
@@ -66,17 +67,17 @@ def _is_whole_power(input: object, exponent: object) -> bool:
 
 
 def _activation(name: str, rule: Rule, *, smooth: bool) -> Declaration:
-    def formula(op: Op, input: Term, inplace: bool = False) -> Step:
-        return Step(rule, (input,), op.result)
+    def formula(op: Op, input: Term, inplace: bool = False) -> Expression:
+        return Expression(rule, (input,), op.result)
 
     return Declaration(name, smooth=smooth, continuous=True, saves_copy=True, repeats=True, work=1, formula=formula)
 
 
-def _prelu(op: Op, input: Term, weight: Term) -> Step | None:
+def _prelu(op: Op, input: Term, weight: Term) -> Expression | None:
     if op.autocast is not None or not isinstance(weight, Tensor):
         return None
     slopes = weight.reshape(-1, *[1] * (len(op.result.shape) - 2))
-    return Step(masked_rules.leaky_relu.forward, (input, slopes), op.result)
+    return Expression(masked_rules.leaky_relu.forward, (input, slopes), op.result)
 
 
 DECLARATIONS = [

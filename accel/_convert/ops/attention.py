@@ -12,7 +12,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._host.conversion import why_aside
+from ..._core.calls import why_bypassed
 from ..._runtime import devices, draws, gate
 from . import settings
 from .declaration import Declaration, to_half
@@ -27,13 +27,13 @@ def _attention(
     if not (
         type(dropout_p) is float
         and 0 < dropout_p < 1
-        and not devices.habits_of(query.device).fuses_attention_dropout
+        and not devices.behaviour_of(query.device).fuses_attention_dropout
         and (scale is None or (type(scale) is float and scale > 0))
         and not (is_causal and attn_mask is not None)
         and _are_ordinary(query, key, value, attn_mask, enable_gqa)
         and devices.is_large(query.shape[:-1].numel() * key.shape[-2], query.itemsize, query.device)
         and _torch.attends_by_plain_ops()
-        and why_aside() is None
+        and why_bypassed() is None
         and _attends_as_torch(_arriving_dtype(query))
     ):
         return None

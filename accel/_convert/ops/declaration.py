@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._host.conversion import Effect, Step
+from ..._core.calls import Effect
+from ..._core.replay import Expression
 from ..._runtime import autocast, broadcast, gate
 from .settings import Settings
 
-Term = Step | broadcast.Operand  # what a rule reads
+Term = Expression | broadcast.Input  # what a rule reads
 # True, False, or a test of the call's arguments.
 Trait = bool | Callable[..., bool]
 
@@ -50,8 +51,9 @@ class Declaration:
     work: float = 0  # its arithmetic, counted in passes over its result
     copies: bool = False  # the result is its first argument, in another dtype or layout
     moves: bool = False  # the result has only values of its first argument, if that is a tensor, and zeros
-    formula: Callable[..., Step | None] | None = None  # takes the Op first; a tensor may come as a Step
-    reads_statistics: bool = False  # the formula relies on what torch's node saves, and is checked against torch once
+    formula: Callable[..., Expression | None] | None = None  # takes the Op first; a tensor may come as one too
+    # For a formula that reads the statistics which torch's node saves: compares it with a first call's result.
+    formula_holds: Callable[..., bool] | None = None
 
     # For a budget.
     products: Callable[..., float] | None = None  # for each element of its result; it is pure, but not cheap

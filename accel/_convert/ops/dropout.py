@@ -91,7 +91,7 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
         return input
     if not (training is True and 0 < p < 1 and gate.saves(input)):
         return None
-    is_fused = devices.habits_of(input.device).fuses_dropout
+    is_fused = devices.behaviour_of(input.device).fuses_dropout
     if not (inplace or is_fused) and views.dense(input) and (draw := draws.way_for(input)):
         return _by_kernel(draw, input, float(p))
     return _by_torch(lambda: TF.dropout(input, p, training, inplace), input, float(p))
@@ -110,7 +110,7 @@ def _channel_dropout(name: str) -> Declaration:
 
 
 def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tuple[int]:
-    is_fused = devices.habits_of(result.device).fuses_dropout and result is not input  # but never in place
+    is_fused = devices.behaviour_of(result.device).fuses_dropout and result is not input  # but never in place
     return (result.numel() if is_fused else result.nbytes,)
 
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ..._host.conversion import tensors_in
+from ..._host.tensors import tensors_in
 from . import settings
 from .declaration import Declaration, to_half
 

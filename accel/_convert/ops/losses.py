@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from ..._host.conversion import Effect, is_weight
+from ..._core.calls import Effect
+from ..._host.tensors import is_weight
 from ..._ops.losses import cross_entropy
 from ..._ops.losses.labels import dtype_of_loss
 from ..._runtime import watch

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from ..._host.conversion import Op, Step
+from ..._core.graph import Op
+from ..._core.replay import Expression
 from ..._lanes.values import Rule
 from ..._ops.norms import local_batch_norm
 from ..._rules.arithmetic import affine
@@ -19,18 +20,18 @@ from .declaration import Declaration, Term, to_float_like
 _SAMPLES = 1024
 
 
-def formula_holds(op: Op, result: Tensor, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+def _formula_holds(op: Op, result: Tensor, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     """Whether a norm's formula gives what torch gave."""
     # On the CPU, a norm with half-type weights saves its statistics rounded, though it used them unrounded.
     if (op.statistics and op.statistics[-1].itemsize == 2) or gate.backend_of(result).is_capturing():
         return False
     assert op.declaration.formula is not None
     with torch.no_grad():
-        step = op.declaration.formula(op, *args, **kwargs)
-        return step is not None and _agrees(step, result)
+        formula = op.declaration.formula(op, *args, **kwargs)
+        return formula is not None and _agrees(formula, result)
 
 
-def _agrees(step: Step, result: Tensor) -> bool:
+def _agrees(formula: Expression, result: Tensor) -> bool:
     """On a sample, so that the first step needs no more memory than the others."""
     flat = torch.arange(_SAMPLES, device=result.device) * 2654435761 % result.numel()  # a prime, to fit no stride
     index = []
@@ -41,7 +42,7 @@ def _agrees(step: Step, result: Tensor) -> bool:
     def sample(tensor: Tensor) -> Tensor:
         return tensor.expand(result.shape)[tuple(reversed(index))].double()
 
-    found = step.rule(*(sample(term) if isinstance(term, Tensor) else term for term in step.terms))
+    found = formula.rule(*(sample(term) if isinstance(term, Tensor) else term for term in formula.terms))
     expected, tolerance = sample(result), 1e-2 if result.itemsize == 2 else 1e-4
     return bool((found - expected).norm() < tolerance * expected.norm())
 
@@ -50,20 +51,22 @@ def _viewed(shape: Sequence[int], *tensors: Tensor | None) -> list[Tensor | None
     return [each if each is None or each.shape == shape else each.reshape(shape) for each in tensors]
 
 
-def _affine(op: Op, input: Term, samples: int, shape: Sequence[int], fold: Rule, *operands: broadcast.Operand) -> Step:
+def _affine(
+    op: Op, input: Term, samples: int, shape: Sequence[int], fold: Rule, *operands: broadcast.Input
+) -> Expression:
     """`fold(*operands)`, in this shape, gives a scale and a shift for each channel of so many samples."""
-    place = op.result
-    dtype = torch.promote_types(place.dtype, torch.float32)
-    scale, shift = (torch.empty(shape, dtype=dtype, device=place.device) for _ in range(2))
+    meta = op.result
+    dtype = torch.promote_types(meta.dtype, torch.float32)
+    scale, shift = (torch.empty(shape, dtype=dtype, device=meta.device) for _ in range(2))
     broadcast.run(fold, [scale, shift], *operands)
-    beside_input = samples, -1, *[1] * (len(place.shape) - 2)
-    return Step(affine, (input, scale.view(beside_input), shift.view(beside_input)), place)
+    beside_input = samples, -1, *[1] * (len(meta.shape) - 2)
+    return Expression(affine, (input, scale.view(beside_input), shift.view(beside_input)), meta)
 
 
 def _batch_norm(
     op: Op, input: Term, running_mean: Tensor, running_var: Tensor, weight: Tensor | None = None,
     bias: Tensor | None = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
-) -> Step | None:  # fmt: skip
+) -> Expression | None:  # fmt: skip
     shape = op.result.shape[1:2]
     if not training:
         operands = *_viewed(shape, running_mean, running_var, weight, bias), float(eps)
@@ -80,7 +83,7 @@ def _batch_norm_is_frozen(
     return not training and (weight is None or not weight.requires_grad)
 
 
-def _by_group(op: Op, input: Term, groups: int, weight: Tensor | None, bias: Tensor | None) -> Step | None:
+def _by_group(op: Op, input: Term, groups: int, weight: Tensor | None, bias: Tensor | None) -> Expression | None:
     """The statistics are those of each group of channels, in each sample."""
     if len(op.statistics) < 2:
         return None
@@ -93,7 +96,7 @@ def _by_group(op: Op, input: Term, groups: int, weight: Tensor | None, bias: Ten
 def _group_norm(
     op: Op, input: Term, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Step | None:  # fmt: skip
+) -> Expression | None:  # fmt: skip
     return _by_group(op, input, num_groups, weight, bias)
 
 
@@ -115,26 +118,28 @@ def _group_norm_loses_layout(device: torch.device) -> bool:
 def _instance_norm(
     op: Op, input: Term, running_mean: object = None, running_var: object = None, weight: Tensor | None = None,
     bias: Tensor | None = None, use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
-) -> Step | None:  # fmt: skip
+) -> Expression | None:  # fmt: skip
     return _by_group(op, input, op.result.shape[1], weight, bias) if use_input_stats else None
 
 
 def _layer_norm(
     op: Op, input: Term, normalized_shape: object, weight: Term = None, bias: Term = None, eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Step | None:  # fmt: skip
-    return Step(normalise, (input, *op.statistics[-2:], weight, bias), op.result) if len(op.statistics) > 1 else None
+) -> Expression | None:  # fmt: skip
+    return (
+        Expression(normalise, (input, *op.statistics[-2:], weight, bias), op.result) if len(op.statistics) > 1 else None
+    )
 
 
 def _rms_norm(
     op: Op, input: Term, normalized_shape: Sequence[int], weight: Term = None, eps: float | None = None
-) -> Step | None:
+) -> Expression | None:
     """Only CUDA has it as one node, with one statistic."""
     dims = len(normalized_shape)
     shape = *op.result.shape[:-dims], *[1] * dims
     if len(op.statistics) != 1 or op.statistics[0].numel() != torch.Size(shape).numel():
         return None
-    return Step(normalise, (input, None, op.statistics[0].view(shape), weight, None), op.result)
+    return Expression(normalise, (input, None, op.statistics[0].view(shape), weight, None), op.result)
 
 
 def _is_followed(input: Tensor) -> bool:
@@ -145,7 +150,7 @@ def _composed_rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Callable[[], Tensor] | None:
     """The calls of which torch composes it on the CPU."""
-    if not (_is_followed(input) and input.is_contiguous()) or devices.habits_of(input.device).fuses_rms_norm:
+    if not (_is_followed(input) and input.is_contiguous()) or devices.behaviour_of(input.device).fuses_rms_norm:
         return None
     shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else ()
     weight_fits = weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)
@@ -162,7 +167,7 @@ def _by_plain_ops(input: Tensor, dims: int, weight: Tensor | None, eps: float | 
 
 
 # They all repeat: running statistics are small, so a replay updates its own copies of them.
-_NORM = Declaration("a norm", smooth=True, repeats=True, reads_statistics=True)
+_NORM = Declaration("a norm", smooth=True, repeats=True, formula_holds=_formula_holds)
 _GROUP_NORM = _NORM.but("group_norm", autocast=to_float_like(lambda x: TF.group_norm(x, 1)), formula=_group_norm)
 
 DECLARATIONS = [

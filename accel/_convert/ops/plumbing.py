@@ -1,12 +1,14 @@
 """Calls that compute nothing: questions about a tensor, views, and copies."""
 
-from ..._host.conversion import Effect, Op, Step
+from ..._core.calls import Effect
+from ..._core.graph import Op
+from ..._core.replay import Expression
 from ..._rules import arithmetic
 from .declaration import Declaration, Term
 
 
-def _copy(op: Op, input: Term) -> Step:
-    return Step(arithmetic.copy, (input,), op.result)
+def _copy(op: Op, input: Term) -> Expression:
+    return Expression(arithmetic.copy, (input,), op.result)
 
 
 DECLARATIONS = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..._host.conversion import Effect, ForKnownKeywords
+from ..._core.calls import Effect, ForKnownKeywords
 from .declaration import Declaration
 
 _OWNERS = {
@@ -23,7 +23,7 @@ _PASSED_OVER = {
 }  # fmt: skip
 
 
-class Table:
+class DeclarationTable:
     def __init__(self, declarations: Iterable[Declaration]) -> None:
         self.entries: dict[object, Declaration] = {}
         # A test fails on these. They do not raise, since a later torch may drop a name that nobody uses.

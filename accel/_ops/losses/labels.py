@@ -29,7 +29,7 @@ class Labels(NamedTuple):
 
     def check(self, classes: int) -> None:
         """Fails as torch does on a label out of range: on a GPU that is a device-side assertion."""
-        target = self.target if devices.habits_of(self.target.device).runs_ahead else self.target.numpy()
+        target = self.target if devices.behaviour_of(self.target.device).runs_ahead else self.target.numpy()
         wrong = ((target < 0) | (target >= classes)) & (target != self.ignore_index)
         if isinstance(wrong, Tensor):
             _torch.assert_on_device(~wrong.any(), f"A target is out of bounds for {classes} classes.")

@@ -5,7 +5,7 @@ import torch.nn.functional as TF
 from torch import Tensor
 
 from ..._rules import masked as rules
-from ..._runtime import edges, gate
+from ..._runtime import edge_cases, gate
 from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats, narrowed
 from . import function as masked
@@ -25,7 +25,7 @@ def relu_(input: Tensor) -> Tensor:
     return relu(input, inplace=True)
 
 
-def _hardtanh_rule(here: edges.Edges) -> rules.Masked:
+def _hardtanh_rule(here: edge_cases.EdgeCases) -> rules.Masked:
     return rules.hardtanhs[here.hardtanh_passes_nan]
 
 
@@ -46,7 +46,7 @@ def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Ten
     return masked.unary(_hardtanh_rule, lambda *args: TF.hardtanh_(*args[:-1]), input, True, min_val, max_val)
 
 
-def _threshold_rule(here: edges.Edges) -> rules.Masked:
+def _threshold_rule(here: edge_cases.EdgeCases) -> rules.Masked:
     return rules.rounding_threshold if here.threshold_rounds else rules.threshold
 
 
@@ -75,7 +75,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return masked.unary(rules.hardsigmoid, TF.hardsigmoid, input, inplace)
 
 
-def _hardshrink_rule(here: edges.Edges) -> rules.Masked:
+def _hardshrink_rule(here: edge_cases.EdgeCases) -> rules.Masked:
     return rules.hardshrinks[here.shrinks_pass_nan]
 
 
@@ -87,7 +87,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """Moves x towards 0 by `lambd`, and no further. Keeps 1 bit per element."""
     if gate.saves(input) and (floats := as_floats([lambd], input.dtype)) and 0 <= lambd < torch.inf:
-        narrow, here = narrowed(floats[0], input.dtype), edges.of(input.device)
+        narrow, here = narrowed(floats[0], input.dtype), edge_cases.of(input.device)
         scalars = narrow if here.softshrink_rounds else floats[0], narrow
         return masked.apply(rules.softshrinks[here.shrinks_pass_nan], (input,), scalars, inplace=False)
     return TF.softshrink(input, lambd)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._rules import masked as rules
-from ..._runtime import edges, gate, watch
+from ..._runtime import edge_cases, gate, watch
 from ..._runtime.layout import Layout, common_dtype
 from ..._runtime.scalars import plain
 from . import function as masked
@@ -61,7 +61,7 @@ def _clamp(input: Tensor, min: Any, max: Any, inplace: bool, twin: Callable[[], 
     if isinstance(min, Tensor) or isinstance(max, Tensor):
         if not all(bound is None or isinstance(bound, Tensor) for bound in (min, max)):
             return twin()
-        if not edges.CLAMP_PASSES_AT_A_TENSOR:  # one bound is then a maximum or minimum, and two need more bits
+        if not edge_cases.CLAMP_PASSES_AT_A_TENSOR:  # one bound is then a maximum or minimum, and two need more bits
             rule, bound = (rules.minimum, max) if min is None else (rules.maximum, min)
             result = _among_tensors(rule, (input, bound), inplace) if min is None or max is None else None
         elif not gate.wants_grad(min, max):
@@ -76,7 +76,7 @@ def _clamp(input: Tensor, min: Any, max: Any, inplace: bool, twin: Callable[[], 
             result = _among_tensors(rules.clamp_to_tensors, (input, min, max), inplace)
         return twin() if result is None else result
     bounds = -math.inf if min is None else min, math.inf if max is None else max
-    rule = rules.clamp if edges.CLAMP_PASSES_AT_A_NUMBER else rules.strict_clamps[min is not None, max is not None]
+    rule = rules.clamp if edge_cases.CLAMP_PASSES_AT_A_NUMBER else rules.strict_clamps[min is not None, max is not None]
     return masked.unary(rule, lambda *_: twin(), input, inplace, *bounds)
 
 

@@ -13,7 +13,7 @@ from ... import _torch
 from ..._host import views
 from ..._lanes.values import Rule
 from ..._rules.masked import Masked
-from ..._runtime import edges, gate, links, seeds, watch
+from ..._runtime import edge_cases, gate, links, seeds, watch
 from ..._runtime.broadcast import flat_launcher, run_in_order
 from ..._runtime.layout import Layout
 from ..._runtime.scalars import as_floats
@@ -35,16 +35,16 @@ class MaskedCall:
 
 
 def unary(
-    rule: Masked | Callable[[edges.Edges], Masked], twin: Callable[..., Tensor], input: Tensor, inplace: bool,
+    rule: Masked | Callable[[edge_cases.EdgeCases], Masked], twin: Callable[..., Tensor], input: Tensor, inplace: bool,
     *scalars: object,
 ) -> Tensor:  # fmt: skip
     """Applies `rule`; or calls `twin(input, *scalars, inplace)` where torch has to serve the call or to refuse it.
 
-    A rule that depends on the device comes as a function of its edges.
+    A rule that depends on the device comes as a function of its edge cases.
     """
     if gate.saves(input):
         if not isinstance(rule, Masked):
-            rule = rule(edges.of(input.device))
+            rule = rule(edge_cases.of(input.device))
         floats = as_floats(scalars, input.dtype, rule.narrow_scalars) if scalars else ()
         if floats is not None:
             if inplace or rule.random or watch.current.watcher is not None:

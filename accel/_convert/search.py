@@ -1,0 +1,98 @@
+"""Finds the lowest price of memory whose plan meets a budget. It tries a bounded number, whatever the model."""
+
+import math
+from typing import Any, NamedTuple
+
+from .._core.solver import LOWEST_PRICE, Solver, Trace
+
+_HIGHEST_PRICE = 1e6
+NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest
+
+
+class Offer(NamedTuple):
+    """What the solver makes a plan from."""
+
+    price: float  # in FLOPs, for each byte that a replay frees
+    split: int  # calls after this position are offered `late_price`
+    late_price: float
+    heavy: bool  # heavy ops may be replayed
+    peak: float  # checkpoints aim at it
+
+
+class Search:
+    """Leaves the cheapest plan that it finds in the Trace. Limits below the floor are raised to it."""
+
+    def __init__(self, trace: Trace, held: float, peak: float, whole: bool = True) -> None:
+        """A trace that is not `whole` only aims its checkpoints at the peak: a later plan can still lower that."""
+        self._solver, self._calls, self._held, self._peak, self._whole = (
+            Solver(trace),
+            trace.call_count,
+            held,
+            peak,
+            whole,
+        )
+        self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
+        self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
+        self.forecast = self._solver.plan(offer)  # of the best plan so far
+        is_met = self.forecast.peak <= peak and self.forecast.held <= held
+        if not is_met and not self._attempt(offer := offer._replace(heavy=True)):
+            offer = self._raise_limits(offer)
+        lowest = self._best  # the plan that found the floor may be of another kind
+        self._economise(offer)
+        if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
+            self._economise(lowest)
+        self._solver.plan(self._best, marks=True)
+
+    def _attempt(self, offer: Offer) -> bool:
+        """Returns whether the plan meets the limits."""
+        found, best, peak, held = self._solver.plan(offer), self.forecast, self._peak, self._held
+        self.trials += 1
+        rank = max(found.peak, peak), max(found.held, held), found.cost
+        if rank < (max(best.peak, peak), max(best.held, held), best.cost):
+            self._best, self.forecast = offer, found
+        return found.peak <= peak and found.held <= held
+
+    def _economise(self, offer: Offer) -> None:
+        offer = self._lowered(offer, "price")
+        if not self._whole:
+            return
+        # What comes after the peak adds nothing to it, and need not pay its price.
+        found = self._solver.plan(offer)
+        if found.held * NEAR_ENOUGH < self._held and found.top < 0.9 * offer.split:
+            offer = self._lowered(offer._replace(split=found.top, late_price=offer.price), "late_price")
+        # Nor does a replay just before it help, whose result is back by then.
+        low, high = 0, offer.split
+        while high - low > 1 + self._calls // 256:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._attempt(offer._replace(split=middle)) else (middle, high)
+
+    def _lowered(self, offer: Offer, field: str) -> Offer:
+        low, high = LOWEST_PRICE, getattr(offer, field)
+        for _ in range(14 if self._whole else 10):
+            middle: Any = math.sqrt(low * high)
+            low, high = (low, middle) if self._attempt(offer._replace(**{field: middle})) else (middle, high)
+        return offer._replace(**{field: high})
+
+    def _raise_limits(self, offer: Offer) -> Offer:
+        """Returns the offer with the aim for its checkpoints."""
+        if self.forecast.peak > self._peak:
+            self._find_floor(offer)
+        if self.forecast.peak > self._peak:
+            self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
+            self._attempt(offer := offer._replace(peak=self._peak))
+        if self.forecast.held > self._held:
+            self._held = NEAR_ENOUGH * self.forecast.held
+        if self.floor and not self._whole:
+            self._peak = math.inf
+        return offer
+
+    def _find_floor(self, offer: Offer) -> None:
+        """Checkpoints that aim too low keep too much, so their aim is found by halving too."""
+        low = max(self._peak, self.forecast.peak / 1024)
+        while self.forecast.peak > 1.01 * low:
+            self._attempt(offer._replace(peak=(aim := math.sqrt(low * self.forecast.peak))))
+            low = aim if self.forecast.peak > aim else low
+        # Where none helps, as among DenseNet's shortcuts, it is better to replay only the cheap or the early calls.
+        for step in range(1, 7):
+            self._attempt(offer._replace(peak=low, price=LOWEST_PRICE * 4**step))
+            self._attempt(offer._replace(peak=low, split=self._calls * step // 7))

@@ -1,0 +1,31 @@
+from libc.stdint cimport int64_t, uint64_t
+
+from accel._core.calls cimport Call
+from accel._core.graph cimport Value
+from accel._core.ledger cimport Ledger
+from accel._core.solver cimport Trace
+from accel._host.dlpack cimport View
+
+
+cdef class Accounts:
+    cdef Ledger ledger
+    cdef readonly Trace trace
+    cdef list values  # as the trace numbers them
+    cdef uint64_t signature  # of all calls so far
+    cdef readonly double torch_held, torch_peak  # what plain torch would need so far
+    cdef double unfollowed  # the bytes that are held, and are in no Value's own storage
+    cdef readonly double largest, recent  # results
+    # Of the current call.
+    cdef list saved
+    cdef int64_t gradients, weight_gradients
+    cdef int first_new  # the Values from this one on were not among its arguments
+
+    cdef Value value_of(self, tensor, View* view)
+    cdef begin_call(self, Call call)
+    cdef note_save(self, Call call, Value value, tensor, View* view)
+    cdef note_unfollowed(self, Call call, tensor)
+    cdef note_spared(self, tensor)
+    cdef void note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients) noexcept
+    cdef note_results(self, Call call)
+    cdef end_call(self, Call call)
+    cdef update_trace(self)

@@ -1,0 +1,12 @@
+from .ledger import Ledger
+from .solver import Trace
+
+class Accounts:
+    trace: Trace
+    torch_held: float
+    torch_peak: float
+    largest: float
+    recent: float
+    @property
+    def used(self) -> float: ...
+    def __init__(self, ledger: Ledger) -> None: ...

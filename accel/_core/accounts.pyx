@@ -1,0 +1,239 @@
+"""Writes a forward pass down as a Trace: what it allocates, what torch would keep, and what each replay would cost."""
+
+from libc.math cimport INFINITY
+
+from accel._core.calls cimport mixed
+from accel._core.graph cimport External, Op, Operand, deref
+from accel._core.solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
+from accel._host.dlpack cimport ask, count_of, is_real
+from accel._host.tensors cimport (
+    are_many, detach, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of, read_large, read_view,
+    requires_grad, storage_address, untyped_storage,
+)
+
+cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
+
+
+cdef class Accounts:
+    def __init__(self, Ledger ledger):
+        self.ledger, self.trace, self.values, self.saved = ledger, Trace(), [], []
+
+    @property
+    def used(self):
+        """The bytes that forward has in use just now."""
+        return self.ledger.ours + self.unfollowed
+
+    cdef Value value_of(self, tensor, View* view):
+        """The ledger's, for a tensor that the current call uses."""
+        cdef Value value = self.ledger.value_of(tensor, view)
+        if value is None:
+            return None
+        if value.index == NEVER:
+            base = ask(get_base, tensor)
+            if not (value.is_ours or ask(is_leaf, tensor if base is None else base)):
+                if storage_address(tensor) not in self.ledger.inputs:
+                    self.ledger.claim(value)
+            cut_off(value, tensor)
+            follow(self, value, ask(requires_grad, tensor))
+        elif self.trace.values[value.index].external_escapes != self.ledger.external_escapes:
+            cut_off(value, tensor)  # invariant 7
+        self.trace.values[value.index].last_read = self.trace.call_count
+        return value
+
+    cdef begin_call(self, Call call):
+        self.signature = mixed(self.signature, <uint64_t><void*>call.declared.source)
+        self.gradients = self.weight_gradients = 0
+        del self.saved[:]
+        meet_arguments(self, call.args)
+        if call.kwargs:
+            meet_arguments(self, call.kwargs.values())
+        self.first_new = self.trace.value_count
+
+    cdef note_save(self, Call call, Value value, tensor, View* view):
+        if not value.is_ours and value.index >= self.first_new and not call.has_argument_in(tensor):
+            if call.args or not is_real(view):  # accel's own ops show no arguments
+                self.ledger.claim(value)
+        if value.is_ours:
+            self.trace.add_save(value.index, call.needs)
+            self.saved.append(value)
+            if not (is_mask(call, view) or (call.routed and call.declared.keeps_input_instead)):
+                note_torchs_save(self, value)
+
+    cdef note_unfollowed(self, Call call, tensor):
+        """The call has saved it, and it gets no Value."""
+        cdef View view
+        if read_view(tensor, &view) and not is_weight(tensor):
+            if is_mask(call, &view):
+                self.note_bytes(nbytes_of(&view), 0, 0)
+            elif not are_many(count_of(&view), &view):
+                self.note_bytes(nbytes_of(&view), nbytes_of(&view), 0)
+
+    cdef note_spared(self, tensor):
+        """torch would keep it, and we do not."""
+        cdef View view
+        if read_large(tensor, &view) and (value := self.value_of(tensor, &view)) is not None:
+            note_torchs_save(self, value)
+
+    cdef void note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients) noexcept:
+        """That the current call keeps outside any Value, here and in torch; and that torch's backward of it makes."""
+        self.trace.calls[self.trace.call_count].fixed += ours
+        self.unfollowed += ours
+        self.torch_held += torchs
+        self.torch_peak = max(self.torch_peak, self.torch_held + torchs_gradients)
+
+    cdef note_results(self, Call call):
+        """Claims what any call has allocated, and describes its Op if it has one."""
+        cdef View view
+        cdef Value value
+        for tensor in call.result if isinstance(call.result, (tuple, list)) else (call.result,):
+            if not read_large(tensor, &view) or ask(is_inference, tensor):
+                continue
+            if (value := self.ledger.find(tensor)) is None:
+                # One that cannot be resized has its memory from numpy or the like.
+                if call.args and not call.has_argument_in(tensor) and ask(untyped_storage, tensor).resizable():
+                    self.ledger.claim(self.ledger.begin(tensor, &view))
+            elif call.op is not None and value.op is call.op and value.index == NEVER:
+                if call.written is None or (call.overwritten is not None and call.overwritten.is_ours):
+                    self.ledger.claim(value)
+                follow(self, value, ask(requires_grad, tensor))
+                self.trace.values[value.index].maker = self.trace.call_count
+        if call.op is not None:
+            describe_replay(self, call, call.op)
+
+    cdef end_call(self, Call call):
+        cdef CallRecord* record = &self.trace.calls[self.trace.call_count]
+        cdef View view
+        cdef int64_t made = nbytes_of(&view) if read_large(call.result, &view) else 0
+        if made and ask(requires_grad, call.result):
+            self.gradients += made if call.args else 2 * made
+            if call.routed and call.declared.torch_keeps is not None:
+                note_replaced(self, call, &view)
+        # A weight's gradient is outside the budget. But it is first made apart, which is noticed in a tight one.
+        self.gradients += min(self.weight_gradients, self.gradients)
+        record.workspace = <int64_t>(call.declared.workspace * self.gradients)
+        self.note_bytes(0, 0, self.gradients + record.workspace)
+        counts = self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(call.op is None) << 63
+        self.signature = mixed(mixed(mixed(self.signature, made), counts), self.gradients + self.ledger.external_escapes)
+        record.signature, self.recent = self.signature, 0.9 * self.recent
+        self.trace.end_call(self.gradients)
+
+    cdef update_trace(self):
+        """Tells the trace what has become of each Value."""
+        cdef Value value
+        cdef ValueRecord* record
+        cdef int position
+        self.unfollowed = 0
+        for position in range(self.trace.call_count):
+            self.unfollowed += self.trace.calls[position].fixed + self.trace.calls[position].copies
+        for value in self.values:
+            record = &self.trace.values[value.index]
+            if value.op is None:
+                record.maker = NEVER
+            if record.last_saved != NEVER and not value.slots:
+                record.held_anyway, record.first_saved, record.last_saved = value.storage is None, NEVER, NEVER
+                if record.torch_keeps and not record.held_anyway:  # its nodes were discarded
+                    record.torch_keeps = False
+                    self.torch_held -= value.nbytes
+                    self.torch_peak -= value.nbytes
+            record.overwritten = value.storage is None and not value.slots  # an in-place op may have saved a copy
+            record.need, record.dropped, record.in_use = value.need, value.is_dropped(), False
+            record.gone, record.fidelity = False, value.fidelity
+            if value.is_dropped():
+                update_dropped(self.trace, value, record)
+            else:
+                record.gone = not value.slots and value.obtainable() is None
+                if value.tensor is not None and deref(value.storage) is None:
+                    self.unfollowed += value.nbytes
+
+
+cdef update_dropped(Trace trace, Value value, ValueRecord* record):
+    """A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go."""
+    cdef Operand operand
+    cdef bint is_dear = not value.op.is_cheap
+    cdef int best = value.op.gives
+    for operand in value.op.inputs:
+        is_dear |= operand.value.is_dropped() and operand.value.traffic == INFINITY
+        best = min(best, trace.values[operand.value.index].fidelity)
+    if is_dear or value.traffic == INFINITY:
+        value.traffic = INFINITY if is_dear else 0  # so that no cheap rebuild comes to rely on a dear one
+    if value.unchanged_original() is None:
+        record.gone, record.fidelity = is_dear, max(best, value.need)
+
+
+cdef cut_off(Value value, tensor):
+    """It will never be rebuilt. `tensor` lies in it."""
+    if value.is_dropped():
+        value.keep(ask(detach, tensor))
+    value.op = None
+
+
+cdef follow(Accounts accounts, Value value, bint differentiable):
+    value.index = accounts.trace.add_value(value.nbytes, differentiable, False)
+    value.checkpointed, value.orphans = True, None
+    accounts.trace.values[value.index].external_escapes = accounts.ledger.external_escapes
+    accounts.values.append(value)
+    if value.is_ours:
+        accounts.largest, accounts.recent = max(accounts.largest, value.nbytes), max(accounts.recent, value.nbytes)
+
+
+cdef meet_arguments(Accounts accounts, arguments):
+    cdef View view
+    cdef Value value
+    for argument in arguments:
+        if type(argument) is tuple or type(argument) is list:
+            meet_arguments(accounts, argument)
+        elif read_large(argument, &view):
+            accounts.signature = mixed(accounts.signature, nbytes_of(&view))
+            gradient = nbytes_of(&view) if ask(requires_grad, argument) else 0
+            if is_weight(argument):
+                accounts.weight_gradients += gradient
+                continue
+            accounts.gradients += gradient
+            value = accounts.value_of(argument, &view)
+            accounts.signature = mixed(accounts.signature, NEVER if value is None else value.index)
+
+
+cdef describe_replay(Accounts accounts, Call call, Op op):
+    cdef Trace trace = accounts.trace
+    cdef Operand operand
+    cdef External external
+    cdef Value value
+    cdef double moved = op.result.nbytes, flops = 0
+    for value in map(deref, op.results or ()):
+        trace.values[value.index].maker = trace.call_count
+    for operand in op.inputs:
+        moved += operand.nbytes
+        value = operand.value
+        if value.is_ours or value.needs_copy or value.is_snapshot or not value.slots:  # else it costs us nothing
+            trace.add_read(value.index)
+    for external in op.externals or ():
+        moved += 3 * external.meta.nbytes  # and twice for its fingerprint
+    if op.is_heavy:
+        flops = 2.0 * (op.result.nbytes // op.result.dtype.itemsize) * (call.consult(call.declared.products) or 1)
+    moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
+    trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
+    trace.calls[trace.call_count].copies = op.copied
+    accounts.unfollowed += op.copied
+
+
+cdef note_replaced(Accounts accounts, Call call, View* result):
+    """One of accel's ops has kept bits where torch keeps tensors."""
+    if call.result is call.args[0] and call.written is None:
+        return
+    for kept in call.declared.torch_keeps(call.result, *call.args, **call.kwargs):
+        if is_tensor(kept):
+            accounts.note_spared(kept)
+        else:
+            accounts.note_bytes(0, kept, 0)
+    if not call.slots:  # dropout saves its bits under no hook of ours
+        accounts.note_bytes(count_of(result) // 8, 0, 0)
+
+
+cdef void note_torchs_save(Accounts accounts, Value value) noexcept:
+    if value.is_ours and not accounts.trace.values[value.index].torch_keeps:
+        accounts.trace.values[value.index].torch_keeps = True
+        accounts.torch_held += value.nbytes
+
+
+cdef inline bint is_mask(Call call, View* saved) noexcept:
+    return (call.routed or not call.args) and not is_real(saved)

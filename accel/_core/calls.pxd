@@ -1,0 +1,55 @@
+from libc.stdint cimport uint64_t
+
+from accel._core.graph cimport Op, Value
+from accel._host.dlpack cimport View
+
+cpdef enum Effect:  # what a callable may do to its arguments
+    QUERY  # changes nothing, and makes nothing that could be saved
+    VIEW  # returns views, or something that is not worth following
+    READS
+    WRITES  # to its first argument, with a new version
+    BACKWARD  # runs autograd, whose hooks go unseen
+    UNKNOWN  # may write to any argument, now or later, unseen
+
+cdef enum Detail:  # how much of a call is recorded
+    NOTHING
+    SAVES  # what its nodes save
+    CHEAP_OP  # and an Op, if a replay looks cheap
+    NEEDED_OP  # the same, where that is known
+    ANY_OP  # and an Op, whatever a replay costs
+
+cpdef why_bypassed()
+
+
+cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:
+    return (signature ^ (signature >> 29) ^ number) * 0x9E3779B97F4A7C15ULL
+
+
+cdef class CompiledDeclaration:  # `Declaration` explains the fields
+    cdef object source, name, smooth, continuous, reads_only_shape, autocast, route, composite, formula, formula_holds
+    cdef object products, draws, settings, torch_keeps, result_bytes
+    cdef Effect effect
+    cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves
+    cdef bint updates_others, flattens_batches, keeps_input_instead
+    cdef double work, workspace
+
+
+cdef class Call:
+    cdef CompiledDeclaration declared
+    cdef Detail detail
+    cdef object func, written, result
+    cdef tuple args
+    cdef dict kwargs
+    cdef list slots
+    cdef Value overwritten  # the Value that `written` had
+    cdef object random_state  # before it, if it draws
+    cdef bint routed  # one of accel's ops has served it
+    cdef object announced, formula  # that op's result, and its Formula or a function that gives it
+    cdef tuple mask  # the arguments of `note_mask`
+    cdef int needs  # the Fidelity of what it reads or saves
+    cdef Op op
+
+    cdef consult(self, trait)
+    cdef uint64_t signature(self, View* large) except? 0
+    cdef bint has_argument_in(self, tensor) except -1
+    cdef void clear(self) noexcept

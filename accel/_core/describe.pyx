@@ -1,0 +1,218 @@
+"""Enters a call that has just run into the graph: a Value behind each Slot that it saved, and an Op behind its results."""
+
+from cpython.weakref cimport PyWeakref_NewRef
+
+from accel._core.calls cimport ANY_OP, CHEAP_OP, SAVES
+from accel._core.graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
+from accel._core.ledger cimport copy_in_place_of, old_values_at
+from accel._core.operands cimport op_of
+from accel._host.dlpack cimport View, ask, is_dense, is_real
+from accel._host.formulas cimport Formula
+from accel._host.tensors cimport (
+    TensorMeta, detach, get_dtype, is_inference, is_weight, meta_of, nbytes_of, read_large, read_view, requires_grad,
+    shares_storage, storage_nbytes, tensors_in, untyped_storage, version_of,
+)
+
+from functools import partial
+
+import torch
+
+from accel._core import stand_ins
+
+cdef object float32 = torch.float32
+
+
+cdef describe(Policy policy, Call call, replayer):
+    """Inputs come first, since whether a result can be rebuilt depends on which of them are kept."""
+    cdef Slot slot
+    cdef View view, made
+    cdef list of_results = [], made_on_the_way = []
+    if call.args and call.result is call.args[0] and call.written is None and not call.slots:
+        return
+    if call.announced is not call.result or type(call.formula) is not Formula:
+        call.formula = call.formula() if call.announced is call.result and call.formula is not None else None
+    cdef Formula formula = call.formula
+    cdef bint has_masks = formula is not None and formula.masked is not None
+    result = result_to_replay(policy.ledger, call, &made)
+    call.needs = need_of(call, formula) if result is not None or call.slots else SAME_BITS
+    for slot in call.slots:
+        tensor = slot.tensor
+        if has_masks or not read_large(tensor, &view) or is_weight(tensor) or version_of(tensor) != slot.version:
+            policy.save(call, slot, None, NULL)
+        elif result is not None and shares_storage(tensor, (call.result,)):
+            of_results.append(slot)
+        elif slot.differentiable and call.consult(call.declared.reads_only_shape):
+            keep_only_the_shape(policy, slot)
+        else:
+            if call.detail == ANY_OP and policy.ledger.find(tensor) is None and not call.has_argument_in(tensor):
+                made_on_the_way.append(slot)
+            attach(policy, call, slot, &view)
+    if result is not None and (op := op_of(policy, call, result, &made)) is not None:
+        call.op, op.replayer = op, replayer
+        add_results(policy, call, result, &made, made_on_the_way)
+    policy.note_results(call)
+    if result is not None and call.declared.moves and note_widening(policy.ledger, call, &made):
+        policy.require(CHEAP_OP)
+    for slot in of_results:
+        read_view(slot.tensor, &view)
+        attach(policy, call, slot, &view)
+    if call.args and call.mask is not None:
+        watch_operands(policy.ledger, call)
+    elif call.args and has_masks:
+        link_masks(policy, call, formula)
+
+
+cdef int need_of(Call call, Formula formula) except -1:
+    if not call.args and formula is not None and formula.masked is None:  # accel's own norms
+        return ROUNDED if formula.smooth else SAME_BITS
+    if call.consult(call.declared.smooth):
+        return ROUNDED
+    return SAME_CALLS if call.consult(call.declared.continuous) else SAME_BITS
+
+
+cdef result_to_replay(Ledger ledger, Call call, View* view):
+    """The first result that is large and new, if the call is pure and an Op is wanted."""
+    cdef bint is_pure = call.formula is not None or call.declared.repeats
+    if call.detail < CHEAP_OP or not (is_pure or (call.detail == ANY_OP and call.declared.products is not None)):
+        return None
+    for result in call.result if call.detail == ANY_OP and isinstance(call.result, tuple) else (call.result,):
+        if is_new(ledger, call, result, view):
+            return result
+
+
+cdef bint is_new(Ledger ledger, Call call, result, View* view) except -1:
+    if not (read_large(result, view) and is_dense(view)) or ledger.find(result) is not None:
+        return False
+    return (call.written is not None or not call.has_argument_in(result)) and not ask(is_inference, result)
+
+
+cdef add_results(Policy policy, Call call, first, View* view, list made_on_the_way):
+    """Those that it returns; and what it makes on the way and saves, such as attention's log-sum-exp."""
+    cdef Op op = call.op
+    cdef Slot slot
+    cdef list returned = [first] if first is call.result else tensors_in(call.result), values = []
+    for output_nr, tensor in enumerate(returned):
+        if tensor is first or is_new(policy.ledger, call, tensor, view):
+            if first is call.result or read_view(tensor, view) and is_real(view) and storage_nbytes(tensor) == nbytes_of(view):
+                values.append(made_by(op, policy.ledger.begin(tensor, view), tensor, output_nr, tensor is first))
+                (<Value>values[len(values) - 1]).live = PyWeakref_NewRef(tensor, None)
+    if not (op.is_cheap or op.rule is not None or call.routed or op.in_place):
+        for slot in made_on_the_way:
+            if slot.value is not None and slot.value.op is None and slot.tensor is not None:
+                values.append(made_by(op, slot.value, slot.tensor, len(returned) + call.slots.index(slot), False))
+    if len(values) > 1 or first is not call.result:
+        op.results, op.fusable = [PyWeakref_NewRef(value, None) for value in values], False
+    if not ask(requires_grad, first):  # only its Op shows later calls that it is no buffer
+        policy.require(CHEAP_OP)
+
+
+cdef inline Value made_by(Op op, Value value, tensor, int output_nr, bint is_first):
+    value.op, value.output_nr, value.is_activation = op, output_nr, True
+    value.meta = op.result if is_first else meta_of(tensor)
+    return value
+
+
+cdef attach(Policy policy, Call call, Slot slot, View* view):
+    cdef Value value = call.overwritten
+    if value is None or not is_copy_of_overwritten(policy.ledger, call, slot.tensor, view):
+        value = policy.value_of(slot.tensor, view)
+    slot.is_substitute = call.routed and call.declared.keeps_input_instead and slot is call.slots[0]
+    if value is None:
+        if slot.is_substitute:
+            copy_in_place_of(slot, slot.tensor)
+        return
+    if slot.is_substitute:
+        policy.ledger.substituted.append(PyWeakref_NewRef(value, None))
+    value.is_activation |= slot.differentiable
+    if not value.slots:
+        value.saved_by = call.declared.name
+    policy.save(call, slot, value, view)
+
+
+cdef bint is_copy_of_overwritten(Ledger ledger, Call call, saved, View* view) except -1:
+    """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
+    if not call.declared.saves_copy or saved.dtype is not call.written.dtype or call.has_argument_in(saved):
+        return False
+    return ledger.find(saved) is None and meta_of(call.written).fits(saved, view)
+
+
+cdef keep_only_the_shape(Policy policy, Slot slot):
+    policy.note_spared(slot.tensor)
+    policy.require(SAVES)
+    slot.meta, slot.original = meta_of(slot.tensor), PyWeakref_NewRef(ask(untyped_storage, slot.tensor), None)
+    slot.tensor, slot.derive = None, stand_ins.blank
+
+
+cdef link_masks(Policy policy, Call call, Formula formula):
+    """To the tensor that torch would have kept instead."""
+    cdef Slot slot
+    cdef View view
+    if call.written is not None and call.declared.saves_copy:
+        return  # torch keeps a copy, which nobody can reach
+    cdef bint is_argument = call.written is None and not call.declared.saves_result
+    tensor = formula.operands[0] if is_argument else call.result
+    cdef Value value = policy.value_of(tensor, &view) if read_large(tensor, &view) else None
+    if value is None:
+        return
+    policy.note_spared(tensor)
+    cdef TensorMeta result = meta_of(call.result) if call.op is None else call.op.result
+    for plane, slot in enumerate(call.slots):
+        slot.read_mask = partial(stand_ins.read_mask, formula.masked, formula.operands[1:], result, plane)
+        slot.meta = meta_of(tensor) if is_argument else result
+        slot.original = PyWeakref_NewRef(tensor, None) if is_argument else None
+        slot.link(value)
+
+
+cdef watch_operands(Ledger ledger, Call call):
+    """For a mask that was read off another mask, or off several operands."""
+    cdef Slot slot
+    cdef View view
+    cdef list watchers = []
+    mask = stand_ins.MaskOfOperands(*call.mask)
+    for position, tensor in enumerate(call.mask[0]):
+        if tensor is None or is_weight(tensor) or not read_view(tensor, &view):
+            continue
+        if (value := ledger.value_of(tensor, &view)) is None:
+            mask.expose(position, tensor, partial(old_values_at, meta_of(tensor), tensor, None))
+            continue
+        watchers.append(slot := Slot.__new__(Slot))
+        slot.on_escape, slot.meta = partial(mask.expose, position), meta_of(tensor)
+        slot.original = PyWeakref_NewRef(tensor, None)
+        slot.link(value)
+    for plane, slot in enumerate(call.slots):
+        slot.derive, slot.watchers = partial(mask.read, plane), watchers
+
+
+# Language models cast half-type logits to float32 for their loss, which can keep the half type's values instead.
+
+cdef bint note_widening(Ledger ledger, Call call, View* made) except -1:
+    """For a call that only moves the values of its first argument. Returns whether they came from a half type."""
+    cdef View view
+    argument, result = call.args[0], call.result
+    if ask(get_dtype, result) is not float32 or not read_large(argument, &view) or not is_real(&view):
+        return False
+    cdef Value source = ledger.find(argument), value
+    if view.bits != 16 and (source is None or source.widened_from is None):
+        return False
+    source, value = ledger.value_of(argument, &view), ledger.value_of(result, made)
+    if value is None or (view.bits != 16 and source is None):
+        return False
+    value.widened_from = ask(get_dtype, argument) if view.bits == 16 else source.widened_from[0], None, None
+    if view.bits == 16 and call.declared.copies and source is not None and argument.stride() == result.stride():
+        if not is_weight(argument):
+            value.widened_from = argument.dtype, PyWeakref_NewRef(argument, None), PyWeakref_NewRef(source, None)
+    return True
+
+
+cdef narrowed(Ledger ledger, tensor):
+    """A detached half-type tensor with the same values, or None: a view of the original if that is unchanged."""
+    cdef View view
+    cdef Value value = ledger.value_of(tensor, &view) if read_large(tensor, &view) else None
+    if value is None or value.widened_from is None:
+        return None
+    dtype, original, source = value.widened_from
+    original, source = deref(original), deref(source)
+    if source is None or not read_large(original, &view) or ledger.value_of(original, &view) is not source:
+        return ask(detach, tensor).to(dtype)
+    offset = original.storage_offset() + tensor.storage_offset()
+    return ask(detach, original).as_strided(tensor.shape, tensor.stride(), offset)

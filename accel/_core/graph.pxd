@@ -1,0 +1,148 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uintptr_t
+
+from accel._host.tensors cimport TensorMeta
+from accel._host.tripwires cimport Wire
+
+cpdef enum Fidelity:  # of a rebuilt tensor to that of forward (invariant 1)
+    ROUNDED  # right to rounding, as from a fused chain
+    SAME_CALLS  # what torch could have given: a matrix product may pick another algorithm, or add in another order
+    SAME_BITS
+
+cpdef enum State:
+    UNUSED  # nothing in backward needs it
+    KEPT  # its tensor is held, for a node or a replay
+    DROPPED  # backward will replay its op
+    REBUILT  # dropped, and its replay's tensor is held until each user has had it
+    ESCAPED  # unseen code may write to its storage at any time, so nothing may rely on it
+
+cdef dict demands_of(list dropping, int need)
+cdef bint drop(list dropping, list roots) except -1
+cdef let_go(Slot slot)
+cdef check_unchanged(tensor, int64_t version)
+
+
+cdef inline deref(reference):
+    return None if reference is None else reference()
+
+
+cdef class Value:
+    cdef object __weakref__
+    # Only the transitions below write these.
+    cdef readonly State state
+    cdef readonly int slots, readers  # the Slots that stand for it; the operands of dropped Values that lie in it
+    cdef readonly int need  # the Fidelity that those need
+    cdef int fidelity  # less than SAME_BITS if it is kept, but as a rebuilt tensor
+    cdef object tensor  # if KEPT for readers, an alias; if REBUILT, what the replay made
+    cdef int64_t tensor_version
+    cdef int unserved  # users that have yet to get the rebuilt tensor
+    cdef PyObject* newest  # heads the list of its Slots, which it does not own
+    cdef list dependents  # weakly: its readers, unless it is checkpointed
+    # How it was made.
+    cdef Op op  # while it may yet be dropped
+    cdef TensorMeta meta
+    cdef int output_nr  # among the tensors that the call returns, and then those that it saves
+    cdef bint checkpointed  # its replays may be as long as the model, so invariants 6 and 7 hold in place of 2 to 5
+    # What the ledger knows of its storage.
+    cdef readonly int64_t nbytes
+    cdef object storage, live  # weakly, until it is overwritten: the storage, and a tensor in it
+    cdef object dtype
+    cdef int64_t version
+    cdef uintptr_t stream
+    cdef Wire wire
+    cdef bint is_activation  # it needs a gradient, or a recorded call made it
+    cdef bint is_ours  # this forward pass has allocated it
+    cdef bint needs_copy  # it is not ours, and a replay reads it though that call's own node does not
+    cdef bint is_snapshot  # `tensor` is a copy from the start
+    cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
+    cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
+    cdef list orphans  # where it reports that its last node was discarded
+    # The policy's notes.
+    cdef int index
+    cdef int64_t first_saved
+    cdef double traffic
+    cdef bint matters
+    cdef readonly str saved_by, refusal
+
+    cdef inline bint is_dropped(self) noexcept:
+        return self.state == DROPPED or self.state == REBUILT
+
+    cdef save(self, Slot slot, int need)
+    cdef hold(self, tensor)
+    cdef keep(self, rebuilt=*)
+    cdef void demand(self, int need) noexcept
+    cdef void cache(self, rebuilt, int users) noexcept
+    cdef void count_use(self) noexcept
+    cdef release_if_unused(self)
+    cdef void escape(self) noexcept
+
+    cdef list linked_slots(self)
+    cdef bint has_a_slot_without_it(self) noexcept
+    cdef unchanged_original(self)
+    cdef obtainable(self)
+
+
+cdef class Slot:
+    cdef Value value
+    cdef PyObject* older
+    cdef PyObject* newer
+    cdef int64_t position  # of its call
+    cdef object tensor
+    cdef int64_t version
+    cdef bint is_argument, differentiable, used
+    cdef bint is_substitute  # for something that torch keeps, and that a write to this tensor would not reach
+    cdef TensorMeta meta  # once it has let go of the tensor, or if it holds a mask
+    cdef object original  # weakly: that tensor, if it was an argument of the call; or its storage
+    cdef object derive  # makes what the node gets: from `tensor`, or without one from `meta` and `original`
+    cdef object read_mask  # of a Slot that holds a mask: reads that off the Value's tensor
+    cdef object on_escape  # of a Slot that no node holds: it only watches an operand behind another Slot's mask
+    cdef list watchers  # such Slots
+
+    cdef link(self, Value value)
+    cdef void unlink(self) noexcept
+
+
+cdef class External:
+    cdef object tensor  # as the call got it: FSDP and others swap its `.data`
+    cdef object fingerprint  # taken when a replay comes to rely on it
+    cdef int64_t version
+    cdef TensorMeta meta
+    cdef bint is_saved  # by the node of each call that read it
+
+    cdef bint is_intact(self) except -1
+    cdef bint seal(self) except -1
+
+
+cdef class Operand:
+    cdef Value value  # it lies in this, in a private `copy`, or in an `external` tensor
+    cdef object copy
+    cdef External external
+    cdef TensorMeta meta
+    cdef int64_t nbytes  # that the op reads
+    cdef bint whole  # it is all of the Value, in the layout of the op's result
+    cdef bint differentiable
+    cdef object fingerprint  # if someone may have a pointer to the Value that its tripwire knows nothing of
+
+
+cdef class Op:
+    cdef list inputs, externals  # the Operands that lie in Values; the Externals of the others
+    cdef list results  # weakly: its Values, if it has more than one
+    cdef int64_t position, sequence_nr  # of its call; of this among all Ops
+    # What a replay costs and gives.
+    cdef bint is_cheap  # else only a plan replays it
+    cdef bint is_heavy  # a matrix product or the like
+    cdef bint fusable  # a rule gives its result, to rounding
+    cdef double work  # its arithmetic, counted in passes over its result
+    cdef int64_t copied  # the bytes of its private copies
+    cdef int depth  # calls behind it that nothing keeps, itself included
+    cdef int gives, needs  # the best Fidelity that a replay can have; the least that its inputs must have
+    # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.
+    cdef readonly object declaration, func, autocast, settings, random_state
+    cdef readonly TensorMeta result  # the first
+    cdef readonly list statistics
+    cdef readonly bint in_place
+    cdef readonly int threads
+    cdef object rule, replayer
+    cdef list args
+    cdef dict kwargs
+    cdef bint needs_autograd  # it would take another path without, or what it saves is among its results

@@ -1,0 +1,32 @@
+from libc.stdint cimport int64_t
+
+from accel._core.graph cimport External, Slot, Value
+from accel._host.dlpack cimport View
+from accel._host.tensors cimport TensorMeta
+from accel._host.tripwires cimport Tripwires
+
+cdef copy_in_place_of(Slot slot, alias)
+cdef copy_if_others_reach_it(Value value)
+cpdef old_values_at(TensorMeta meta, alias, old)
+
+
+cdef class Ledger:
+    cdef dict values  # by the address of the storage
+    cdef dict externals  # by that address, and then by the id of the tensor
+    cdef set inputs  # the addresses of the outermost module's arguments
+    cdef list orphans
+    cdef list substituted  # weakly: the Values with a Slot that is a substitute
+    cdef Tripwires wires
+    cdef int64_t position  # counts the calls with a large tensor
+    cdef int64_t ours  # the bytes that were claimed for this forward pass, and are still alive
+    cdef int escapes, external_escapes  # so far
+    cdef bint may_drop_later  # the results of calls that have already run
+
+    cdef Value find(self, tensor)
+    cdef Value begin(self, tensor, View* view)
+    cdef Value value_of(self, tensor, View* view)
+    cdef External external_of(self, tensor, bint is_saved)
+    cdef void claim(self, Value value) noexcept
+    cdef note_births(self, result, tuple args, dict kwargs)
+    cdef before_write(self, tensor, bint unseen, bint by_storage=*)
+    cdef close(self)

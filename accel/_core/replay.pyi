@@ -1,0 +1,23 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from torch import Tensor
+
+from .._host.tensors import TensorMeta
+from .._lanes.values import Rule
+from .._runtime import broadcast
+from .fusion import Fuser
+from .graph import Slot, Value
+
+def unpack(slot: Slot) -> Tensor: ...
+def sequence_nr_of(value: Value) -> int: ...
+def marks_behind(slot: Slot, marks_of: Callable[[Tensor | None], int], known: dict[object, int]) -> int: ...
+
+class Expression:
+    rule: Rule
+    terms: Sequence[Expression | broadcast.Input]
+    def __init__(self, rule: Rule, terms: Sequence[Expression | broadcast.Input], meta: TensorMeta) -> None: ...
+
+@final
+class Replayer:
+    def __init__(self, fuser: Fuser, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None: ...

@@ -1,0 +1,387 @@
+"""Makes a dropped Value again: by accel's rules where rounding may differ, and else by the call that made it."""
+
+cimport cython
+
+from accel._core.graph cimport (
+    DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, Op, Slot, check_unchanged, demands_of, deref,
+)
+from accel._host.dlpack cimport View, ask
+from accel._host.tensors cimport (
+    TensorMeta, detach, get_dtype, is_tensor, read_plain, read_view, storage_nbytes, version_of,
+)
+
+import torch
+
+from accel import _torch
+from accel._core import repeat
+from accel._core.fusion import Chain
+from accel._host.launch import backends
+from accel._runtime import fingerprints
+
+cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
+cdef object any_autocast = _torch.any_autocast, new_tuple = tuple.__new__
+cdef dict launches = {}  # by chain and geometry
+
+cdef enum:
+    MOST_LAUNCHES = 4096
+    MOST_NUMBERS = 256  # sizes and strides in a fused launch, which has room for 381 arguments
+
+cdef str CHANGED = (
+    "a weight or an input was modified by an inplace operation, replaced or freed since forward used it. With a "
+    "budget, accel reads it again in backward: step the optimizer, or change the tensor, only after backward."
+)
+cdef str OVERWRITTEN = (
+    "an activation from which accel rebuilds others in backward was modified by an inplace operation that bumped no "
+    "version, such as a write through .data, numpy or a raw pointer. Write to a clone of it instead."
+)
+
+
+def unpack(Slot slot):
+    """The hook that gives a node its saved tensor."""
+    cdef Slot watcher
+    for watcher in slot.watchers or ():
+        lift_wire(watcher.value)
+    lift_wire(slot.value)
+    cdef Value value = slot.value  # only now: a trip unlinks the Slot
+    slot.used = True
+    if slot.tensor is not None:
+        check_unchanged(slot.tensor, slot.version)
+        return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
+    if value is None:
+        return slot.derive(slot.meta, slot.original())
+    if value.orphans:
+        adopt_orphans(value.orphans)
+    tensor = None if slot.is_substitute else value.unchanged_original()
+    if tensor is None or (value.checkpointed and _torch.is_retaining_graph()):  # only a rebuild uses up its inputs
+        if (tensor := at_hand(value)) is None:
+            tensor = cached(value, (<Replayer>value.op.replayer).rebuild(value, slot.meta, False))
+        value.count_use()
+    return slot.meta.within(tensor)
+
+
+cdef inline lift_wire(Value value):
+    """Call before its tensor goes to a node or a replay."""
+    if value is not None and value.wire is not None:
+        value.wire.lift()
+
+
+cdef at_hand(Value value):
+    """A tensor with its storage, or None if it has to be rebuilt."""
+    if value.state == KEPT and value.tensor is not None:
+        lift_wire(value)
+        check_unchanged(value.tensor, value.tensor_version)
+        if not storage_nbytes(value.tensor):
+            raise RuntimeError(f"a tensor of shape {tuple(value.tensor.shape)} was freed, but backward needs it")
+    return value.tensor
+
+
+cdef inline cached(Value value, rebuilt):
+    value.cache(rebuilt, value.slots + (value.readers if value.checkpointed else 0))
+    return rebuilt
+
+
+cdef restore(Value value, bint faithfully=False):
+    """Keeps a dropped Value after all; `faithfully`, with the best Fidelity that it can have, for later replays."""
+    cdef Value each
+    cdef dict before = {}
+    for need in range(SAME_BITS, value.need, -1) if faithfully and value.state == DROPPED else ():
+        if (demands := demands_of([value], need)) is not None:
+            for each, demanded in demands.items():
+                before[each] = each.need
+                each.demand(demanded)
+            break
+    tensor = value.unchanged_original()
+    if tensor is None:
+        tensor = value.tensor if value.state == REBUILT else (<Replayer>value.op.replayer).rebuild(value, None, True)
+        value.fidelity = value.need
+    value.keep(tensor)
+    for each, need in before.items():
+        each.need = need
+
+
+cdef restore_dependents(Value value):
+    """Makes every replay that reads it unnecessary, by holding what torch would have held (invariant 4)."""
+    cdef Value reader
+    if value.state == KEPT and value.tensor is not None and version_of(value.tensor) != value.tensor_version:
+        return  # too late: their replays will raise
+    for dependent in list(value.dependents):
+        reader = dependent()
+        if reader is not None and reader.is_dropped():
+            restore(reader) if reader.slots else restore_dependents(reader)
+
+
+cdef adopt_orphans(list orphans):
+    """Frees the Values that are held for replays alone, because the nodes that kept them were discarded."""
+    cdef Value value
+    while orphans:
+        value = orphans.pop()()
+        if value is not None and value.readers and not (value.slots or value.is_dropped() or value.checkpointed):
+            restore_dependents(value)
+
+
+@cython.no_gc
+@cython.freelist(16)
+cdef class Expression:
+    """A tensor that is yet to be computed: `rule(*terms)` for each element. A term may be another Expression."""
+
+    cdef readonly object rule, terms
+    cdef TensorMeta meta
+
+    def __init__(self, rule, terms, TensorMeta meta):
+        self.rule, self.terms, self.meta = rule, terms, meta
+
+
+@cython.final
+cdef class Replayer:
+    """Serves one model. `wrap` gets each function that makes one of torch's calls again, for those who look on."""
+
+    cdef object fuser, call_again, call_with_autograd
+    cdef set compiled
+
+    def __init__(self, fuser, wrap):
+        self.fuser, self.compiled = fuser, fuser.compiled
+        self.call_again, self.call_with_autograd = wrap(repeat.call_again), wrap(repeat.call_with_autograd)
+
+    cdef rebuild(self, Value value, TensorMeta wanted, bint in_forward):
+        """A tensor with the Value's storage, and with the `wanted` shape if that costs nothing."""
+        if value.checkpointed and torch.is_inference_mode_enabled():  # a call could not save what was rebuilt in it
+            with torch.inference_mode(False):
+                return self.rebuild(value, wanted, in_forward)
+        if not (count_modes() or transforms_active() or any_autocast()):
+            return self.rebuild_in_order(value, wanted, in_forward)
+        # Nothing that surrounds the backward pass may see the replay, or change it.
+        with _torch.outside_torch_function(), _torch.outside_transforms(), _torch.outside_autocast():
+            return self.rebuild_in_order(value, wanted, in_forward)
+
+    cdef rebuild_in_order(self, Value target, TensorMeta wanted, bint in_forward):
+        """Checkpointed chains are too long for recursion. In forward's order, they take no more memory than it."""
+        cdef Value value
+        cdef dict missing = missing_ancestors(target) if target.checkpointed else None
+        for value in sorted(missing, key=sequence_nr_of) if missing else ():
+            if value.state == DROPPED:  # else it came with another result of its op
+                tensor = cached(value, self.computed(self.replay(value)))
+                if in_forward:  # so nothing should stay for the nodes
+                    value.cache(tensor, missing[value])
+        return self.computed(self.replay(target), wanted)
+
+    cdef replay(self, Value value):
+        """A tensor, or an Expression."""
+        cdef Op op = value.op
+        if not value.is_dropped():
+            raise RuntimeError("accel has lost a tensor that backward needs: please report this")
+        if op.results is not None or op.needs_autograd or (op.is_heavy and value.need):
+            return self.replay_with_autograd(value)
+        cdef bint fuses = op.fusable and value.need == ROUNDED  # invariant 1
+        cdef list args = [self.thaw(argument, fuses) for argument in op.args]
+        if op.rule is not None:
+            return Expression(op.rule, args, op.result)
+        cdef dict kwargs = {name: self.thaw(argument, fuses) for name, argument in op.kwargs.items()}
+        if fuses and (expression := op.declaration.formula(op, *args, **kwargs)) is not None:
+            return expression
+        args = [self.computed(argument) for argument in args]
+        return self.call_again(op, args, {name: self.computed(argument) for name, argument in kwargs.items()})
+
+    cdef replay_with_autograd(self, Value target):
+        """Makes all results of its op. Which kernel runs, and what it saves, depends on the gradients that are wanted."""
+        cdef Op op = target.op
+        cdef Operand operand
+        cdef Value value
+        args = [self.thaw(argument, False, True) for argument in op.args]
+        kwargs = {name: self.thaw(argument, False, True) for name, argument in op.kwargs.items()}
+        cdef list made = self.call_with_autograd(op, args, kwargs)
+        for value in map(deref, op.results or ()):
+            if value is not None and value is not target and value.state == DROPPED:
+                cached(value, result_for(value, made))
+                for operand in op.inputs:  # it counts as a reader of its own
+                    operand.value.count_use()
+        return result_for(target, made)
+
+    cdef thaw(self, argument, bint fuses, bint differentiable=False):
+        """What the call was given. With `fuses`, a tensor may come as an Expression."""
+        if type(argument) is list:
+            return [self.thaw(each, False, differentiable) for each in argument]
+        if type(argument) is not Operand:
+            return argument
+        cdef Operand operand = argument
+        if fuses and runs_inside_reader(operand):
+            return self.replay(operand.value)
+        tensor = self.read(operand)
+        return ask(detach, tensor).requires_grad_() if differentiable and operand.differentiable else tensor
+
+    cdef read(self, Operand operand):
+        cdef Value value = operand.value
+        if value is None:
+            return read_external(operand.external) if operand.copy is None else operand.meta.within(operand.copy)
+        tensor = at_hand(value)
+        tensor = operand.meta.within(cached(value, self.computed(self.replay(value))) if tensor is None else tensor)
+        if value.is_dropped():
+            if value.checkpointed:
+                value.count_use()
+            return tensor
+        if operand.fingerprint is not None:  # invariant 8
+            fingerprints.verify(tensor, operand.fingerprint, OVERWRITTEN)
+        if value.suspect is not None:
+            fingerprints.verify(operand.meta.within(value.suspect), fingerprints.take(tensor), OVERWRITTEN)
+        return tensor
+
+    cdef computed(self, result, TensorMeta wanted=None):
+        if type(result) is not Expression:
+            return result
+        cdef Expression expression = result
+        cdef TensorMeta meta = expression.meta
+        cdef list operands = []
+        chain = chain_of(expression, operands)
+        cdef Py_ssize_t most = backend_of(meta).most_fused_tensors
+        if len(operands) > most and count_tensors(expression) > most:
+            expression, operands = self.shortened(expression, most), []
+            chain = chain_of(expression, operands)
+        if len(operands) * (len(meta.shape) + 2) <= MOST_NUMBERS:
+            if chain in self.compiled or self.fuser.is_worth_compiling(chain, meta.nbytes):
+                room = (wanted if wanted is not None and wanted.is_reshaped(meta) else meta).empty()
+                return self.launch(chain, meta, room, operands)
+        return self.rule_by_rule(expression)
+
+    cdef Expression shortened(self, Expression expression, Py_ssize_t most):
+        """Computes the longest inner chains apart, until what is left reads at most so many tensors."""
+        cdef list terms = [self.shortened(term, most) if type(term) is Expression else term for term in expression.terms]
+        while sum(counts := [count_tensors(term) for term in terms]) > most and max(counts) > 1:
+            longest = counts.index(max(counts))
+            terms[longest] = self.computed(terms[longest])
+        return Expression(expression.rule, terms, expression.meta)
+
+    cdef rule_by_rule(self, Expression expression):
+        """Each rule overwrites the result of the one before, so that the peak stays that of the fused kernel."""
+        cdef TensorMeta meta = expression.meta
+        cdef list terms = [], operands = []
+        room = None
+        for term in expression.terms:
+            if type(term) is Expression:
+                term = self.rule_by_rule(term)
+                room = term if term.dtype is meta.dtype else room
+            terms.append(term)
+        chain = chain_of(Expression(expression.rule, terms, meta), operands)
+        return self.launch(chain, meta, meta.empty() if room is None else room, operands)
+
+    cdef launch(self, chain, TensorMeta meta, result, list operands):
+        cdef list parts = [chain, meta.shape, meta.strides, backend_of(meta)], arguments = [result]
+        for operand in operands:
+            is_packed = isinstance(operand, tuple)  # bits
+            parts.append(operand[1:] if is_packed else geometry_of(operand))
+            arguments.append(operand.words if is_packed else operand)
+        launch = launches.get(key := tuple(parts))
+        if launch is None:
+            if len(launches) > MOST_LAUNCHES:
+                launches.clear()
+            launch = launches[key] = self.fuser.launch_for(chain, meta.within(result), operands)
+        launch.launcher(launch.rows, launch.columns, *arguments, *launch.numbers)
+        return result
+
+
+cdef result_for(Value value, list made):
+    cdef View view
+    tensor = made[value.output_nr] if value.output_nr < len(made) else None
+    if read_plain(tensor, &view) and value.meta.fits(tensor, &view) and ask(get_dtype, tensor) is value.meta.dtype:
+        return tensor
+    raise RuntimeError(
+        f"accel ran {value.op.declaration.name} again for backward, and it saved other tensors than in forward: was a "
+        "global setting of torch changed in between?"
+    )
+
+
+cdef read_external(External external):
+    if not external.is_intact():
+        raise RuntimeError(f"{CHANGED} It has shape {external.meta.shape}.")
+    fingerprints.verify(external.tensor, external.fingerprint, CHANGED)
+    return ask(detach, external.tensor)
+
+
+cdef chain_of(Expression expression, list operands):
+    """Also appends to `operands` what the kernel reads."""
+    cdef list inputs = []
+    for term in expression.terms:
+        if type(term) is Expression:
+            inputs.append(chain_of(term, operands))
+        else:
+            inputs.append(len(operands))
+            operands.append(term)
+    return new_tuple(Chain, (expression.rule, expression.meta.dtype, tuple(inputs)))
+
+
+cdef inline backend_of(TensorMeta meta):
+    index = meta.device.index
+    return backends[-1 if index is None else index]
+
+
+cdef bytes geometry_of(operand):
+    cdef View view
+    if read_view(operand, &view):
+        return (<char*>view.shape)[:8 * view.ndim] + (<char*>view.strides)[:8 * view.ndim]
+
+
+cdef Py_ssize_t count_tensors(term) except -1:
+    """That a kernel would read for this term. Packed bits are a tuple."""
+    if type(term) is Expression:
+        return sum([count_tensors(each) for each in (<Expression>term).terms])
+    return is_tensor(term) or isinstance(term, tuple)
+
+
+cdef bint can_fuse(Operand operand) noexcept:
+    """Whether the op behind an operand can run inside its reader's kernel, with no tensor between them."""
+    cdef Value value = operand.value
+    return operand.whole and not (value.slots or value.need) and value.op is not None and value.op.fusable
+
+
+cdef inline bint runs_inside_reader(Operand operand) noexcept:
+    """For a reader that is fused."""
+    cdef Value value = operand.value
+    if value is None or not value.is_dropped() or not can_fuse(operand):
+        return False
+    return not value.checkpointed or (value.readers == 1 and value.state == DROPPED)
+
+
+cdef dict missing_ancestors(Value target):
+    """The Values that need a tensor of their own before `target` can be rebuilt, and how often each is read for that."""
+    cdef Value value
+    cdef Operand operand
+    cdef list walked = [target]
+    cdef dict missing = {}
+    for value in walked:  # it grows meanwhile
+        for operand in value.op.inputs:
+            if operand.value.state == DROPPED:
+                if operand.value not in missing:
+                    walked.append(operand.value)
+                if not (value.op.fusable and value.need == ROUNDED and runs_inside_reader(operand)):
+                    missing[operand.value] = missing.get(operand.value, 0) + 1
+    return missing
+
+
+def sequence_nr_of(Value value):
+    return value.op.sequence_nr
+
+
+def marks_behind(Slot slot, marks_of, dict known):
+    """The union of the bits `marks_of(tensor)`, over the tensors that the Slot holds or that its replays read.
+
+    `known` has that union for each Value met so far. An optimizer that steps during backward asks before it begins.
+    """
+    cdef Value value
+    cdef Operand operand
+    if slot.tensor is not None or slot.value is None:
+        return marks_of(slot.tensor)
+    cdef list waiting = [slot.value]
+    while waiting:
+        value = waiting.pop()
+        if value in known:
+            continue
+        if not value.is_dropped():
+            known[value] = marks_of(value.obtainable())
+        elif unknown := [operand.value for operand in value.op.inputs if operand.value not in known]:
+            waiting += [value, *unknown]
+        else:
+            marks = 0
+            for operand in value.op.inputs:
+                marks |= known[operand.value]
+            for external in value.op.externals or ():
+                marks |= marks_of((<External>external).tensor)
+            known[value] = marks
+    return known[slot.value]

@@ -1,0 +1,61 @@
+from libc.stdint cimport int64_t, uint64_t
+
+cdef enum:
+    NEVER = -1  # in place of a position, which counts calls. Backward visits them from the last to the first.
+    FLOPS_PER_BYTE = 10  # what moving a byte costs, between a CPU's figure and a GPU's in float32
+    MOST_MOVED = 10  # bytes, for each one that a cheap replay frees: the tanh form of GELU, written out, takes 9
+
+cdef struct ValueRecord:
+    int64_t nbytes
+    int born, last_read  # positions; its gradient lives between them
+    int maker  # the position of the call that could make it again
+    int first_saved, last_saved
+    int readers  # calls that could be replayed from it
+    bint differentiable, torch_keeps
+    int nodes_need  # a fidelity: the higher, the closer to forward's bits
+    int external_escapes  # that came before it
+    bint overwritten  # or out of sight
+    bint held_anyway  # by nodes, whatever the plan says
+    # What has been done to it in this step.
+    bint dropped, gone  # if gone, it can no longer be kept
+    bint in_use  # the model still holds it, and may read it again
+    int fidelity, need
+    # The plan.
+    bint replayed
+    int planned_need, best  # the fidelity that it must have, and that it can
+    int needed_at, needed_until  # positions, in backward's order
+    int last_user  # the last call that saves it or is replayed from it
+    double price  # of having it in backward: kept, or replayed
+    double crossing  # the bytes that it adds to a checkpoint before its last user
+
+cdef struct CallRecord:
+    uint64_t signature  # of all calls up to this one
+    int first_value, first_read  # the next call's end these ranges
+    double cost  # of a replay, in FLOPs
+    int64_t gradients  # the bytes that its backward reads and makes
+    int64_t workspace  # what else it takes while it runs, forward or backward
+    int64_t fixed  # the bytes that it keeps outside any Value
+    int64_t copies  # of small operands, which its replay reads
+    bint replayable, heavy, fusable
+    int needs, gives  # fidelities
+    # The plan.
+    bint replayed, possible
+    int best  # the fidelity that its replay can have
+    bint checkpoint  # no later call asks for a replay of this one, or of any before it
+    int replayed_at
+    double price  # of its replay, with what that needs and nothing else pays for
+    double light_price  # the same, if it needs nothing heavy and nothing more kept
+
+
+cdef class Trace:
+    cdef ValueRecord* values
+    cdef CallRecord* calls  # and one more: the call that is being recorded
+    cdef int* reads  # the inputs of replayable calls
+    cdef readonly int value_count, call_count, read_count
+    cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
+
+    cpdef int add_value(self, int64_t nbytes, bint differentiable, bint made) except -1
+    cpdef add_read(self, int index)
+    cpdef add_save(self, int index, int need)
+    cpdef describe_replay(self, double cost, bint heavy, bint fusable, int needs, int gives)
+    cpdef end_call(self, int64_t gradients)

@@ -1,0 +1,9 @@
+cdef class ThreadState:
+    cdef public object forward  # a weak reference to the ActiveCall of the outermost converted module, or None
+    cdef public bint replacing  # `set_replace_torch` is on
+    cdef public bint disabled  # a plain pass is being measured, which overrules both
+    cdef unsigned long thread
+
+    cpdef bint on_own_thread(self)
+    cpdef bint in_forward(self) except -1
+    cpdef bint is_wanted(self) except -1

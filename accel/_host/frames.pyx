@@ -1,0 +1,42 @@
+"""Whether a converted forward pass is still running, which the recorder asks at every call."""
+
+cimport cython
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject
+    unsigned long PyThread_get_thread_ident()
+    int PyFrame_GetLasti(PyFrameObject* frame)
+
+
+@cython.final
+cdef class ActiveCall:
+    """The call that a frame is making. Ctrl-C skips the hooks after a forward, so no flag could tell of its end."""
+
+    cdef object __weakref__
+    cdef readonly object frame
+    cdef int instruction
+
+    def __init__(self, frame):
+        self.frame, self.instruction = frame, PyFrame_GetLasti(<PyFrameObject*>frame)
+
+    cpdef bint is_running(self):
+        """A return, or an exception that reaches the frame's handler, moves it to another instruction."""
+        return PyFrame_GetLasti(<PyFrameObject*>self.frame) == self.instruction
+
+
+cdef class ThreadState:
+    """The reasons that one thread has for converting calls."""
+
+    def __cinit__(self):
+        self.thread = PyThread_get_thread_ident()
+
+    cpdef bint on_own_thread(self):
+        return PyThread_get_thread_ident() == self.thread
+
+    cpdef bint in_forward(self) except -1:
+        cdef ActiveCall call = None if self.forward is None else self.forward()
+        return call is not None and call.is_running()
+
+    cpdef bint is_wanted(self) except -1:
+        """Not on the threads of autograd, which hands them the stack of modes."""
+        return self.on_own_thread() and (self.replacing or self.in_forward()) and not self.disabled

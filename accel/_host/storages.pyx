@@ -1,0 +1,121 @@
+"""Two switches of torch's C++ storage (`c10::StorageImpl`) that Python cannot reach.
+
+- The *hook* is a function that torch calls, once, before it hands out a writable pointer. torch 2.13 has it.
+- The *lock* makes every access to the memory raise.
+
+accel builds without torch's headers. So at import it watches which bytes of a probe change when torch uses these
+switches itself, and then tries each on a probe. One that does not behave as expected is never used.
+"""
+
+from libc.stdint cimport uint8_t, uintptr_t
+
+from accel._host.prefetch cimport impl_word_of
+
+import torch
+
+from accel import _torch
+
+cdef enum:
+    PROBED = 80  # bytes at the start of a storage, which is larger than that in every torch
+    STORAGE_WORD = 2  # of a C++ tensor, after its virtual table and its count of references
+
+cdef int impl_word = impl_word_of(torch)
+# Offsets in bytes, or 0 where unknown. torch looks at the switches only while the first one is set.
+cdef int checks_at = 0, lock_at = 0, hook_at = 0
+
+LOCKED = "Cannot access data pointer"  # how torch's error begins
+
+
+cdef bint has_hooks() noexcept nogil:
+    return hook_at != 0
+
+
+cdef void* storage_of(tensor) noexcept:
+    """NULL if it has none. Only where `has_hooks`."""
+    return (<void***><void*>tensor)[impl_word][STORAGE_WORD]
+
+
+cdef Hook hook_of(void* storage) noexcept nogil:
+    return (<Hook*>(<char*>storage + hook_at))[0]
+
+
+cdef void set_hook(void* storage, Hook hook) noexcept nogil:
+    (<Hook*>(<char*>storage + hook_at))[0] = hook
+    if hook != NULL:
+        (<uint8_t*>storage)[checks_at] = True
+
+
+def set_locked(storage, bint is_locked):
+    """Only where `CAN_LOCK`."""
+    cdef uint8_t* fields = <uint8_t*><uintptr_t>storage._cdata
+    fields[lock_at] = is_locked
+    fields[checks_at] |= is_locked
+
+
+cdef new_probe():
+    return torch.ones(1, device="cpu")
+
+
+cdef bytes fields_of(probe):
+    return (<char*><uintptr_t>_torch.storage_address(probe))[:PROBED]
+
+
+cdef list changed_by(switch):
+    probe = new_probe()
+    before = fields_of(probe)
+    switch(probe)
+    return [place for place, (old, new) in enumerate(zip(before, fields_of(probe))) if old != new]
+
+
+cdef bint lock_works() except -1:
+    probe = new_probe()
+    set_locked(probe.untyped_storage(), True)
+    try:
+        probe.clone()
+    except RuntimeError as error:
+        set_locked(probe.untyped_storage(), False)
+        return LOCKED in str(error) and probe.item() == 1
+    return False
+
+
+cdef void* last_hooked = NULL
+
+
+cdef void note_hooked(void* storage) noexcept nogil:
+    global last_hooked
+    last_hooked = storage
+
+
+cdef bint hook_works() except -1:
+    probe = new_probe()
+    cdef void* storage = <void*><uintptr_t>_torch.storage_address(probe)
+    if not impl_word or storage_of(probe) != storage or hook_of(storage) != NULL:
+        return False
+    _torch.lazy_clone(probe)  # copy-on-write is torch's own use of the hook
+    if hook_of(storage) == NULL or not probe.data_ptr() or hook_of(storage) != NULL:
+        return False
+    set_hook(storage, note_hooked)
+    probe.clone()
+    if last_hooked != NULL:
+        return False
+    probe.data_ptr()
+    return last_hooked == storage and hook_of(storage) == NULL
+
+
+cdef find_switches():
+    global checks_at, lock_at, hook_at
+    flags = changed_by(_torch.refuse_writable_pointers)
+    if len(flags) != 2 or flags[1] != flags[0] + 1:
+        return
+    checks_at, lock_at = flags[0], flags[1] + 1
+    if not lock_works():
+        lock_at = 0
+        return
+    hook_at = (lock_at + 1) // sizeof(void*) * sizeof(void*) + sizeof(void*)  # the word after the flags
+    if hook_at + sizeof(void*) > PROBED or not hook_works():
+        hook_at = 0
+
+
+with _torch.outside_all_modes():
+    find_switches()
+CAN_LOCK = lock_at != 0

@@ -1,0 +1,199 @@
+"""Quick questions about a tensor and its storage, which `convert` asks at every call."""
+
+cimport cython
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.stdint cimport uint64_t
+
+from accel._host cimport dlpack
+from accel._host.dlpack cimport CPU, ask, count_of, device_of
+from accel._host.storages cimport has_hooks, storage_of
+from accel._host.tripwires cimport quiet_exchange
+
+import torch
+
+from accel import _torch
+from accel._host.views import prefer_huge_pages
+
+cdef dlpack.Exchange* api = quiet_exchange()
+cdef tuple plain_types = dlpack.plain_types_of(torch)
+cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, empty_strided = torch.empty_strided
+cdef object storage_offset = Tensor.storage_offset, get_nbytes = torch.UntypedStorage.nbytes
+detach, is_inference, untyped_storage = Tensor.detach, Tensor.is_inference, Tensor.untyped_storage
+get_dtype, requires_grad, is_leaf = Tensor.dtype, Tensor.requires_grad, Tensor.is_leaf
+get_base = _torch.BASE
+cdef object get_version = _torch.VERSION
+
+# Smaller tensors are left to torch: following one costs some 10 µs, and would save 16 KiB.
+cdef int64_t fewest_elements = 4096
+FEWEST_ELEMENTS = fewest_elements
+cdef int64_t fewest_bytes[2]  # on the CPU and on a GPU
+cdef dict devices = {}  # by number
+cdef list recent_tuples = [()] * 256  # by hash
+
+
+def set_fewest_bytes(bint on_gpu, int64_t nbytes):
+    fewest_bytes[on_gpu] = nbytes
+
+
+cdef bint is_tensor(value) noexcept:
+    return PyObject_TypeCheck(value, <PyTypeObject*>Tensor)
+
+
+cdef int64_t version_of(tensor) except -1:
+    return ask(get_version, tensor)
+
+
+cpdef bint is_weight(tensor) except -1:
+    """A parameter, or a view of one. An optimizer may change it, and FSDP may free it, with no new version."""
+    cdef PyTypeObject* kind = <PyTypeObject*>Parameter
+    return PyObject_TypeCheck(tensor, kind) or PyObject_TypeCheck(ask(get_base, tensor), kind)
+
+
+cpdef list tensors_in(value):
+    """The tensors in nested tuples, lists and dicts."""
+    if is_tensor(value):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, (tuple, list)) else []
+
+
+cdef bint read_view(tensor, View* view) except -1:
+    return dlpack.read_view(api, plain_types, tensor, view)
+
+
+cdef bint read_plain(tensor, View* view) except -1:
+    return dlpack.read_plain(api, plain_types, tensor, view)
+
+
+cdef bint read_large(tensor, View* view) except -1:
+    return read_plain(tensor, view) and are_many(count_of(view), view)
+
+
+cdef bint find_large(values, View* view) except -1:
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            if find_large(value, view):
+                return True
+        elif read_view(value, view) and are_many(count_of(view), view):
+            return True
+    return False
+
+
+cdef bint are_many(int64_t elements, View* like) noexcept:
+    return elements >= fewest_elements and elements * (like.bits // 8) >= fewest_bytes[like.device_type != CPU]
+
+
+cdef int64_t nbytes_of(View* view) noexcept:
+    return count_of(view) * (view.bits // 8)
+
+
+cdef uintptr_t stream_of(View* view) except? 1:
+    cdef void* stream = NULL
+    if view.device_type != CPU:
+        api.stream(view.device_type, view.device_id, &stream)
+    return <uintptr_t>stream
+
+
+cdef bint has_storage(tensor) except -1:
+    return (has_hooks() and storage_of(tensor) != NULL) or _torch.has_storage(tensor)
+
+
+cdef uintptr_t storage_address(tensor) except 0:
+    cdef void* storage = storage_of(tensor) if has_hooks() else NULL
+    return <uintptr_t>_torch.storage_address(tensor) if storage == NULL else <uintptr_t>storage
+
+
+cdef int64_t storage_nbytes(tensor) except -1:
+    return ask(get_nbytes, ask(untyped_storage, tensor))
+
+
+cdef bint shares_storage(tensor, values) except -1:
+    """Whether it may lie in the storage of any tensor in nested tuples and lists."""
+    cdef uintptr_t address = storage_address(tensor)
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            if shares_storage(tensor, value):
+                return True
+        elif is_tensor(value) and (not has_storage(value) or storage_address(value) == address):
+            return True
+    return False
+
+
+cdef bint lies_in(tensor, storage) except -1:
+    return is_tensor(tensor) and ask(untyped_storage, tensor) is storage
+
+
+cdef copy_of_storage(tensor):
+    """A private, detached tensor with all of its storage."""
+    return ask(detach, tensor).as_strided((storage_nbytes(tensor) // tensor.itemsize,), (1,), 0).clone()
+
+
+@cython.no_gc
+@cython.freelist(64)
+cdef class TensorMeta:
+    """An ordinary tensor without its values, so that the same view can be taken of a rebuilt one."""
+
+    cdef bint fits(self, tensor, View* view) except -1:
+        """Whether the tensor walks its storage in this way."""
+        return has_steps(self, view) and <int64_t>ask(storage_offset, tensor) == self.offset
+
+    cdef bint is_like(self, tensor, View* view) except -1:
+        """Whether the tensor has this layout and dtype, wherever it starts."""
+        return has_steps(self, view) and ask(get_dtype, tensor) is self.dtype
+
+    cdef bint is_reshaped(self, TensorMeta whole) except -1:
+        """Whether this is contiguous, and covers the same storage as `whole`."""
+        cdef int64_t covered = 1
+        for dim in reversed(range(len(self.shape))):
+            if <int64_t>self.strides[dim] != covered:
+                return False
+            covered *= <int64_t>self.shape[dim]
+        return self.nbytes == whole.nbytes and self.dtype is whole.dtype
+
+    cpdef empty(self):
+        return prefer_huge_pages(empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device))
+
+    cdef within(self, alias):
+        """This view of the storage of `alias`, with the same version counter."""
+        cdef View view
+        if ask(get_dtype, alias) is not self.dtype:
+            alias = alias.as_strided((storage_nbytes(alias) // alias.itemsize,), (1,), 0).view(self.dtype)
+        elif read_view(alias, &view) and self.fits(alias, &view):
+            return alias
+        return alias.as_strided(self.shape, self.strides, self.offset)
+
+
+cdef TensorMeta meta_of(tensor):
+    cdef TensorMeta meta = TensorMeta.__new__(TensorMeta)
+    cdef View view
+    api.view(<void*>tensor, &view)
+    meta.shape = tuple_of(view.shape, view.ndim)
+    # DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
+    meta.strides = tensor.stride() if 1 in meta.shape else tuple_of(view.strides, view.ndim)
+    meta.offset, meta.nbytes, meta.dtype = ask(storage_offset, tensor), nbytes_of(&view), ask(get_dtype, tensor)
+    meta.device = devices.get(device_of(&view)) or devices.setdefault(device_of(&view), tensor.device)
+    return meta
+
+
+cdef inline bint has_steps(TensorMeta meta, View* view) except -1:
+    return holds(meta.shape, view.shape, view.ndim) and holds(meta.strides, view.strides, view.ndim)
+
+
+cdef tuple tuple_of(int64_t* numbers, int count):
+    """A model has few shapes. Sharing their tuples spares the allocator, the collector and the CPU's cache."""
+    cdef uint64_t mixed = count
+    for index in range(count):
+        mixed = (mixed ^ <uint64_t>numbers[index]) * 0x9E3779B97F4A7C15ULL
+    if not holds(recent_tuples[mixed >> 56], numbers, count):
+        recent_tuples[mixed >> 56] = tuple([numbers[index] for index in range(count)])
+    return recent_tuples[mixed >> 56]
+
+
+cdef inline bint holds(tuple known, int64_t* numbers, int count) except -1:
+    if len(known) != count:
+        return False
+    for index in range(count):
+        if <int64_t>known[index] != numbers[index]:
+            return False
+    return True
