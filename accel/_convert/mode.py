@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.graph import Value
 from .._core.record import Recorder
 from .._core.replay import Replayer
+from .._host import modes
 from .._host.frames import ThreadState
 from . import ops
 from .logits.heads import WATCHED, Heads, deferred_linear
@@ -29,14 +30,18 @@ def _traced(func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str
     return func(*args, **kwargs)
 
 
-class Recording(TorchFunctionMode):
+class Recording(modes.Shortcut, TorchFunctionMode):
     """It stays Python because Dynamo traces it, where a converted model has a compiled part."""
 
     def __init__(self, thread: ThreadState, orphans: list[weakref.ref[Value]], replayer: Replayer) -> None:
         super().__init__()
         self.recorder = Recorder(thread, orphans, replayer, ops.declaration_of)
         self.thread = thread
-        self.heads: Heads | None = None  # during a forward pass with `defer_logits`
+        self.look_for(None)
+
+    def look_for(self, heads: Heads | None) -> None:
+        """There are heads during a forward pass with `defer_logits`."""
+        self.heads, self.shortcut = heads, self.recorder.dispatch if heads is None else None
 
     def __torch_function__(
         self, func: Callable[..., object], types: tuple[type, ...], args: tuple[object, ...] = (),
@@ -49,3 +54,6 @@ class Recording(TorchFunctionMode):
             if arguments is not None:
                 return self.recorder.dispatch(self, deferred_linear, (), arguments, None)
         return self.recorder.dispatch(self, func, types, args, kwargs)
+
+
+modes.install(Recording)

@@ -56,7 +56,7 @@ class Scope:
         if self.mode is None:
             return
         if history.backoffs is not None:
-            self.mode.heads = Heads(history.backoffs)
+            self.mode.look_for(Heads(history.backoffs))
         recorder = self.mode.recorder
         recorder.ledger.set_inputs(args)
         if torch.is_grad_enabled():
@@ -100,7 +100,7 @@ class Scope:
             return
         is_over = not self.thread.in_forward()
         if is_over and self.mode is not None:
-            self.mode.heads = None
+            self.mode.look_for(None)
         try:
             if is_over and self._history is not None:
                 self._end_policy()

@@ -22,7 +22,6 @@ class Planner(Protocol):
         """Someone else's saved-tensor hooks have taken a call."""
 
 class Policy: ...
-
 class Schedule: ...
 
 class DropCheap(Policy):
