@@ -34,7 +34,7 @@ def _is_tracing() -> bool:
 
 
 # Whether a tracer, `torch.func` or forward-mode AD is at work. None of them would see a kernel.
-is_transforming: Callable[[], bool] = Transforms(
+is_transforming = Transforms(
     transforms_active, _C._get_tracing_state, _C._len_torch_dispatch_stack, _is_tracing, vars(forward_ad)
 )
 

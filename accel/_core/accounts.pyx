@@ -7,8 +7,8 @@ from accel._core.graph cimport External, Op, Operand, deref
 from accel._core.solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
 from accel._host.dlpack cimport ask, count_of, is_real
 from accel._host.tensors cimport (
-    are_many, detach, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of, read_large, read_view,
-    requires_grad, storage_address, untyped_storage,
+    are_many, detach, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of, read_any_large, read_large,
+    read_view, requires_grad, storage_address, untyped_storage,
 )
 
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
@@ -86,12 +86,13 @@ cdef class Accounts:
         cdef View view
         cdef Value value
         for tensor in call.result if isinstance(call.result, (tuple, list)) else (call.result,):
-            if not read_large(tensor, &view) or ask(is_inference, tensor):
+            if not read_any_large(tensor, &view):
                 continue
             if (value := self.ledger.find(tensor)) is None:
                 # One that cannot be resized has its memory from numpy or the like.
-                if call.args and not call.has_argument_in(tensor) and ask(untyped_storage, tensor).resizable():
-                    self.ledger.claim(self.ledger.begin(tensor, &view))
+                if call.args and not (call.has_argument_in(tensor) or ask(is_inference, tensor)):
+                    if ask(untyped_storage, tensor).resizable():
+                        self.ledger.claim(self.ledger.begin(tensor, &view))
             elif call.op is not None and value.op is call.op and value.index == NEVER:
                 if call.written is None or (call.overwritten is not None and call.overwritten.is_ours):
                     self.ledger.claim(value)
@@ -103,7 +104,7 @@ cdef class Accounts:
     cdef end_call(self, Call call):
         cdef CallRecord* record = &self.trace.calls[self.trace.call_count]
         cdef View view
-        cdef int64_t made = nbytes_of(&view) if read_large(call.result, &view) else 0
+        cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
         if made and ask(requires_grad, call.result):
             self.gradients += made if call.args else 2 * made
             if call.routed and call.declared.torch_keeps is not None:
@@ -209,7 +210,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     for external in op.externals or ():
         moved += 3 * external.meta.nbytes  # and twice for its fingerprint
     if op.is_heavy:
-        flops = 2.0 * (op.result.nbytes // op.result.dtype.itemsize) * (call.consult(call.declared.products) or 1)
+        flops = 2.0 * op.result.nbytes / <int>op.result.dtype.itemsize * <double>(call.consult(call.declared.products) or 1)
     moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied

@@ -12,6 +12,7 @@ import torch
 from accel import _torch
 
 cdef object dtype = torch.dtype, is_grad_enabled = torch.is_grad_enabled, is_transforming = _torch.is_transforming
+cdef object any_autocast = _torch.any_autocast
 cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
 
 
@@ -84,24 +85,29 @@ cdef class Call:
 
     cdef uint64_t signature(self, View* large) except? 0:
         """A hash of what decides which tensors it saves and makes. `large` is its first large tensor, or NULL."""
-        cdef uint64_t signature = <uint64_t><void*>self.declared
+        cdef uint64_t signature = <uint64_t><void*>self.declared + <bint>any_autocast()
         cdef int dim
         for dim in range(0 if large == NULL else large.ndim):
             signature = mixed(mixed(signature, large.shape[dim] * large.bits), large.strides[dim])
-        for argument in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
-            if is_tensor(argument):
-                argument = ask(requires_grad, argument)
-            elif type(argument) is float:  # such as the rate of dropout
-                argument = argument != 0.0
-            if type(argument) is bool or type(argument) is dtype:
-                signature = mixed(signature, <uint64_t><void*>argument)
+        for argument in self.args:
+            signature = mixed(signature, kind_of(argument))
+        for argument in self.kwargs.values():
+            signature = mixed(signature, kind_of(argument))
         return signature
 
     cdef bint has_argument_in(self, tensor) except -1:
         """In the storage of this tensor."""
-        return shares_storage(tensor, self.args) or (self.kwargs and shares_storage(tensor, self.kwargs.values()))
+        return shares_storage(tensor, self.args) or (self.kwargs and shares_storage(tensor, self.kwargs))
 
     cdef void clear(self) noexcept:
         """Each saved tensor holds on to its hook."""
         self.args = self.kwargs = self.slots = self.overwritten = self.op = self.random_state = None
         self.func = self.written = self.result = self.announced = self.formula = self.mask = None
+
+
+cdef inline uint64_t kind_of(argument) except? 1:
+    if is_tensor(argument):
+        return <bint>ask(requires_grad, argument)
+    if type(argument) is float:  # such as the rate of dropout
+        return <double>argument != 0
+    return <uint64_t><void*>argument if type(argument) is bool or type(argument) is dtype else 0

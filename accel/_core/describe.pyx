@@ -39,9 +39,9 @@ cdef describe(Policy policy, Call call, replayer):
         tensor = slot.tensor
         if has_masks or not read_large(tensor, &view) or is_weight(tensor) or version_of(tensor) != slot.version:
             policy.save(call, slot, None, NULL)
-        elif result is not None and shares_storage(tensor, (call.result,)):
+        elif result is not None and shares_storage(tensor, call.result):
             of_results.append(slot)
-        elif slot.differentiable and call.consult(call.declared.reads_only_shape):
+        elif slot.differentiable and reads_only_shape(call, slot):
             keep_only_the_shape(policy, slot)
         else:
             if call.detail == ANY_OP and policy.ledger.find(tensor) is None and not call.has_argument_in(tensor):
@@ -134,6 +134,14 @@ cdef bint is_copy_of_overwritten(Ledger ledger, Call call, saved, View* view) ex
     if not call.declared.saves_copy or saved.dtype is not call.written.dtype or call.has_argument_in(saved):
         return False
     return ledger.find(saved) is None and meta_of(call.written).fits(saved, view)
+
+
+cdef bint reads_only_shape(Call call, Slot slot) except -1:
+    """A node that has saved a second tensor with a gradient, such as a weight, reads each for the other's."""
+    for other in call.slots:
+        if other is not slot and (<Slot>other).differentiable:
+            return False
+    return call.consult(call.declared.reads_only_shape)
 
 
 cdef keep_only_the_shape(Policy policy, Slot slot):

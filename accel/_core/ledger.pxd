@@ -25,7 +25,7 @@ cdef class Ledger:
     cdef Value find(self, tensor)
     cdef Value begin(self, tensor, View* view)
     cdef Value value_of(self, tensor, View* view)
-    cdef External external_of(self, tensor, bint is_saved)
+    cdef External external_of(self, tensor, View* view, bint is_saved)
     cdef void claim(self, Value value) noexcept
     cdef note_births(self, result, tuple args, dict kwargs)
     cdef before_write(self, tensor, bint unseen, bint by_storage=*)

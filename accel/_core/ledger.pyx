@@ -7,8 +7,8 @@ from accel._core.graph cimport ESCAPED, KEPT, UNUSED, deref
 from accel._core.replay cimport restore_dependents
 from accel._host.dlpack cimport ask
 from accel._host.tensors cimport (
-    copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of, read_large,
-    read_view, shares_storage, storage_address, stream_of, tensors_in, untyped_storage, version_of,
+    copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of,
+    read_any_large, read_view, shares_storage, storage_address, stream_of, tensors_in, untyped_storage, version_of,
 )
 from accel._host.tripwires cimport Wire, wire_at
 
@@ -62,12 +62,12 @@ cdef class Ledger:
                 return value
         self.before_write(tensor, True)  # it was written unseen, or is used in a way that a replay would not repeat
 
-    cdef External external_of(self, tensor, bint is_saved):
+    cdef External external_of(self, tensor, View* view, bint is_saved):
         cdef dict known = self.externals.setdefault(storage_address(tensor), {})
         cdef External external = known.get(id(tensor))
         if external is None or external.version != version_of(tensor):
             external = known[id(tensor)] = External.__new__(External)
-            external.tensor, external.version, external.meta = tensor, version_of(tensor), meta_of(tensor)
+            external.tensor, external.version, external.meta = tensor, version_of(tensor), meta_of(tensor, view)
             external.is_saved = True
         external.is_saved &= is_saved
         return external
@@ -83,10 +83,10 @@ cdef class Ledger:
             for each in result if isinstance(result, (tuple, list)) else ():
                 self.note_births(each, args, kwargs)
         elif has_storage(result) and not shares_storage(result, args):
-            if kwargs and shares_storage(result, kwargs.values()):
+            if kwargs and shares_storage(result, kwargs):
                 return
             address = <object>storage_address(result)
-            if wire_at(address) is not None or read_large(result, &view):
+            if wire_at(address) is not None or read_any_large(result, &view):
                 if (args and is_tensor(args[0])) or ask(untyped_storage, result).resizable():  # else it is numpy's
                     self.wires.cover(result, address, True)
 

@@ -93,7 +93,7 @@ cdef class OpBuilder:
         cdef Formula formula = call.formula
         cdef Operand operand
         cdef Op op = Op.__new__(Op)
-        op.declaration, op.is_cheap, op.result, op.inputs, op.depth = call.declared.source, is_cheap, meta_of(self.result), [], 1
+        op.declaration, op.is_cheap, op.result, op.inputs, op.depth = call.declared.source, is_cheap, meta_of(self.result, &self.view), [], 1
         self.op, self.small, self.unwired, self.refused, self.beside, self.uniform = op, [], [], False, True, True
         if formula is None:
             op.args = self.freeze(arguments)
@@ -163,7 +163,7 @@ cdef class OpBuilder:
         if tensor is self.result:
             value = self.call.overwritten
         elif not overlaps and self.is_worth_copying(tensor, &view):
-            operand.meta = meta_of(tensor)
+            operand.meta = meta_of(tensor, &view)
             operand.copy = tensor if is_dense(&view) else tensor.detach().as_strided((span_of(&view),), (1,))
             self.small.append(operand)
             self.beside &= beside
@@ -171,7 +171,7 @@ cdef class OpBuilder:
             return operand
         elif beside and not overlaps:
             if not op.is_cheap and self.can_read_in_place(tensor):
-                operand.external = self.policy.ledger.external_of(tensor, self.is_saved(tensor))
+                operand.external = self.policy.ledger.external_of(tensor, &view, self.is_saved(tensor))
                 op.externals = [*(op.externals or ()), operand.external]
                 return operand
             value = None if op.is_cheap and is_weight(tensor) else self.source_of(tensor, &view)
@@ -183,7 +183,7 @@ cdef class OpBuilder:
         if tensor is not self.result and may_be_written_unnoticed(value, tensor):
             self.unwired.append((operand, tensor))
         operand.whole = value.op is not None and op.result.fits(tensor, &view) and value.meta.fits(tensor, &view)
-        operand.value, operand.meta = value, value.meta if operand.whole else meta_of(tensor)
+        operand.value, operand.meta = value, value.meta if operand.whole else meta_of(tensor, &view)
         op.inputs.append(operand)
         return operand
 

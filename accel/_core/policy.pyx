@@ -12,8 +12,6 @@ from accel._core.solver cimport MOST_MOVED, NEVER, Trace, ValueRecord
 
 from accel import _torch
 
-cdef object any_autocast = _torch.any_autocast
-
 cdef enum:
     # These two are multiples of the rebuilt Value's size, as MOST_MOVED is.
     MOST_TRAFFIC = 24  # moved by it and its dropped ancestors: eight residual blocks, where ResNet-50 has up to six
@@ -90,7 +88,7 @@ cdef class DropCheap(Policy):
         self.ledger.position += 1
         if self.last is None and self.next is None:
             return CHEAP_OP
-        cdef uint64_t signature = mixed(call.signature(large), 2 * (self.ledger.escapes + self.bypasses) + any_autocast())
+        cdef uint64_t signature = mixed(call.signature(large), self.ledger.escapes + self.bypasses)
         if self.last is not None:
             if position < len(self.last.signatures) and <uint64_t>self.last.signatures[position] == signature:
                 self.next = None

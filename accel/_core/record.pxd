@@ -11,5 +11,6 @@ cdef class Recorder:
     cdef object replayer, declaration_of
     cdef Call current
     cdef bint blind  # inside a call whose inner calls go unseen
+    cdef bint was_bypassed  # the last call that asked
     cdef int device  # the last one that was found to have kernels
     cdef set cast_weights  # by id

@@ -11,8 +11,8 @@ from accel._core.graph cimport ESCAPED, Value
 from accel._core.replay cimport adopt_orphans
 from accel._host.dlpack cimport View, ask, device_of, is_contiguous, is_dense, is_real
 from accel._host.tensors cimport (
-    find_large, get_dtype, is_leaf, is_tensor, is_weight, nbytes_of, read_large, read_view, requires_grad,
-    storage_nbytes, tensors_in, untyped_storage,
+    find_large, get_dtype, is_leaf, is_tensor, is_weight, nbytes_of, read_any_large, read_large, read_view,
+    requires_grad, storage_nbytes, tensors_in, untyped_storage,
 )
 
 from functools import partial
@@ -201,7 +201,7 @@ cdef call_known(Recorder recorder, Call call, mode):
             with mode:
                 return make()
     for argument in (*args[1:], *kwargs.values()) if declared.updates_others else ():
-        if read_large(argument, &view):  # small tensors are copied rather than followed
+        if read_any_large(argument, &view):  # small tensors are copied rather than followed
             recorder.ledger.before_write(argument, False)
     call.written = args[0] if declared.effect == WRITES or (kwargs and kwargs.get("inplace")) else None
     if find_large(args, &view) or (kwargs and find_large(kwargs.values(), &view)):
@@ -209,8 +209,9 @@ cdef call_known(Recorder recorder, Call call, mode):
     if call.detail != NOTHING:
         hooks = may_save_large(declared, args)
         # The result of any other call can only be dropped by a later one of these, which then asks.
-        acts = hooks or declared.route is not None or call.detail == ANY_OP
-        if (why_bypassed() is None if acts else is_grad_enabled()) and has_kernels(recorder, device_of(&view)):
+        if hooks or declared.route is not None or recorder.was_bypassed:
+            recorder.was_bypassed = why_bypassed() is not None
+        if not recorder.was_bypassed and is_grad_enabled() and has_kernels(recorder, device_of(&view)):
             copy_first(recorder, call)
             return record(recorder, call, hooks)
         recorder.policy.note_bypass(is_grad_enabled() and _torch.top_saved_hooks(False) is not None)
@@ -232,7 +233,7 @@ cdef bint may_save_large(CompiledDeclaration declared, tuple args) except -1:
     if not (declared.saves_factors and len(args) == 2):
         return declared.saves
     for factor, other in ((args[0], args[1]), (args[1], args[0])):
-        if is_tensor(other) and ask(requires_grad, other) and read_large(factor, &view):
+        if is_tensor(other) and ask(requires_grad, other) and read_any_large(factor, &view):
             return True
     return False
 

@@ -296,14 +296,14 @@ cdef read_external(External external):
 
 
 cdef chain_of(Expression expression, list operands):
-    """Also appends to `operands` what the kernel reads."""
+    """Also appends to `operands` what the kernel reads, which takes numbers as floats."""
     cdef list inputs = []
     for term in expression.terms:
         if type(term) is Expression:
             inputs.append(chain_of(term, operands))
         else:
             inputs.append(len(operands))
-            operands.append(term)
+            operands.append(term if term is None or is_tensor(term) or isinstance(term, tuple) else float(term))
     return new_tuple(Chain, (expression.rule, expression.meta.dtype, tuple(inputs)))
 
 
@@ -315,7 +315,7 @@ cdef inline backend_of(TensorMeta meta):
 cdef bytes geometry_of(operand):
     cdef View view
     if read_view(operand, &view):
-        return (<char*>view.shape)[:8 * view.ndim] + (<char*>view.strides)[:8 * view.ndim]
+        return (<bytes>(<char*>view.shape)[:8 * view.ndim]) + <bytes>(<char*>view.strides)[:8 * view.ndim]
 
 
 cdef Py_ssize_t count_tensors(term) except -1:

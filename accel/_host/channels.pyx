@@ -15,7 +15,7 @@ from accel._host.views import empty_like, result_like
 
 cdef Exchange* api = quiet_exchange()
 cdef tuple plain_types = plain_types_of(torch)
-cdef object requires_grad = torch.Tensor.requires_grad, new_empty = torch.Tensor.new_empty
+cdef object requires_grad = torch.Tensor.requires_grad, new_empty_strided = torch.Tensor.new_empty_strided
 
 cdef enum:
     SMALLEST_PLANE = 16  # below it most lanes would idle
@@ -32,7 +32,7 @@ cdef bint is_row_for(View* batch, tensor) except -1:
         read_plain(api, plain_types, tensor, &row)
         and row.ndim == 1
         and row.shape[0] == batch.shape[1]
-        and (row.code, row.bits, device_of(&row)) == (batch.code, batch.bits, device_of(batch))
+        and row.code == batch.code and row.bits == batch.bits and device_of(&row) == device_of(batch)
         and is_dense(&row)
     )
 
@@ -64,8 +64,10 @@ def statistics_for(input):
     """Room for the mean and the inverse deviation, and for a scale and a shift that broadcast against the input."""
     cdef View view
     api.view(<void*>input, &view)
-    rows = (view.shape[1],) + (1,) * (view.ndim - 2)
-    return new_empty(input, (2, view.shape[1])), new_empty(input, rows), new_empty(input, rows)
+    channels, ones = <object>view.shape[1], (1,) * (view.ndim - 1)
+    shape = (channels, *ones[1:])
+    statistics = new_empty_strided(input, (2, channels), (channels, 1))  # `new_empty` takes half as long again
+    return statistics, new_empty_strided(input, shape, ones), new_empty_strided(input, shape, ones)
 
 
 def forward(launch, input, tuple tensors, double momentum, double eps):
@@ -84,8 +86,8 @@ def backward(launch, tuple wanted, grad, input, weight, statistics):
     cdef int64_t batch = view.shape[0], channels = view.shape[1], count = count_of(&view)
     results = (
         empty_like(input) if wanted[0] else None,
-        new_empty(input, channels) if wanted[1] else None,
-        new_empty(input, channels) if wanted[2] else None,
+        new_empty_strided(input, (channels,), (1,)) if wanted[1] else None,
+        new_empty_strided(input, (channels,), (1,)) if wanted[2] else None,
     )
     launch(channels, count // channels, *results, grad.contiguous(), input, weight, statistics, batch, channels)
     return results

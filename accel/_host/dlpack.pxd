@@ -85,10 +85,12 @@ cdef inline bint read_view(Exchange* api, tuple plain_types, object tensor, View
 
 cdef inline bint read_plain(Exchange* api, tuple plain_types, object tensor, View* view) except -1:
     """The gate: fills `view`, and says whether the bytes that it points to are the tensor's values."""
-    # DLPack drops these two lazy bits without a word.
-    return read_view(api, plain_types, tensor, view) and not (
-        ask(plain_types[2], tensor) or (view.code == COMPLEX and tensor.is_conj())
-    )
+    return read_view(api, plain_types, tensor, view) and not is_lazy(plain_types, tensor, view)
+
+
+cdef inline bint is_lazy(tuple plain_types, object tensor, View* view) except -1:
+    """Whether it has a negative or a conjugate bit, which DLPack drops without a word."""
+    return ask(plain_types[2], tensor) or (view.code == COMPLEX and tensor.is_conj())
 
 
 cdef inline int64_t count_of(View* view) noexcept nogil:

@@ -1,6 +1,8 @@
 """Packs a kernel's arguments into 64-bit slots and runs it: on torch's thread pool, or through the CUDA driver."""
 
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.string cimport memcmp
 
 from accel._host.tripwires cimport quiet_exchange
 from accel._host.dlpack cimport CPU, Exchange, View, device_of
@@ -138,6 +140,9 @@ cdef class Launcher:
 
     cdef readonly object kernel
     cdef int64_t grain, on_demand_from
+    cdef Variant last  # the one that ran last; it is among `last_variants`, for arguments of `last_kinds`
+    cdef dict last_variants
+    cdef bytes last_kinds
 
     def __init__(self, kernel):
         self.kernel, self.grain, self.on_demand_from = kernel, kernel.grain, kernel.on_demand_from
@@ -164,7 +169,7 @@ cdef class Launcher:
                 slots[HEADER + index] = arg
             elif arg is None:
                 kinds[2 * index] = ABSENT
-            elif isinstance(arg, Tensor):
+            elif PyObject_TypeCheck(arg, <PyTypeObject*>Tensor):
                 api.view(<void*>arg, &view)
                 if view.data == NULL:
                     raise RuntimeError(f"argument {index} of a kernel has no memory: was its storage freed?")
@@ -180,10 +185,16 @@ cdef class Launcher:
             raise TypeError("a kernel needs a tensor to say where it runs")
 
         backend = backends[device_of(&first)]
-        key = (self, <bytes>kinds[:2 * count])
-        variant = (<dict>backend.variants).get(key)
-        if variant is None:
-            variant = backend.variants[key] = backend.load(self.kernel, args)
+        cdef dict variants = backend.variants
+        variant = self.last
+        if (
+            variants is not self.last_variants or len(self.last_kinds) != 2 * count
+            or memcmp(<char*>self.last_kinds, kinds, 2 * count)
+        ):
+            key = (self, <bytes>kinds[:2 * count])
+            if (variant := variants.get(key)) is None:
+                variant = variants[key] = backend.load(self.kernel, args)
+            self.last, self.last_variants, self.last_kinds = variant, variants, key[1]
 
         for index in range(count):
             if kinds[2 * index] == REAL:

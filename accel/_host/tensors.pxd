@@ -13,7 +13,8 @@ cpdef list tensors_in(value)
 # Each fills the view, and returns whether the tensor is of its kind.
 cdef bint read_view(tensor, View* view) except -1  # an ordinary one with memory
 cdef bint read_plain(tensor, View* view) except -1  # whose bytes are its values, with no lazy sign or conjugate
-cdef bint read_large(tensor, View* view) except -1  # and that is worth following
+cdef bint read_any_large(tensor, View* view) except -1  # a large one, of which only the size may be used
+cdef bint read_large(tensor, View* view) except -1  # a plain one that is large, and so worth following
 cdef bint find_large(values, View* view) except -1  # the first large one in nested tuples and lists
 
 cdef bint are_many(int64_t elements, View* like) noexcept
@@ -23,11 +24,11 @@ cdef uintptr_t stream_of(View* view) except? 1
 cdef bint has_storage(tensor) except -1
 cdef uintptr_t storage_address(tensor) except 0
 cdef int64_t storage_nbytes(tensor) except -1
-cdef bint shares_storage(tensor, values) except -1
+cdef bint shares_storage(tensor, other) except -1
 cdef bint lies_in(tensor, storage) except -1
 cdef copy_of_storage(tensor)
 
-cdef TensorMeta meta_of(tensor)
+cdef TensorMeta meta_of(tensor, View* view=*)
 
 
 cdef class TensorMeta:

@@ -66,8 +66,12 @@ cdef bint read_plain(tensor, View* view) except -1:
     return dlpack.read_plain(api, plain_types, tensor, view)
 
 
+cdef bint read_any_large(tensor, View* view) except -1:
+    return read_view(tensor, view) and are_many(count_of(view), view)
+
+
 cdef bint read_large(tensor, View* view) except -1:
-    return read_plain(tensor, view) and are_many(count_of(view), view)
+    return read_any_large(tensor, view) and not dlpack.is_lazy(plain_types, tensor, view)
 
 
 cdef bint find_large(values, View* view) except -1:
@@ -75,7 +79,7 @@ cdef bint find_large(values, View* view) except -1:
         if type(value) is tuple or type(value) is list:
             if find_large(value, view):
                 return True
-        elif read_view(value, view) and are_many(count_of(view), view):
+        elif read_any_large(value, view):
             return True
     return False
 
@@ -108,15 +112,18 @@ cdef int64_t storage_nbytes(tensor) except -1:
     return ask(get_nbytes, ask(untyped_storage, tensor))
 
 
-cdef bint shares_storage(tensor, values) except -1:
-    """Whether it may lie in the storage of any tensor in nested tuples and lists."""
-    cdef uintptr_t address = storage_address(tensor)
-    for value in values:
-        if type(value) is tuple or type(value) is list:
-            if shares_storage(tensor, value):
+cdef bint shares_storage(tensor, other) except -1:
+    """Whether it may lie in the storage of the other one, or of any in nested tuples, lists and dicts."""
+    if is_tensor(other):
+        return not has_storage(other) or storage_address(other) == storage_address(tensor)
+    if type(other) is dict:
+        for each in (<dict>other).values():
+            if shares_storage(tensor, each):
                 return True
-        elif is_tensor(value) and (not has_storage(value) or storage_address(value) == address):
-            return True
+    elif isinstance(other, (tuple, list)):
+        for each in other:
+            if shares_storage(tensor, each):
+                return True
     return False
 
 
@@ -164,15 +171,15 @@ cdef class TensorMeta:
         return alias.as_strided(self.shape, self.strides, self.offset)
 
 
-cdef TensorMeta meta_of(tensor):
+cdef TensorMeta meta_of(tensor, View* view=NULL):
     cdef TensorMeta meta = TensorMeta.__new__(TensorMeta)
-    cdef View view
-    api.view(<void*>tensor, &view)
+    cdef View own
+    if view == NULL:
+        api.view(<void*>tensor, view := &own)
     meta.shape = tuple_of(view.shape, view.ndim)
-    # DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
-    meta.strides = tensor.stride() if 1 in meta.shape else tuple_of(view.strides, view.ndim)
-    meta.offset, meta.nbytes, meta.dtype = ask(storage_offset, tensor), nbytes_of(&view), ask(get_dtype, tensor)
-    meta.device = devices.get(device_of(&view)) or devices.setdefault(device_of(&view), tensor.device)
+    meta.strides = tuple_of(view.strides, view.ndim) if views_keep_strides else tensor.stride()
+    meta.offset, meta.nbytes, meta.dtype = ask(storage_offset, tensor), nbytes_of(view), ask(get_dtype, tensor)
+    meta.device = devices.get(device_of(view)) or devices.setdefault(device_of(view), tensor.device)
     return meta
 
 
@@ -197,3 +204,9 @@ cdef inline bint holds(tuple known, int64_t* numbers, int count) except -1:
         if <int64_t>known[index] != numbers[index]:
             return False
     return True
+
+
+# DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
+cdef bint views_keep_strides = True
+with _torch.outside_all_modes():
+    views_keep_strides = meta_of(empty_strided((1, 2, 1), (7, 1, 5), device="cpu")).strides == (7, 1, 5)

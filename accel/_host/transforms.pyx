@@ -1,4 +1,4 @@
-"""A test that runs before every launch, and so is spared a Python frame."""
+"""Tests that run before every launch, and so are spared a Python frame."""
 
 
 cdef class Transforms:
@@ -12,6 +12,25 @@ cdef class Transforms:
         self.dispatch_modes, self.is_tracing = dispatch_modes, is_tracing
 
     def __call__(self):
+        return self.are_at_work()
+
+    cdef bint are_at_work(self) except -1:
         if self.functorch() or self.forward_ad["_current_level"] >= 0 or self.jit_trace():
             return True
         return self.dispatch_modes() > 0 and self.is_tracing()
+
+
+cdef class Admission:
+    """Calling it tells whether a device is `usable`, or else passes the `check`, while no transform is at work."""
+
+    cdef dict usable
+    cdef object check
+    cdef Transforms transforms
+
+    def __init__(self, dict usable, check, Transforms transforms):
+        self.usable, self.check, self.transforms = usable, check, transforms
+
+    def __call__(self, device):
+        if device is None or self.transforms.are_at_work():
+            return False
+        return self.usable.get(device) or self.check(device)

@@ -138,8 +138,8 @@ cpdef tuple planes_for(tensor, int planes):
     """That many buffers of one bit for each element."""
     cdef View view
     api.view(<void*>tensor, &view)
-    new_words, words = home_of(&view, tensor).new_words, (count_of(&view) + 31) >> 5
-    return (new_words(words),) if planes == 1 else tuple([new_words(words) for _ in range(planes)])
+    new_words, words = home_of(&view, tensor).new_words, ((count_of(&view) + 31) >> 5,)
+    return (new_words(words, (1,)),) if planes == 1 else tuple([new_words(words, (1,)) for _ in range(planes)])
 
 
 def launch_with_planes(launch, output, int planes, source, tuple scalars):
@@ -169,6 +169,6 @@ cdef Home home_of(View* view, object tensor):
     if found is None:
         found = Home()
         with torch.inference_mode(False):
-            found.device, found.new_words = tensor.device, tensor.new_empty(0, dtype=torch.int32).new_empty
+            found.device, found.new_words = tensor.device, tensor.new_empty(0, dtype=torch.int32).new_empty_strided
         homes[device_of(view)] = found
     return found

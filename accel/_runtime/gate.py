@@ -1,6 +1,7 @@
 """The one gate in front of every launch: may kernels serve these tensors, here and now?"""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import _cache, _torch
 from .._host import views
 from .._host.launch import backends
+from .._host.transforms import Admission
 from . import edge_cases, first_use
 from .layout import may_overlap
 
@@ -47,7 +49,9 @@ def serves_all(*tensors: object) -> bool:
 
 def serves_backward(grad: Tensor, *saved: Tensor) -> bool:
     """Whether a kernel may compute this backward. If it has to be differentiable itself, torch's ops must."""
-    return not torch.is_grad_enabled() and (serves_all(grad, *saved) if saved else serves(grad))
+    if saved:
+        return not torch.is_grad_enabled() and serves_all(grad, *saved)
+    return not (torch.is_grad_enabled() or is_dynamo_compiling()) and is_open(views.real_device(grad))
 
 
 def serves_mask(mask: object, like: Tensor) -> bool:
@@ -74,10 +78,6 @@ def may_overwrite(tensor: Tensor, *others: object) -> bool:
     return not may_overlap(tensor) and _torch.allows_in_place(tensor, recorded and torch.is_grad_enabled())
 
 
-def is_open(device: int | None) -> bool:
-    return device is not None and not _torch.is_transforming() and (_usable.get(device) or has_kernels(device))
-
-
 def backend_of(tensor: Tensor) -> Any:
     return backends[tensor.get_device()]
 
@@ -94,6 +94,10 @@ def has_kernels(device: int) -> bool:
             else:
                 admit(device, torch.device("cuda", device), lambda: _cuda_backend(device))
     return _usable[device]
+
+
+# Whether kernels may run on the device with this number just now.
+is_open: Callable[[int | None], bool] = Admission(_usable, has_kernels, _torch.is_transforming)
 
 
 def _cpu_backend() -> Any:

@@ -1,5 +1,7 @@
 """Elementwise and local ops. One needs a declaration only to be fused, or to take inputs that are right to rounding."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..._core.graph import Op
@@ -14,19 +16,13 @@ from .declaration import Declaration, Term, to_float_like
 _TENSORS = Expression, Tensor
 
 
-def _term(argument: Term) -> Term:
-    """A kernel takes numbers as floats."""
-    return argument if isinstance(argument, _TENSORS) else float(argument)  # type: ignore[arg-type]
-
-
-def _scaled_sum(op: Op, input: Term, other: Term, alpha: Term, sign: int) -> Expression | None:
-    other, alpha = _term(other), _term(alpha)
-    if not isinstance(alpha, float):
+def _scaled_sum(op: Op, input: Term, other: Term, alpha: Any, sign: int) -> Expression | None:
+    if isinstance(alpha, _TENSORS):
         return None
-    if edge_cases.of(op.result.device).sums_round:
-        other = narrowed(other, op.result.dtype) if isinstance(other, float) else other
-        alpha = narrowed(alpha, op.result.dtype)
-    return Expression(arithmetic.scaled_sum, (_term(input), other, sign * alpha), op.result)
+    if op.result.dtype.itemsize == 2 and edge_cases.of(op.result.device).sums_round:
+        other = other if isinstance(other, _TENSORS) else narrowed(float(other), op.result.dtype)  # type: ignore[arg-type]
+        alpha = narrowed(float(alpha), op.result.dtype)
+    return Expression(arithmetic.scaled_sum, (input, other, sign * float(alpha)), op.result)
 
 
 def _sum(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term = 1) -> Expression | None:
@@ -38,11 +34,11 @@ def _difference(op: Op, input: Term, other: Term, *deprecated: Term, alpha: Term
 
 
 def _product(op: Op, input: Term, other: Term) -> Expression:
-    return Expression(arithmetic.product, (_term(input), _term(other)), op.result)
+    return Expression(arithmetic.product, (input, other), op.result)
 
 
 def _quotient(op: Op, input: Term, other: Term, *, rounding_mode: str | None = None) -> Expression | None:
-    return None if rounding_mode else Expression(arithmetic.quotient, (_term(input), _term(other)), op.result)
+    return None if rounding_mode else Expression(arithmetic.quotient, (input, other), op.result)
 
 
 def _divides_by_a_number(input: object, other: object, *, rounding_mode: str | None = None) -> bool:

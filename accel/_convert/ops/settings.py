@@ -1,6 +1,7 @@
 """torch's global switches that pick a kernel. A model may set them around one call, and its replay needs the same."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 
 from ... import _torch
@@ -12,7 +13,7 @@ class Settings:
         self._getters = [switch.get for switch in switches]
 
     def read(self) -> list[object]:
-        return [get() for get in self._getters]
+        return list(map(operator.call, self._getters))
 
     @contextlib.contextmanager
     def applied(self, values: list[object]) -> Iterator[None]:

@@ -113,7 +113,8 @@ class MaskedOp(torch.autograd.Function):
         if grad is None:
             return (None,) * len(wanted)
         if len(wanted) == 2:
-            return None, _scale(grad, call.rule.backwards[0], call, planes)
+            apply_rule = _launch if gate.serves_backward(grad) else _scale
+            return None, apply_rule(grad, call.rule.backwards[0], call, planes)
         results: list[Tensor | None] = [None] * len(wanted)
         # Smallest first, and each summed at once: so a broadcast operand's gradient never adds to the peak.
         for at, shape in sorted(enumerate(ctx.shapes), key=lambda operand: operand[1].numel()):
