@@ -7,11 +7,10 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from . import _torch
-from ._convert import fast_paths
+from ._convert import fast_paths, hooks
+from ._convert.hooks import HOOK_KEY as HOOK_KEY
 from ._convert.options import defers_logits
 from ._convert.scope import current
-
-HOOK_KEY = -0xACCE1  # pickles hold it too
 
 
 def forward_hook(module: Module, args: object, *output: object) -> None:
@@ -21,7 +20,9 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
     scope = current.scope
     if output:
         scope.leave_forward(module, sys._getframe(1), output[-1])
-    elif not (scope.thread.in_forward() or scope.is_unconverted() or is_compiling()):
+    elif scope.thread.in_forward():
+        hooks.let_idle(module)
+    elif not (scope.is_unconverted() or is_compiling()):
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
         scope.enter_forward(module, args, sys._getframe(1))

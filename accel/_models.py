@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 
 from . import _torch
-from ._convert import options
+from ._convert import hooks, options
 from ._convert.logits.product import watch_optimizers
 from ._entry import HOOK_KEY, forward_hook
 
@@ -23,6 +23,7 @@ def _set_hooks(model: Model, wanted: bool, chosen: options.Options) -> Model:
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
             _torch.remove_hooks(module, forward_hook)
+            hooks.undo(module)
             options.store(module, {})
             if wanted and (module is model or type(module) not in _GAIN_NOTHING_ALONE or "forward" in vars(module)):
                 options.store(module, chosen)

@@ -305,8 +305,13 @@ def is_default_device_mode(mode: object) -> bool:
     return isinstance(mode, _device.DeviceContext) and _device.CURRENT_DEVICE is not None
 
 
-def has_first_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def first_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
+    """The module's own dict of forward pre-hooks."""
+    return module._forward_pre_hooks
+
+
+def set_first_hooks(module: torch.nn.Module, hooks: dict[int, Any]) -> None:
+    vars(module)["_forward_pre_hooks"] = hooks
 
 
 def has_other_hooks(module: torch.nn.Module, hook: Callable[..., None]) -> bool:

@@ -69,7 +69,7 @@ def _wrap_forward(kind: Any, may_take_it: Callable[[Any, Arguments, Keywords], b
 
 
 def _meets_accel(module: Module) -> bool:
-    return current.scope.mode is not None or _torch.has_first_hooks(module)
+    return current.scope.mode is not None or len(_torch.first_hooks_of(module)) > 0
 
 
 def install(own_hook: Callable[..., None]) -> None:

@@ -1,0 +1,39 @@
+"""Spares the inner modules of a model torch's slow way of calling a module that has a hook.
+
+accel's hook is on each part of a model, so that the part is converted when it is called alone. Inside a converted
+forward pass it has nothing to do, and yet costs as much as two small ops.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.nn import Module
+
+from .. import _torch
+from .._host import frames
+
+HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
+
+
+class _IdleHooks(OrderedDict[int, Any]):
+    """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
+
+    own_key = HOOK_KEY
+    __bool__ = frames.has_hooks_to_run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def let_idle(module: Module) -> None:
+    """Not beside another hook, whose handle would go on referring to the old dict."""
+    hooks = _torch.first_hooks_of(module)
+    if type(hooks) is OrderedDict and list(hooks) == [HOOK_KEY]:
+        _torch.set_first_hooks(module, _IdleHooks(hooks))
+
+
+def undo(module: Module) -> None:
+    """Call once accel's hook is gone."""
+    hooks = _torch.first_hooks_of(module)
+    if type(hooks) is _IdleHooks and not hooks:
+        _torch.set_first_hooks(module, OrderedDict())
