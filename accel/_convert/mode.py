@@ -30,7 +30,7 @@ def _traced(func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str
     return func(*args, **kwargs)
 
 
-class Recording(modes.Shortcut, TorchFunctionMode):
+class Recording(modes.ModeWithShortcut, TorchFunctionMode):
     """It stays Python because Dynamo traces it, where a converted model has a compiled part."""
 
     def __init__(self, thread: ThreadState, orphans: list[weakref.ref[Value]], replayer: Replayer) -> None:
@@ -56,4 +56,4 @@ class Recording(modes.Shortcut, TorchFunctionMode):
         return self.recorder.dispatch(self, func, types, args, kwargs)
 
 
-modes.install(Recording)
+modes.enable(Recording)

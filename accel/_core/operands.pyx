@@ -14,6 +14,9 @@ from accel._host.tensors cimport (
     nbytes_of, read_plain, read_view, requires_grad, storage_address, storage_nbytes, untyped_storage,
 )
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* container)
+
 import numbers
 
 import torch
@@ -123,6 +126,8 @@ cdef class OpBuilder:
         if op.fusable and formula is None and call.declared.formula_holds is not None:
             op.statistics = statistics_of(call, count_of(&self.view))
             op.fusable = formula_holds(op, call)
+        PyObject_GC_UnTrack(<void*>op.args)  # the collector would walk these in vain
+        PyObject_GC_UnTrack(<void*>op.inputs)
         op.position, op.sequence_nr, ops_so_far = self.policy.ledger.position - 1, ops_so_far, ops_so_far + 1
         return op
 
@@ -251,14 +256,14 @@ cdef class OpBuilder:
         cdef int64_t offset = 0
         if self.beside and getattr(backends.get(device_of(&self.view)), "on_host", False):
             for operand in self.small:
-                operand.copy, operand.meta.offset = copy_on_host(operand.copy, operand.meta), 0
+                operand.copy, operand.meta = copy_on_host(operand.copy, operand.meta), operand.meta.at(0)
             return
         _torch.set_grad_enabled(False)
         try:
             is_joined = len(self.small) > 1 and not any_autocast() and are_alike_vectors(self.small)
             joined = torch.cat([operand.copy for operand in self.small]) if is_joined else None
             for operand in self.small:
-                operand.copy, operand.meta.offset = joined if is_joined else operand.copy.clone(), offset
+                operand.copy, operand.meta = joined if is_joined else operand.copy.clone(), operand.meta.at(offset)
                 offset += <int64_t>operand.meta.shape[0] if is_joined else 0
         finally:
             _torch.set_grad_enabled(True)

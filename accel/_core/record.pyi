@@ -30,8 +30,8 @@ class Recorder:
         mode: TorchFunctionMode,
         func: Callable[..., object],
         types: tuple[type, ...],
-        args: tuple[object, ...] = (),
-        kwargs: dict[str, object] | None = None,
+        args: tuple[object, ...],
+        kwargs: dict[str, object] | None,
     ) -> object: ...
     def watch(
         self, run: Callable[[], Tensor], written: Tensor | None = None, formula: Describe | None = None

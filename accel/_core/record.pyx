@@ -69,7 +69,7 @@ cdef class Recorder:
             with _torch.outside_torch_function():
                 self.ledger.close()
 
-    def dispatch(self, mode, func, types, tuple args=(), dict kwargs=None):
+    def dispatch(self, mode, func, types, tuple args, dict kwargs):
         """Makes one of torch's calls."""
         cdef CompiledDeclaration declared = declared_of(self, func)
         cdef bint plain = True

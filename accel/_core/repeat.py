@@ -44,12 +44,13 @@ def random_state(device: torch.device) -> Tensor | bool:
 
 def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
     meta = op.result
-    if _has_the_same_settings(op):
+    is_plain = op.autocast is None and op.random_state is None and op.threads == torch.get_num_threads()
+    if is_plain and (op.settings is None or op.settings == op.declaration.settings.read()):  # type: ignore[union-attr]
         result = op.func(*args, **kwargs)
     else:
         with _settings_of(op):
             result = op.func(*args, **kwargs)
-    if not isinstance(result, Tensor):  # several, which the caller checks
+    if meta.describes(result) or not isinstance(result, Tensor):  # the caller checks several
         return result
     if result.dtype != meta.dtype or result.shape != meta.shape:
         raise RuntimeError(
@@ -59,12 +60,6 @@ def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
     if result.stride() == meta.strides and not result.storage_offset():
         return result
     return meta.empty().copy_(result.detach())
-
-
-def _has_the_same_settings(op: Op) -> bool:
-    if op.autocast is not None or op.random_state is not None or op.threads != torch.get_num_threads():
-        return False
-    return op.settings is None or op.settings == op.declaration.settings.read()  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager

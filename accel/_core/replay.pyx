@@ -6,9 +6,7 @@ from accel._core.graph cimport (
     DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, Op, Slot, check_unchanged, demands_of, deref,
 )
 from accel._host.dlpack cimport View, ask
-from accel._host.tensors cimport (
-    TensorMeta, detach, get_dtype, is_tensor, read_plain, read_view, storage_nbytes, version_of,
-)
+from accel._host.tensors cimport TensorMeta, detach, is_tensor, read_view, storage_nbytes, version_of
 
 import torch
 
@@ -278,10 +276,8 @@ cdef class Replayer:
 
 
 cdef result_for(Value value, list made):
-    cdef View view
-    tensor = made[value.output_nr] if value.output_nr < len(made) else None
-    if read_plain(tensor, &view) and value.meta.fits(tensor, &view) and ask(get_dtype, tensor) is value.meta.dtype:
-        return tensor
+    if value.output_nr < len(made) and value.meta.describes(made[value.output_nr]):
+        return made[value.output_nr]
     raise RuntimeError(
         f"accel ran {value.op.declaration.name} again for backward, and it saved other tensors than in forward: was a "
         "global setting of torch changed in between?"

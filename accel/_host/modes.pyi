@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-class Shortcut:
+class ModeWithShortcut:
     shortcut: Callable[..., object] | None
 
-def install(kind: type[Shortcut]) -> None: ...
+def enable(kind: type[ModeWithShortcut]) -> None: ...

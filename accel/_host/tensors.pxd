@@ -36,9 +36,12 @@ cdef class TensorMeta:
     cdef readonly int64_t offset
     cdef readonly int64_t nbytes  # of its elements, which is more than it spans if it is expanded
     cdef readonly object dtype, device
+    cdef int device_number
 
     cdef bint fits(self, tensor, View* view) except -1
     cdef bint is_like(self, tensor, View* view) except -1
     cdef bint is_reshaped(self, TensorMeta whole) except -1
+    cpdef bint describes(self, tensor) except -1
+    cdef TensorMeta at(self, int64_t offset)
     cpdef empty(self)
     cdef within(self, alias)

@@ -27,8 +27,11 @@ cdef object get_version = _torch.VERSION
 cdef int64_t fewest_elements = 4096
 FEWEST_ELEMENTS = fewest_elements
 cdef int64_t fewest_bytes[2]  # on the CPU and on a GPU
-cdef dict devices = {}  # by number
-cdef list recent_tuples = [()] * 256  # by hash
+cdef list recent = [None] * 256  # TensorMetas, by hash
+# DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
+cdef bint views_keep_strides
+with _torch.outside_all_modes():
+    views_keep_strides = torch.from_dlpack(empty_strided((1, 2, 1), (7, 1, 5), device="cpu")).stride() == (7, 1, 5)
 
 
 def set_fewest_bytes(bint on_gpu, int64_t nbytes):
@@ -137,7 +140,6 @@ cdef copy_of_storage(tensor):
 
 
 @cython.no_gc
-@cython.freelist(64)
 cdef class TensorMeta:
     """An ordinary tensor without its values, so that the same view can be taken of a rebuilt one."""
 
@@ -158,6 +160,18 @@ cdef class TensorMeta:
             covered *= <int64_t>self.shape[dim]
         return self.nbytes == whole.nbytes and self.dtype is whole.dtype
 
+    cpdef bint describes(self, tensor) except -1:
+        cdef View view
+        return read_plain(tensor, &view) and self.fits(tensor, &view) and ask(get_dtype, tensor) is self.dtype
+
+    cdef TensorMeta at(self, int64_t offset):
+        if offset == self.offset:
+            return self
+        cdef TensorMeta moved = TensorMeta.__new__(TensorMeta)
+        moved.shape, moved.strides, moved.dtype, moved.device = self.shape, self.strides, self.dtype, self.device
+        moved.offset, moved.nbytes = offset, self.nbytes
+        return moved
+
     cpdef empty(self):
         return prefer_huge_pages(empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device))
 
@@ -172,41 +186,28 @@ cdef class TensorMeta:
 
 
 cdef TensorMeta meta_of(tensor, View* view=NULL):
-    cdef TensorMeta meta = TensorMeta.__new__(TensorMeta)
+    """A model has few layouts. Sharing them spares the allocator and the CPU's cache."""
     cdef View own
     if view == NULL:
         api.view(<void*>tensor, view := &own)
-    meta.shape = tuple_of(view.shape, view.ndim)
-    meta.strides = tuple_of(view.strides, view.ndim) if views_keep_strides else tensor.stride()
-    meta.offset, meta.nbytes, meta.dtype = ask(storage_offset, tensor), nbytes_of(view), ask(get_dtype, tensor)
-    meta.device = devices.get(device_of(view)) or devices.setdefault(device_of(view), tensor.device)
+    cdef uint64_t mixed = view.bits
+    for dim in range(view.ndim):
+        mixed = (mixed ^ view.shape[dim] ^ view.strides[dim] << 32) * 0x9E3779B97F4A7C15ULL
+    cdef TensorMeta meta = recent[mixed >> 56]
+    if meta is not None and meta.device_number == device_of(view) and ask(get_dtype, tensor) is meta.dtype:
+        if meta.fits(tensor, view) and (views_keep_strides or meta.strides == tensor.stride()):
+            return meta
+    meta = TensorMeta.__new__(TensorMeta)
+    meta.shape, meta.strides, meta.offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    meta.dtype, meta.device, meta.device_number = tensor.dtype, tensor.device, device_of(view)
+    meta.nbytes, recent[mixed >> 56] = nbytes_of(view), meta
     return meta
 
 
 cdef inline bint has_steps(TensorMeta meta, View* view) except -1:
-    return holds(meta.shape, view.shape, view.ndim) and holds(meta.strides, view.strides, view.ndim)
-
-
-cdef tuple tuple_of(int64_t* numbers, int count):
-    """A model has few shapes. Sharing their tuples spares the allocator, the collector and the CPU's cache."""
-    cdef uint64_t mixed = count
-    for index in range(count):
-        mixed = (mixed ^ <uint64_t>numbers[index]) * 0x9E3779B97F4A7C15ULL
-    if not holds(recent_tuples[mixed >> 56], numbers, count):
-        recent_tuples[mixed >> 56] = tuple([numbers[index] for index in range(count)])
-    return recent_tuples[mixed >> 56]
-
-
-cdef inline bint holds(tuple known, int64_t* numbers, int count) except -1:
-    if len(known) != count:
+    if len(meta.shape) != view.ndim:
         return False
-    for index in range(count):
-        if <int64_t>known[index] != numbers[index]:
+    for dim in range(view.ndim):
+        if <int64_t>meta.shape[dim] != view.shape[dim] or <int64_t>meta.strides[dim] != view.strides[dim]:
             return False
     return True
-
-
-# DLPack is free to change the stride of a dim of size 1, from which a convolution picks its memory format.
-cdef bint views_keep_strides = True
-with _torch.outside_all_modes():
-    views_keep_strides = meta_of(empty_strided((1, 2, 1), (7, 1, 5), device="cpu")).strides == (7, 1, 5)

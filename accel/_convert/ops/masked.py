@@ -5,10 +5,21 @@ dropout and rrelu are not here: they must draw torch's own numbers.
 
 from collections.abc import Callable
 
+import torch.nn.functional as TF
 from torch import Tensor
 
+from ..._host import views
 from ..._ops.masked import activations, bounds, pooling, selection
+from ..._ops.masked.function import apply
+from ..._rules import masked as rules
 from .declaration import Declaration
+
+
+def _relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """The commonest does not pass the gate twice: the recorder has asked all that is not about the tensor."""
+    if input.requires_grad and views.real_device(input) is not None:
+        return apply(rules.relu, (input,), (), inplace)
+    return TF.relu(input, inplace)
 
 
 def _where_as_method(input: Tensor, condition: Tensor, other: Tensor | float) -> Tensor:
@@ -36,7 +47,8 @@ def _of_the_same_name(*routes: Callable[..., object], **traits: object) -> list[
 
 
 DECLARATIONS = [
-    *_of_the_same_name(activations.relu, activations.relu_, continuous=True, saves_result=True, repeats=True),
+    Declaration("relu", continuous=True, saves_result=True, route=_relu, repeats=True),
+    Declaration("relu_", continuous=True, saves_result=True, route=activations.relu_, repeats=True),
     *_of_the_same_name(activations.leaky_relu, activations.leaky_relu_, continuous=True, repeats=True),
     *_of_the_same_name(
         activations.relu6, activations.hardtanh, activations.hardtanh_, activations.hardsigmoid, activations.softshrink,
