@@ -15,7 +15,7 @@ from .._host import frames
 HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
 
 
-class _IdleHooks(OrderedDict[int, Any]):
+class IdleHooks(OrderedDict[int, Any]):
     """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
 
     own_key = HOOK_KEY
@@ -29,11 +29,11 @@ def let_idle(module: Module) -> None:
     """Not beside another hook, whose handle would go on referring to the old dict."""
     hooks = _torch.first_hooks_of(module)
     if type(hooks) is OrderedDict and list(hooks) == [HOOK_KEY]:
-        _torch.set_first_hooks(module, _IdleHooks(hooks))
+        _torch.set_first_hooks(module, IdleHooks(hooks))
 
 
 def undo(module: Module) -> None:
     """Call once accel's hook is gone."""
     hooks = _torch.first_hooks_of(module)
-    if type(hooks) is _IdleHooks and not hooks:
+    if type(hooks) is IdleHooks and not hooks:
         _torch.set_first_hooks(module, OrderedDict())

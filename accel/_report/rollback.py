@@ -16,8 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
+from .._convert.hooks import IdleHooks
 
-_CONTAINERS = dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque
+_CONTAINERS = dict, list, set, collections.OrderedDict, IdleHooks, collections.defaultdict, collections.deque
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
