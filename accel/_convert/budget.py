@@ -69,8 +69,8 @@ class _ForwardPlanner:
             self._budget.plan_again(self._last)
         return self._last.needs_plan
 
-    def make_room(self, policy: FollowPlan, headroom: float) -> float:
-        accounts, share, used = policy.accounts, self._budget.share, policy.accounts.used
+    def make_room(self, policy: FollowPlan, used: float, headroom: float) -> float:
+        accounts, share = policy.accounts, self._budget.share
         limit = held_limit = float(self._budget.size or 0)
         if share is not None:
             limit, held_limit = share * accounts.torch_peak, share * accounts.torch_held

@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn import Module
 
 from .. import _torch
-from .._host import frames
+from .._host import shortcuts
 
 HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
 
@@ -19,7 +19,7 @@ class IdleHooks(OrderedDict[int, Any]):
     """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
 
     own_key = HOOK_KEY
-    __bool__ = frames.has_hooks_to_run
+    __bool__ = shortcuts.has_hooks_to_run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.items())

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.graph import Value
 from .._core.record import Recorder
 from .._core.replay import Replayer
-from .._host import modes
+from .._host import shortcuts
 from .._host.frames import ThreadState
 from . import ops
 from .logits.heads import WATCHED, Heads, deferred_linear
@@ -30,7 +30,7 @@ def _traced(func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str
     return func(*args, **kwargs)
 
 
-class Recording(modes.ModeWithShortcut, TorchFunctionMode):
+class Recording(shortcuts.ModeWithShortcut, TorchFunctionMode):
     """It stays Python because Dynamo traces it, where a converted model has a compiled part."""
 
     def __init__(self, thread: ThreadState, orphans: list[weakref.ref[Value]], replayer: Replayer) -> None:
@@ -56,4 +56,4 @@ class Recording(modes.ModeWithShortcut, TorchFunctionMode):
         return self.recorder.dispatch(self, func, types, args, kwargs)
 
 
-modes.enable(Recording)
+shortcuts.enable(Recording)

@@ -1,10 +1,10 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from accel._core.calls cimport Call
-from accel._core.graph cimport Value
-from accel._core.ledger cimport Ledger
-from accel._core.solver cimport Trace
-from accel._host.dlpack cimport View
+from .._host.dlpack cimport View
+from .calls cimport Call
+from .graph cimport Value
+from .ledger cimport Ledger
+from .solver cimport Trace
 
 
 cdef class Accounts:
@@ -23,8 +23,6 @@ cdef class Accounts:
     cdef Value value_of(self, tensor, View* view)
     cdef begin_call(self, Call call)
     cdef note_save(self, Call call, Value value, tensor, View* view)
-    cdef note_unfollowed(self, Call call, tensor)
-    cdef note_spared(self, tensor)
     cdef void note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients) noexcept
     cdef note_results(self, Call call)
     cdef end_call(self, Call call)

@@ -7,6 +7,4 @@ class Accounts:
     torch_peak: float
     largest: float
     recent: float
-    @property
-    def used(self) -> float: ...
     def __init__(self, ledger: Ledger) -> None: ...

@@ -2,14 +2,14 @@
 
 from libc.math cimport INFINITY
 
-from accel._core.calls cimport mixed
-from accel._core.graph cimport External, Op, Operand, deref
-from accel._core.solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
-from accel._host.dlpack cimport ask, count_of, is_real
-from accel._host.tensors cimport (
-    are_many, detach, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of, read_any_large, read_large,
-    read_view, requires_grad, storage_address, untyped_storage,
+from .._host.dlpack cimport ask, count_of, is_real
+from .._host.tensors cimport (
+    are_many, detach, get_base, is_inference, is_leaf, is_weight, nbytes_of, read_any_large, read_large, read_view,
+    requires_grad, storage_address, untyped_storage,
 )
+from .calls cimport mixed
+from .graph cimport External, Op, Operand, Slot, deref
+from .solver cimport FLOPS_PER_BYTE, NEVER, ValueRecord
 
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
@@ -17,11 +17,6 @@ cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 cdef class Accounts:
     def __init__(self, Ledger ledger):
         self.ledger, self.trace, self.values, self.saved = ledger, Trace(), [], []
-
-    @property
-    def used(self):
-        """The bytes that forward has in use just now."""
-        return self.ledger.ours + self.unfollowed
 
     cdef Value value_of(self, tensor, View* view):
         """The ledger's, for a tensor that the current call uses."""
@@ -59,21 +54,6 @@ cdef class Accounts:
             if not (is_mask(call, view) or (call.routed and call.declared.keeps_input_instead)):
                 note_torchs_save(self, value)
 
-    cdef note_unfollowed(self, Call call, tensor):
-        """The call has saved it, and it gets no Value."""
-        cdef View view
-        if read_view(tensor, &view) and not is_weight(tensor):
-            if is_mask(call, &view):
-                self.note_bytes(nbytes_of(&view), 0, 0)
-            elif not are_many(count_of(&view), &view):
-                self.note_bytes(nbytes_of(&view), nbytes_of(&view), 0)
-
-    cdef note_spared(self, tensor):
-        """torch would keep it, and we do not."""
-        cdef View view
-        if read_large(tensor, &view) and (value := self.value_of(tensor, &view)) is not None:
-            note_torchs_save(self, value)
-
     cdef void note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients) noexcept:
         """That the current call keeps outside any Value, here and in torch; and that torch's backward of it makes."""
         self.trace.calls[self.trace.call_count].fixed += ours
@@ -102,8 +82,14 @@ cdef class Accounts:
             describe_replay(self, call, call.op)
 
     cdef end_call(self, Call call):
-        cdef CallRecord* record = &self.trace.calls[self.trace.call_count]
+        record = &self.trace.calls[self.trace.call_count]
         cdef View view
+        cdef Slot slot
+        for slot in call.slots:  # those with no Value of their own
+            if (slot.value is None or slot.read_mask) and read_view(slot.tensor, &view) and not is_weight(slot.tensor):
+                if is_mask(call, &view) or not are_many(count_of(&view), &view):
+                    self.note_bytes(nbytes_of(&view), 0 if is_mask(call, &view) else nbytes_of(&view), 0)
+        note_spared(self, call.spared)
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
         if made and ask(requires_grad, call.result):
             self.gradients += made if call.args else 2 * made
@@ -114,15 +100,13 @@ cdef class Accounts:
         record.workspace = <int64_t>(call.declared.workspace * self.gradients)
         self.note_bytes(0, 0, self.gradients + record.workspace)
         counts = self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(call.op is None) << 63
-        self.signature = mixed(mixed(mixed(self.signature, made), counts), self.gradients + self.ledger.external_escapes)
+        self.signature = mixed(mixed(self.signature, counts), made + self.gradients + self.ledger.external_escapes)
         record.signature, self.recent = self.signature, 0.9 * self.recent
         self.trace.end_call(self.gradients)
 
     cdef update_trace(self):
         """Tells the trace what has become of each Value."""
         cdef Value value
-        cdef ValueRecord* record
-        cdef int position
         self.unfollowed = 0
         for position in range(self.trace.call_count):
             self.unfollowed += self.trace.calls[position].fixed + self.trace.calls[position].copies
@@ -210,7 +194,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     for external in op.externals or ():
         moved += 3 * external.meta.nbytes  # and twice for its fingerprint
     if op.is_heavy:
-        flops = 2.0 * op.result.nbytes / <int>op.result.dtype.itemsize * <double>(call.consult(call.declared.products) or 1)
+        flops = 2.0 * (op.result.nbytes // op.result.dtype.itemsize) * (call.consult(call.declared.products) or 1)
     moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied
@@ -222,12 +206,18 @@ cdef note_replaced(Accounts accounts, Call call, View* result):
     if call.result is call.args[0] and call.written is None:
         return
     for kept in call.declared.torch_keeps(call.result, *call.args, **call.kwargs):
-        if is_tensor(kept):
-            accounts.note_spared(kept)
-        else:
-            accounts.note_bytes(0, kept, 0)
+        note_spared(accounts, kept)
     if not call.slots:  # dropout saves its bits under no hook of ours
         accounts.note_bytes(count_of(result) // 8, 0, 0)
+
+
+cdef note_spared(Accounts accounts, kept):
+    """torch would keep this tensor, or so many bytes, and we do not."""
+    cdef View view
+    if type(kept) is int:
+        accounts.note_bytes(0, kept, 0)
+    elif read_large(kept, &view) and (value := accounts.value_of(kept, &view)) is not None:
+        note_torchs_save(accounts, value)
 
 
 cdef void note_torchs_save(Accounts accounts, Value value) noexcept:

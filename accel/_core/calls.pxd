@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
-from accel._core.graph cimport Op, Value
-from accel._host.dlpack cimport View
+from .._host.dlpack cimport View
+from .graph cimport Op, Value
 
 cpdef enum Effect:  # what a callable may do to its arguments
     QUERY  # changes nothing, and makes nothing that could be saved
@@ -32,15 +32,18 @@ cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves
     cdef bint updates_others, flattens_batches, keeps_input_instead
     cdef double work, workspace
+    cdef frozenset keywords
+    cdef CompiledDeclaration otherwise
 
 
 cdef class Call:
     cdef CompiledDeclaration declared
-    cdef Detail detail
+    cdef Detail detail, required  # how much of it is recorded; how much must be in the next pass, whatever is dropped
     cdef object func, written, result
     cdef tuple args
     cdef dict kwargs
     cdef list slots
+    cdef object spared  # a tensor that torch would keep, and that it does not
     cdef Value overwritten  # the Value that `written` had
     cdef object random_state  # before it, if it draws
     cdef bint routed  # one of accel's ops has served it

@@ -1,6 +1,4 @@
 import enum
-from collections.abc import Callable
-from typing import final
 
 def why_bypassed() -> str | None: ...
 
@@ -11,8 +9,3 @@ class Effect(enum.IntEnum):
     WRITES = 3
     BACKWARD = 4
     UNKNOWN = 5
-
-@final
-class ForKnownKeywords:
-    def __init__(self, function: Callable[..., object], known: frozenset[str], otherwise: object) -> None: ...
-    def __call__(self, *args: object, **kwargs: object) -> object: ...

@@ -3,13 +3,13 @@
 cimport cython
 from cpython.object cimport PyObject_Call
 
-from accel._core.graph cimport Slot
-from accel._host.dlpack cimport ask
-from accel._host.tensors cimport detach, is_leaf, is_tensor, requires_grad, shares_storage, version_of
+from .._host.dlpack cimport ask
+from .._host.tensors cimport detach, is_leaf, is_tensor, requires_grad, shares_storage, version_of
+from .graph cimport Slot
 
 import torch
 
-from accel import _torch
+from .. import _torch
 
 cdef object dtype = torch.dtype, is_grad_enabled = torch.is_grad_enabled, is_transforming = _torch.is_transforming
 cdef object any_autocast = _torch.any_autocast
@@ -25,40 +25,20 @@ cpdef why_bypassed():
     return "a tracer or a torch.func transform is active" if is_transforming() else None
 
 
-@cython.final
-cdef class ForKnownKeywords:
-    """Calls `function`, unless the call has a keyword that is not `known`."""
-
-    cdef object function, otherwise
-    cdef frozenset known
-
-    def __init__(self, function, frozenset known, otherwise):
-        self.function, self.known, self.otherwise = function, known, otherwise
-
-    cdef call(self, tuple args, dict kwargs):
-        for name in kwargs:
-            if name not in self.known:
-                return self.otherwise
-        return PyObject_Call(self.function, args, kwargs)
-
-    def __call__(self, *args, **kwargs):
-        return self.call(args, kwargs)
-
-
 cdef class CompiledDeclaration:
     """A `Declaration`, in a form that is quick to read."""
 
-    def __init__(self, source):
-        self.source, self.name, self.effect, self.updates_others = source, source.name, source.effect, source.updates_others
-        self.saves, self.saves_only_inputs, self.saves_copy = source.saves, source.saves_only_inputs, source.saves_copy
-        self.saves_factors, self.saves_result, self.autocast = source.saves_factors, source.saves_result, source.autocast
-        self.smooth, self.continuous, self.reads_only_shape = source.smooth, source.continuous, source.reads_only_shape
-        self.route, self.composite, self.keeps_input_instead = source.route, source.composite, source.keeps_input_instead
-        self.repeats, self.work, self.copies, self.moves = source.repeats, source.work, source.copies, source.moves
-        self.formula, self.formula_holds, self.products = source.formula, source.formula_holds, source.products
-        self.draws, self.settings, self.torch_keeps = source.draws, source.settings, source.torch_keeps
-        self.workspace, self.result_bytes = source.workspace, source.result_bytes
-        self.flattens_batches = source.flattens_batches
+    def __init__(self, of):
+        self.source, self.name, self.effect, self.updates_others = of, of.name, of.effect, of.updates_others
+        self.saves, self.saves_only_inputs, self.saves_copy = of.saves, of.saves_only_inputs, of.saves_copy
+        self.saves_factors, self.saves_result, self.autocast = of.saves_factors, of.saves_result, of.autocast
+        self.smooth, self.continuous, self.reads_only_shape = of.smooth, of.continuous, of.reads_only_shape
+        self.route, self.composite, self.keeps_input_instead = of.route, of.composite, of.keeps_input_instead
+        self.repeats, self.work, self.copies, self.moves = of.repeats, of.work, of.copies, of.moves
+        self.formula, self.formula_holds, self.products = of.formula, of.formula_holds, of.products
+        self.settings, self.torch_keeps, self.workspace = of.settings, of.torch_keeps, of.workspace
+        self.result_bytes, self.flattens_batches, self.keywords = of.result_bytes, of.flattens_batches, of.keywords
+        self.draws, self.otherwise = of.draws, of.otherwise and CompiledDeclaration(of.otherwise)
 
 
 @cython.no_gc
@@ -79,14 +59,11 @@ cdef class Call:
 
     cdef consult(self, trait):
         """A field of the declaration is a constant, or a function of the call's arguments."""
-        if type(trait) is ForKnownKeywords:
-            return (<ForKnownKeywords>trait).call(self.args, self.kwargs)
-        return trait if trait is True or trait is False or trait is None else PyObject_Call(trait, self.args, self.kwargs)
+        return trait if trait is None or type(trait) is bool else PyObject_Call(trait, self.args, self.kwargs)
 
     cdef uint64_t signature(self, View* large) except? 0:
         """A hash of what decides which tensors it saves and makes. `large` is its first large tensor, or NULL."""
         cdef uint64_t signature = <uint64_t><void*>self.declared + <bint>any_autocast()
-        cdef int dim
         for dim in range(0 if large == NULL else large.ndim):
             signature = mixed(mixed(signature, large.shape[dim] * large.bits), large.strides[dim])
         for argument in self.args:
@@ -97,12 +74,12 @@ cdef class Call:
 
     cdef bint has_argument_in(self, tensor) except -1:
         """In the storage of this tensor."""
-        return shares_storage(tensor, self.args) or (self.kwargs and shares_storage(tensor, self.kwargs))
+        return shares_storage(tensor, self.args) or shares_storage(tensor, self.kwargs)
 
     cdef void clear(self) noexcept:
         """Each saved tensor holds on to its hook."""
         self.args = self.kwargs = self.slots = self.overwritten = self.op = self.random_state = None
-        self.func = self.written = self.result = self.announced = self.formula = self.mask = None
+        self.func = self.written = self.result = self.announced = self.formula = self.mask = self.spared = None
 
 
 cdef inline uint64_t kind_of(argument) except? 1:

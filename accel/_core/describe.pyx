@@ -1,23 +1,23 @@
-"""Enters a call that has just run into the graph: a Value behind each Slot that it saved, and an Op behind its results."""
+"""Enters a call that has just run into the graph: a Value behind each Slot, and an Op behind its results."""
 
 from cpython.weakref cimport PyWeakref_NewRef
 
-from accel._core.calls cimport ANY_OP, CHEAP_OP, SAVES
-from accel._core.graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
-from accel._core.ledger cimport copy_in_place_of, old_values_at
-from accel._core.operands cimport op_of
-from accel._host.dlpack cimport View, ask, is_dense, is_real
-from accel._host.formulas cimport Formula
-from accel._host.tensors cimport (
-    TensorMeta, detach, get_dtype, is_inference, is_weight, meta_of, nbytes_of, read_large, read_view, requires_grad,
-    shares_storage, storage_nbytes, tensors_in, untyped_storage, version_of,
+from .._host.dlpack cimport View, ask, is_dense, is_real
+from .._host.formulas cimport Formula
+from .._host.tensors cimport (
+    TensorMeta, detach, fills_its_storage, get_dtype, is_inference, is_weight, meta_of, read_large, read_view,
+    requires_grad, shares_storage, tensors_in, untyped_storage, version_of,
 )
+from .calls cimport ANY_OP, CHEAP_OP, SAVES
+from .graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
+from .ledger cimport copy_in_place_of, old_values_at
+from .operands cimport op_of
 
 from functools import partial
 
 import torch
 
-from accel._core import stand_ins
+from . import stand_ins
 
 cdef object float32 = torch.float32
 
@@ -35,24 +35,26 @@ cdef describe(Policy policy, Call call, replayer):
     cdef bint has_masks = formula is not None and formula.masked is not None
     result = result_to_replay(policy.ledger, call, &made)
     call.needs = need_of(call, formula) if result is not None or call.slots else SAME_BITS
-    for slot in call.slots:
+    for slot in () if has_masks else call.slots:
         tensor = slot.tensor
-        if has_masks or not read_large(tensor, &view) or is_weight(tensor) or version_of(tensor) != slot.version:
-            policy.save(call, slot, None, NULL)
-        elif result is not None and shares_storage(tensor, call.result):
+        if not read_large(tensor, &view) or is_weight(tensor) or version_of(tensor) != slot.version:
+            continue
+        if result is not None and shares_storage(tensor, call.result):
             of_results.append(slot)
         elif slot.differentiable and reads_only_shape(call, slot):
-            keep_only_the_shape(policy, slot)
+            call.spared, call.required = tensor, SAVES
+            slot.meta, slot.original = meta_of(tensor, &view), PyWeakref_NewRef(ask(untyped_storage, tensor), None)
+            slot.tensor, slot.derive = None, stand_ins.blank
         else:
             if call.detail == ANY_OP and policy.ledger.find(tensor) is None and not call.has_argument_in(tensor):
                 made_on_the_way.append(slot)
             attach(policy, call, slot, &view)
     if result is not None and (op := op_of(policy, call, result, &made)) is not None:
         call.op, op.replayer = op, replayer
-        add_results(policy, call, result, &made, made_on_the_way)
+        add_results(policy.ledger, call, result, &made, made_on_the_way)
     policy.note_results(call)
     if result is not None and call.declared.moves and note_widening(policy.ledger, call, &made):
-        policy.require(CHEAP_OP)
+        call.required = CHEAP_OP
     for slot in of_results:
         read_view(slot.tensor, &view)
         attach(policy, call, slot, &view)
@@ -86,30 +88,25 @@ cdef bint is_new(Ledger ledger, Call call, result, View* view) except -1:
     return (call.written is not None or not call.has_argument_in(result)) and not ask(is_inference, result)
 
 
-cdef add_results(Policy policy, Call call, first, View* view, list made_on_the_way):
+cdef add_results(Ledger ledger, Call call, first, View* view, list made_on_the_way):
     """Those that it returns; and what it makes on the way and saves, such as attention's log-sum-exp."""
     cdef Op op = call.op
     cdef Slot slot
-    cdef list returned = [first] if first is call.result else tensors_in(call.result), values = []
+    cdef Value value
+    cdef list returned = tensors_in(call.result), values = []
     for output_nr, tensor in enumerate(returned):
-        if tensor is first or is_new(policy.ledger, call, tensor, view):
-            if first is call.result or read_view(tensor, view) and is_real(view) and storage_nbytes(tensor) == nbytes_of(view):
-                values.append(made_by(op, policy.ledger.begin(tensor, view), tensor, output_nr, tensor is first))
-                (<Value>values[len(values) - 1]).live = PyWeakref_NewRef(tensor, None)
-    if not (op.is_cheap or op.rule is not None or call.routed or op.in_place):
-        for slot in made_on_the_way:
-            if slot.value is not None and slot.value.op is None and slot.tensor is not None:
-                values.append(made_by(op, slot.value, slot.tensor, len(returned) + call.slots.index(slot), False))
+        if first is call.result or (is_new(ledger, call, tensor, view) and fills_its_storage(tensor, view)):
+            values.append(value := ledger.begin(tensor, view))
+            value.meta, value.output_nr = op.result if tensor is first else meta_of(tensor), output_nr
+            value.op, value.live, value.is_activation = op, PyWeakref_NewRef(tensor, None), True
+    for slot in () if op.is_cheap or op.rule is not None or call.routed or op.in_place else made_on_the_way:
+        if (value := slot.value) is not None and value.op is None and slot.tensor is not None:
+            value.op, value.meta, value.output_nr = op, meta_of(slot.tensor), len(returned) + call.slots.index(slot)
+            values.append(value)
     if len(values) > 1 or first is not call.result:
         op.results, op.fusable = [PyWeakref_NewRef(value, None) for value in values], False
     if not ask(requires_grad, first):  # only its Op shows later calls that it is no buffer
-        policy.require(CHEAP_OP)
-
-
-cdef inline Value made_by(Op op, Value value, tensor, int output_nr, bint is_first):
-    value.op, value.output_nr, value.is_activation = op, output_nr, True
-    value.meta = op.result if is_first else meta_of(tensor)
-    return value
+        call.required = CHEAP_OP
 
 
 cdef attach(Policy policy, Call call, Slot slot, View* view):
@@ -144,13 +141,6 @@ cdef bint reads_only_shape(Call call, Slot slot) except -1:
     return call.consult(call.declared.reads_only_shape)
 
 
-cdef keep_only_the_shape(Policy policy, Slot slot):
-    policy.note_spared(slot.tensor)
-    policy.require(SAVES)
-    slot.meta, slot.original = meta_of(slot.tensor), PyWeakref_NewRef(ask(untyped_storage, slot.tensor), None)
-    slot.tensor, slot.derive = None, stand_ins.blank
-
-
 cdef link_masks(Policy policy, Call call, Formula formula):
     """To the tensor that torch would have kept instead."""
     cdef Slot slot
@@ -162,7 +152,7 @@ cdef link_masks(Policy policy, Call call, Formula formula):
     cdef Value value = policy.value_of(tensor, &view) if read_large(tensor, &view) else None
     if value is None:
         return
-    policy.note_spared(tensor)
+    call.spared = tensor
     cdef TensorMeta result = meta_of(call.result) if call.op is None else call.op.result
     for plane, slot in enumerate(call.slots):
         slot.read_mask = partial(stand_ins.read_mask, formula.masked, formula.operands[1:], result, plane)

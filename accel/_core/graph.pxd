@@ -1,8 +1,8 @@
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uintptr_t
 
-from accel._host.tensors cimport TensorMeta
-from accel._host.tripwires cimport Wire
+from .._host.tensors cimport TensorMeta
+from .._host.tripwires cimport Wire
 
 cpdef enum Fidelity:  # of a rebuilt tensor to that of forward (invariant 1)
     ROUNDED  # right to rounding, as from a fused chain
@@ -66,6 +66,9 @@ cdef class Value:
 
     cdef inline bint is_dropped(self) noexcept:
         return self.state == DROPPED or self.state == REBUILT
+
+    cdef inline void forget_op(self) noexcept:
+        self.op = self.op if self.is_dropped() else None
 
     cdef save(self, Slot slot, int need)
     cdef hold(self, tensor)

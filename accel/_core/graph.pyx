@@ -30,10 +30,10 @@ And for all:
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
-from accel._host.dlpack cimport View, ask
-from accel._host.tensors cimport detach, lies_in, meta_of, read_plain, storage_nbytes, version_of
+from .._host.dlpack cimport ask
+from .._host.tensors cimport detach, lies_in, meta_of, storage_nbytes, version_of
 
-from accel._runtime import fingerprints
+from .._runtime import fingerprints
 
 
 @cython.no_gc
@@ -56,9 +56,8 @@ cdef class Value:
         """If it is dropped and the node needs more than it was dropped for, it is kept until it is dropped anew."""
         cdef Op op = self.op
         slot.link(self)
-        if self.state == UNUSED:
-            self.state = KEPT
-        elif self.is_dropped() and need > self.need:
+        self.state = KEPT if self.state == UNUSED else self.state
+        if self.is_dropped() and need > self.need:
             self.keep()
             self.op = op
         self.demand(need)
@@ -287,10 +286,9 @@ cdef class External:
     """A weight or an input that replays read in place, though it may change with no new version (invariant 7)."""
 
     cdef bint is_intact(self) except -1:
-        cdef View view
         if self.tensor is None or version_of(self.tensor) != self.version or not storage_nbytes(self.tensor):
             return False
-        return read_plain(self.tensor, &view) and self.meta.is_like(self.tensor, &view)
+        return self.meta.at(self.tensor.storage_offset()).describes(self.tensor)  # FSDP may move it
 
     cdef bint seal(self) except -1:
         """Returns whether a replay can rely on it."""

@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t
 
-from accel._core.graph cimport External, Slot, Value
-from accel._host.dlpack cimport View
-from accel._host.tensors cimport TensorMeta
-from accel._host.tripwires cimport Tripwires
+from .._host.dlpack cimport View
+from .._host.tensors cimport TensorMeta
+from .._host.tripwires cimport Tripwires
+from .graph cimport External, Slot, Value
 
 cdef copy_in_place_of(Slot slot, alias)
 cdef copy_if_others_reach_it(Value value)

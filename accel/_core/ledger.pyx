@@ -3,21 +3,21 @@
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
-from accel._core.graph cimport ESCAPED, KEPT, UNUSED, deref
-from accel._core.replay cimport restore_dependents
-from accel._host.dlpack cimport ask
-from accel._host.tensors cimport (
+from .._host.dlpack cimport ask
+from .._host.tensors cimport (
     copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of,
     read_any_large, read_view, shares_storage, storage_address, stream_of, tensors_in, untyped_storage, version_of,
 )
-from accel._host.tripwires cimport Wire, wire_at
+from .._host.tripwires cimport wire_at
+from .graph cimport ESCAPED, KEPT, UNUSED, deref
+from .replay cimport restore_dependents
 
 from functools import partial
 
 import torch
 
-from accel import _torch
-from accel._runtime import lazy_copies
+from .. import _torch
+from .._runtime import lazy_copies
 
 cdef object Tensor = torch.Tensor, get_nbytes = torch.UntypedStorage.nbytes
 cdef str LOST = (
@@ -82,9 +82,7 @@ cdef class Ledger:
         if type(result) is not Tensor:
             for each in result if isinstance(result, (tuple, list)) else ():
                 self.note_births(each, args, kwargs)
-        elif has_storage(result) and not shares_storage(result, args):
-            if kwargs and shares_storage(result, kwargs):
-                return
+        elif has_storage(result) and not (shares_storage(result, args) or shares_storage(result, kwargs)):
             address = <object>storage_address(result)
             if wire_at(address) is not None or read_any_large(result, &view):
                 if (args and is_tensor(args[0])) or ask(untyped_storage, result).resizable():  # else it is numpy's
@@ -92,7 +90,6 @@ cdef class Ledger:
 
     cdef before_write(self, tensor, bint unseen, bint by_storage=False):
         """Call before a write to `tensor`; with `unseen`, before giving it to code that may write at any time."""
-        cdef Wire wire
         if not has_storage(tensor):
             return
         cdef object address = storage_address(tensor)
@@ -117,11 +114,8 @@ cdef class Ledger:
         """A tripwire has tripped during forward."""
         address = _torch.address_of(storage)
         cdef Value value = self.values.get(address)
-        if value is not None:
-            if value.state == ESCAPED:
-                return
+        if value is not None and value.state != ESCAPED:
             expose(value, storage, old, True)
-            leave(self, address)
         mark_escaped(self, storage, address, value)
 
     cdef close(self):
@@ -133,9 +127,9 @@ cdef class Ledger:
                     copy_for_substitutes(value)
         finally:
             for value in list(self.values.values()):
-                is_read = value.readers and value.state == KEPT
-                if value.wire is not None and (value.has_a_slot_without_it() or (is_read and value.wire.is_since_birth)):
-                    value.wire.keep_for(value)
+                if (wire := value.wire) is not None:
+                    if value.has_a_slot_without_it() or (value.readers and value.state == KEPT and wire.is_since_birth):
+                        wire.keep_for(value)
             self.values.clear()
             self.wires.close()
 
@@ -156,18 +150,18 @@ cdef Value enter(Ledger ledger, storage, address):
     cdef Value value = Value.__new__(Value)
     cdef Eraser eraser = Eraser.__new__(Eraser)
     eraser.ledger, eraser.address = ledger, address
-    value.storage, value.nbytes, value.orphans = PyWeakref_NewRef(storage, eraser), ask(get_nbytes, storage), ledger.orphans
-    ledger.values[address] = value
+    value.storage, value.nbytes = PyWeakref_NewRef(storage, eraser), ask(get_nbytes, storage)
+    value.orphans, ledger.values[address] = ledger.orphans, value
     return value
 
 
 cdef leave(Ledger ledger, address):
     cdef Value value = ledger.values.pop(address, None)
-    if value is not None and value.is_ours:
-        ledger.ours -= value.nbytes
+    ledger.ours -= value.nbytes if value is not None and value.is_ours else 0
 
 
 cdef mark_escaped(Ledger ledger, storage, address, Value before):
+    leave(ledger, address)
     cdef Value value = enter(ledger, storage, address)
     value.escape()
     ledger.escapes += 1
@@ -180,7 +174,10 @@ cdef mark_escaped(Ledger ledger, storage, address, Value before):
 cdef retire(Value value, alias, bint unseen):
     """Call before a write through `alias`. It then has the effect on backward that it has in plain torch."""
     if value.readers and value.state == KEPT:
-        take_copy(value) if value.checkpointed else restore_dependents(value)  # the former's may be half the model
+        if value.checkpointed:  # its dependents may be half the model
+            take_copy(value)
+        else:
+            restore_dependents(value)
     for slot in value.linked_slots():
         hand_back(slot, alias, unseen, None)
     value.release_if_unused()
@@ -232,7 +229,7 @@ cdef before_external_write(Ledger ledger, External external, bint unseen, bint b
 
 cdef copy_if_others_reach_it(Value value):
     """For a kept Value that only replays would read (invariant 7)."""
-    if value.readers and value.tensor is not None and (value.needs_copy or not value.slots) and not value.is_snapshot:
+    if value.readers and value.state == KEPT and (value.needs_copy or not value.slots) and not value.is_snapshot:
         if deref(value.storage) is not None and (not value.is_ours or _torch.is_shared(value.tensor)):
             take_copy(value)
 

@@ -1,6 +1,6 @@
-from accel._core.calls cimport Call
-from accel._core.graph cimport Op
-from accel._core.policy cimport Policy
-from accel._host.dlpack cimport View
+from .._host.dlpack cimport View
+from .calls cimport Call
+from .graph cimport Op
+from .policy cimport Policy
 
 cdef Op op_of(Policy policy, Call call, result, View* view)

@@ -5,14 +5,14 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from accel._core.calls cimport ANY_OP, NEEDED_OP, why_bypassed
-from accel._core.graph cimport ESCAPED, ROUNDED, SAME_BITS, SAME_CALLS, Operand, Slot, Value
-from accel._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_real, span_of
-from accel._host.formulas cimport Formula, Private
-from accel._host.tensors cimport (
-    TensorMeta, are_many, copy_of_storage, get_dtype, has_storage, is_inference, is_tensor, is_weight, meta_of,
-    nbytes_of, read_plain, read_view, requires_grad, storage_address, storage_nbytes, untyped_storage,
+from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_real, span_of
+from .._host.formulas cimport Formula
+from .._host.tensors cimport (
+    TensorMeta, are_many, copy_of_storage, fills_its_storage, get_dtype, has_storage, is_inference, is_tensor,
+    is_weight, meta_of, nbytes_of, read_plain, read_view, requires_grad, storage_address, untyped_storage,
 )
+from .calls cimport ANY_OP, NEEDED_OP, why_bypassed
+from .graph cimport ESCAPED, ROUNDED, SAME_BITS, SAME_CALLS, Operand, Slot, Value
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void* container)
@@ -21,9 +21,9 @@ import numbers
 
 import torch
 
-from accel import _torch
-from accel._host.launch import backends
-from accel._runtime import fingerprints
+from .. import _torch
+from .._host.launch import backends
+from .._runtime import fingerprints
 
 cdef tuple CONSTANTS = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Real)
 cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
@@ -43,12 +43,13 @@ cdef Op op_of(Policy policy, Call call, result, View* view):
     cdef Formula formula = call.formula
     cdef OpBuilder builder = OpBuilder.__new__(OpBuilder)
     builder.policy, builder.call, builder.result, builder.view = policy, call, result, view[0]
-    arguments = call.args[:1] if call.declared.copies else call.args if formula is None else formula.operands
+    arguments = call.args if formula is None else formula.operands
+    arguments = arguments[:1] if (call.declared.copies if formula is None else formula.private) else arguments
     cdef dict keywords = NO_KEYWORDS if call.declared.copies or formula is not None else call.kwargs
     cdef bint may_be_cheap = (formula is not None or call.declared.repeats) and result is call.result
     if may_be_cheap and call.detail != NEEDED_OP:
         may_be_cheap = builder.looks_cheap(arguments) and (not keywords or builder.looks_cheap(keywords.values()))
-    if not (may_be_cheap or call.detail == ANY_OP) or not is_real(view) or storage_nbytes(result) != nbytes_of(view):
+    if not (may_be_cheap or call.detail == ANY_OP) or not fills_its_storage(result, view):
         return None
     cdef Op op = builder.build(True, arguments, keywords) if may_be_cheap else None
     if op is None and call.detail == ANY_OP and call.random_state is not False:
@@ -96,17 +97,16 @@ cdef class OpBuilder:
         cdef Formula formula = call.formula
         cdef Operand operand
         cdef Op op = Op.__new__(Op)
-        op.declaration, op.is_cheap, op.result, op.inputs, op.depth = call.declared.source, is_cheap, meta_of(self.result, &self.view), [], 1
+        op.declaration, op.result = call.declared.source, meta_of(self.result, &self.view)
+        op.is_cheap, op.inputs, op.depth = is_cheap, [], 1
         self.op, self.small, self.unwired, self.refused, self.beside, self.uniform = op, [], [], False, True, True
         if formula is None:
             op.args = self.freeze(arguments)
             op.kwargs = {name: self.freeze(each) for name, each in keywords.items()} if keywords else NO_KEYWORDS
             self.note_how_it_ran(op, call)
         else:
-            op.args = [
-                self.operand(each) if is_tensor(each) else (<Private>each).tensor if type(each) is Private else each
-                for each in arguments
-            ]
+            op.args = [self.operand(each) if is_tensor(each) else each for each in arguments]
+            op.args += formula.operands[len(arguments):]
             op.rule, op.gives = formula.rule, SAME_BITS if formula.exact else ROUNDED
             op.needs = ROUNDED if formula.smooth else SAME_BITS
         for operand in op.inputs:

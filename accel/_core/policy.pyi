@@ -12,7 +12,7 @@ class Planner(Protocol):
     def plan_repeat(self) -> bool:
         """The step begins as the last one did. Returns whether that one's trace now has a plan to follow."""
 
-    def make_room(self, policy: FollowPlan, headroom: float) -> float:
+    def make_room(self, policy: FollowPlan, used: float, headroom: float) -> float:
         """Between two calls of any other step. Returns the bytes up to which it need not be called again."""
 
     def plan_backward(self, policy: FollowPlan) -> None:

@@ -4,13 +4,14 @@ cimport cython
 from cpython.ref cimport Py_REFCNT
 from libc.stdint cimport uint64_t
 
-from accel._core.calls cimport ANY_OP, CHEAP_OP, NEEDED_OP, NOTHING, SAVES, mixed
-from accel._core.graph cimport ROUNDED, UNUSED, Op, Operand, deref, drop, let_go
-from accel._core.ledger cimport copy_if_others_reach_it
-from accel._core.replay cimport can_fuse, restore
-from accel._core.solver cimport MOST_MOVED, NEVER, Trace, ValueRecord
+from .accounts cimport Accounts
+from .calls cimport ANY_OP, CHEAP_OP, NEEDED_OP, NOTHING, SAVES, mixed
+from .graph cimport ROUNDED, UNUSED, Op, Operand, deref, drop, let_go
+from .ledger cimport copy_if_others_reach_it
+from .replay cimport can_fuse, restore
+from .solver cimport MOST_MOVED, NEVER, Trace
 
-from accel import _torch
+from .. import _torch
 
 cdef enum:
     # These two are multiples of the rebuilt Value's size, as MOST_MOVED is.
@@ -18,6 +19,7 @@ cdef enum:
     MOST_ALIVE = 2  # itself and its temporaries: the gradient that its node makes next takes as much
     MOST_READERS = 4  # of a temporary that has no rule, and so is computed again for each
     MOST_WAITING = 8
+    MOST_MISSES = 3  # of a Schedule: first steps often differ, but a model with many paths is always recorded in full
 
 cdef str NOT_KEPT = "an input of it is not kept"
 cdef str NOT_EXACT = "it must be exact there"
@@ -28,39 +30,29 @@ cdef str TOO_LARGE = "rebuilding it would take too much memory at once"
 cdef class Policy:
     """What the recorder asks and tells. These defaults record nothing."""
 
-    cdef Detail detail_for(self, Call call, View* large) except *:
-        return NOTHING
-
     cdef Value value_of(self, tensor, View* view):
         return self.ledger.value_of(tensor, view)
 
     cdef forget_ops(self):
-        forget_ops_of(self.ledger.values.values())
+        for value in list(self.ledger.values.values()):
+            (<Value>value).forget_op()
 
+    cdef Detail detail_for(self, Call call, View* large) except *: return NOTHING
     cdef begin_call(self, Call call): pass
     cdef save(self, Call call, Slot slot, Value value, View* view): pass
     cdef note_results(self, Call call): pass
     cdef end_call(self, Call call): pass
-    cdef note_spared(self, tensor): pass
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients): pass
     cdef note_bypass(self, bint by_other_hooks): pass
-    cdef require(self, Detail detail): pass
     cdef finish(self): pass
 
 
-cdef forget_ops_of(values):
-    """What is already dropped stays so."""
-    cdef Value value
-    for value in list(values):
-        if not value.is_dropped():
-            value.op = None
-
-
 cdef class Schedule:
-    """For each call of a model's last fully recorded forward pass: its signature, and the Detail that it came to need."""
+    """For each call of a model's last fully recorded forward pass: its signature, and the Detail that it needed."""
 
     cdef list signatures
     cdef bytearray details
+    cdef int misses  # passes that skipped calls on its word, and then took another path
 
     def __cinit__(self):
         self.signatures, self.details = [], bytearray()
@@ -79,7 +71,7 @@ cdef class DropCheap(Policy):
 
     def __init__(self, Ledger ledger, Schedule schedule=None):
         self.ledger, self.waiting, self.schedule = ledger, [], schedule
-        if schedule is not None and not ledger.position:
+        if schedule is not None and schedule.misses < MOST_MISSES and not ledger.position:
             self.last, self.next = Schedule(), Schedule()
             self.last.signatures, self.last.details = schedule.signatures, schedule.details
 
@@ -93,15 +85,15 @@ cdef class DropCheap(Policy):
             if position < len(self.last.signatures) and <uint64_t>self.last.signatures[position] == signature:
                 self.next = None
                 return <Detail><int>self.last.details[position]
-            self.last = None
-            self.schedule.signatures = []  # if this pass has skipped calls, the next one learns anew
+            self.last, self.schedule.signatures = None, []
+            self.schedule.misses += self.next is None  # and then the next pass learns anew
         if self.next is not None:
             self.next.signatures.append(signature)
             self.next.details.append(NOTHING)
         return CHEAP_OP
 
-    cdef require(self, Detail detail):
-        self.require_at(self.ledger.position - 1, detail)
+    cdef end_call(self, Call call):
+        self.require_at(self.ledger.position - 1, call.required)
 
     cdef require_at(self, int64_t position, Detail detail):
         if self.next is not None and 0 <= position < len(self.next.details):
@@ -115,11 +107,10 @@ cdef class DropCheap(Policy):
 
     cdef note_bypass(self, bint by_other_hooks):
         self.bypasses += 1
-        self.require(CHEAP_OP)
+        self.require_at(self.ledger.position - 1, CHEAP_OP)
 
     cdef save(self, Call call, Slot slot, Value value, View* view):
-        if value is not None:
-            self.note_save(slot, value, call.needs, self.ledger.position - 1)
+        self.note_save(slot, value, call.needs, self.ledger.position - 1)
 
     cpdef note_save(self, Slot slot, Value value, int need, int64_t position):
         """The call at this position has saved `value` in `slot`, and needs it with this Fidelity."""
@@ -129,7 +120,7 @@ cdef class DropCheap(Policy):
             value.first_saved = position
         value.save(slot, need)
         if value.matters:
-            self.require(SAVES)
+            self.require_at(position, SAVES)
         if value.op is not None and (is_first or (was_dropped and not value.is_dropped())):
             self.decide(value)
         if value.is_dropped():
@@ -291,9 +282,6 @@ cdef class FollowPlan(DropCheap):
     cdef note_results(self, Call call):
         self.accounts.note_results(call)
 
-    cdef note_spared(self, tensor):
-        self.accounts.note_spared(tensor)
-
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients):
         self.accounts.note_bytes(ours, torchs, torchs_gradients)
 
@@ -302,20 +290,19 @@ cdef class FollowPlan(DropCheap):
             self.planner.note_other_hooks()
 
     cdef forget_ops(self):
-        forget_ops_of([*self.ledger.values.values(), *self.accounts.values])
+        for value in (*self.ledger.values.values(), *self.accounts.values):
+            (<Value>value).forget_op()
 
     cdef begin_call(self, Call call):
-        cdef double headroom = 2 * self.accounts.recent
+        cdef double headroom = 2 * self.accounts.recent, used = self.ledger.ours + self.accounts.unfollowed
         if self.plan is None:
             if self.looks_ahead:
                 headroom = max(headroom, <double>(call.consult(call.declared.result_bytes) or 0))
-            if self.ledger.ours + self.accounts.unfollowed + headroom > self.alarm:
-                self.alarm = self.planner.make_room(self, headroom)
+            if used + headroom > self.alarm:
+                self.alarm = self.planner.make_room(self, used, headroom)
         self.accounts.begin_call(call)
 
     cdef save(self, Call call, Slot slot, Value value, View* view):
-        if value is None:
-            return self.accounts.note_unfollowed(call, slot.tensor)
         self.accounts.note_save(call, value, slot.tensor, view)
         DropCheap.save(self, call, slot, value, view)
 
@@ -373,9 +360,8 @@ cdef class FollowPlan(DropCheap):
                 value.release_if_unused()
             for value in self.accounts.values:
                 value.index = NEVER
-                if not value.is_dropped():
-                    value.op = None
-                    copy_if_others_reach_it(value)
+                value.forget_op()
+                copy_if_others_reach_it(value)
             self.ledger.externals.clear()
 
     # For the planner.
@@ -391,11 +377,9 @@ cdef class FollowPlan(DropCheap):
         cdef int64_t total = 0
         for value in self.accounts.values:
             if value.slots and (original := deref(value.live)) is not None:
-                known = 1 + _torch.is_held_by_torch(original)
-                for slot in value.linked_slots():
-                    known += slot.tensor is original
-                self.accounts.trace.values[value.index].in_use = Py_REFCNT(original) > known
-                total += value.nbytes * (Py_REFCNT(original) > known)
+                in_slots = sum([slot.tensor is original for slot in value.linked_slots()])
+                if Py_REFCNT(original) > 1 + _torch.is_held_by_torch(original) + in_slots:
+                    self.accounts.trace.values[value.index].in_use, total = True, total + value.nbytes
         return total
 
     def release_unread(self):
@@ -406,11 +390,10 @@ cdef class FollowPlan(DropCheap):
                 value.release_if_unused()
 
     def carry_out(self):
-        """The plan in the trace. What it keeps after all is rebuilt one Value at a time, and its inputs go right after."""
+        """The trace's plan. What it keeps after all is rebuilt one Value at a time, and its inputs go right after."""
         cdef Trace plan = self.accounts.trace
         cdef Value value
         cdef Operand operand
-        cdef ValueRecord* planned
         cdef list later = []
         cdef dict read_until = {}  # by Value: the index of the last one that is restored from it
         cdef int turn

@@ -1,4 +1,4 @@
-from accel._core.graph cimport Operand, Value
+from .graph cimport Operand, Value
 
 cdef restore(Value value, bint faithfully=*)
 cdef restore_dependents(Value value)

@@ -7,10 +7,9 @@ from .._host.tensors import TensorMeta
 from .._lanes.values import Rule
 from .._runtime import broadcast
 from .fusion import Fuser
-from .graph import Slot, Value
+from .graph import Slot
 
 def unpack(slot: Slot) -> Tensor: ...
-def sequence_nr_of(value: Value) -> int: ...
 def marks_behind(slot: Slot, marks_of: Callable[[Tensor | None], int], known: dict[object, int]) -> int: ...
 
 class Expression:

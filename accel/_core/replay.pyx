@@ -2,19 +2,17 @@
 
 cimport cython
 
-from accel._core.graph cimport (
-    DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, Op, Slot, check_unchanged, demands_of, deref,
-)
-from accel._host.dlpack cimport View, ask
-from accel._host.tensors cimport TensorMeta, detach, is_tensor, read_view, storage_nbytes, version_of
+from .._host.dlpack cimport View, ask
+from .._host.tensors cimport TensorMeta, detach, is_tensor, read_view, storage_nbytes, version_of
+from .graph cimport DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, Op, Slot, check_unchanged, demands_of, deref
 
 import torch
 
-from accel import _torch
-from accel._core import repeat
-from accel._core.fusion import Chain
-from accel._host.launch import backends
-from accel._runtime import fingerprints
+from .. import _torch
+from .._host.launch import backends
+from .._runtime import fingerprints
+from . import repeat
+from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
 cdef object any_autocast = _torch.any_autocast, new_tuple = tuple.__new__
@@ -104,8 +102,10 @@ cdef restore_dependents(Value value):
         return  # too late: their replays will raise
     for dependent in list(value.dependents):
         reader = dependent()
-        if reader is not None and reader.is_dropped():
-            restore(reader) if reader.slots else restore_dependents(reader)
+        if reader is not None and reader.is_dropped() and reader.slots:
+            restore(reader)
+        elif reader is not None and reader.is_dropped():
+            restore_dependents(reader)
 
 
 cdef adopt_orphans(list orphans):
@@ -155,7 +155,7 @@ cdef class Replayer:
         """Checkpointed chains are too long for recursion. In forward's order, they take no more memory than it."""
         cdef Value value
         cdef dict missing = missing_ancestors(target) if target.checkpointed else None
-        for value in sorted(missing, key=sequence_nr_of) if missing else ():
+        for value in sorted(missing, key=lambda each: (<Value>each).op.sequence_nr) if missing else ():
             if value.state == DROPPED:  # else it came with another result of its op
                 tensor = cached(value, self.computed(self.replay(value)))
                 if in_forward:  # so nothing should stay for the nodes
@@ -180,7 +180,7 @@ cdef class Replayer:
         return self.call_again(op, args, {name: self.computed(argument) for name, argument in kwargs.items()})
 
     cdef replay_with_autograd(self, Value target):
-        """Makes all results of its op. Which kernel runs, and what it saves, depends on the gradients that are wanted."""
+        """Makes all results of its op. Which kernel runs, and what it saves, depends on the wanted gradients."""
         cdef Op op = target.op
         cdef Operand operand
         cdef Value value
@@ -241,7 +241,7 @@ cdef class Replayer:
 
     cdef Expression shortened(self, Expression expression, Py_ssize_t most):
         """Computes the longest inner chains apart, until what is left reads at most so many tensors."""
-        cdef list terms = [self.shortened(term, most) if type(term) is Expression else term for term in expression.terms]
+        terms = [self.shortened(term, most) if type(term) is Expression else term for term in expression.terms]
         while sum(counts := [count_tensors(term) for term in terms]) > most and max(counts) > 1:
             longest = counts.index(max(counts))
             terms[longest] = self.computed(terms[longest])
@@ -336,7 +336,7 @@ cdef inline bint runs_inside_reader(Operand operand) noexcept:
 
 
 cdef dict missing_ancestors(Value target):
-    """The Values that need a tensor of their own before `target` can be rebuilt, and how often each is read for that."""
+    """The Values that need a tensor of their own before `target` can be rebuilt, and how often each is read."""
     cdef Value value
     cdef Operand operand
     cdef list walked = [target]
@@ -349,10 +349,6 @@ cdef dict missing_ancestors(Value target):
                 if not (value.op.fusable and value.need == ROUNDED and runs_inside_reader(operand)):
                     missing[operand.value] = missing.get(operand.value, 0) + 1
     return missing
-
-
-def sequence_nr_of(Value value):
-    return value.op.sequence_nr
 
 
 def marks_behind(Slot slot, marks_of, dict known):

@@ -1,4 +1,4 @@
-# cython: infer_types=True
+# cython: infer_types=True, nonecheck=False
 """Makes a plan from a trace of bare numbers and a price of memory, and forecasts what it holds.
 
 1. `appraise`, forwards: what each replay would cost, with the inputs that nothing else pays for.
@@ -122,7 +122,7 @@ cdef class Solver:
     cdef bint heavy
     cdef bint fits  # each segment of the last plan fits the aim of its checkpoints
 
-    def __cinit__(self, Trace trace):
+    def __cinit__(self, Trace trace not None):
         self.trace, self.count = trace, trace.call_count
         self.positions = <Position*>PyMem_Calloc(self.count + 2, sizeof(Position))
         if self.positions == NULL:
@@ -185,7 +185,7 @@ cdef class Solver:
         return (self.price if at <= self.split else self.late_price) * (1 - TILT * at / self.count)
 
     cdef inline bint is_fused(self, CallRecord* reader, ValueRecord* value) noexcept:
-        is_temporary = value.last_saved == NEVER and value.readers == 1 and value.maker != NEVER
+        cdef bint is_temporary = value.last_saved == NEVER and value.readers == 1 and value.maker != NEVER
         return is_temporary and reader.fusable and self.trace.calls[value.maker].fusable
 
     cdef void appraise(self) noexcept:
@@ -310,7 +310,7 @@ cdef class Solver:
 
     cdef inline bint is_temporary(self, ValueRecord* value) noexcept:
         """It is made and used up within one rebuild."""
-        is_unsaved = value.replayed and value.last_saved == NEVER
+        cdef bint is_unsaved = value.replayed and value.last_saved == NEVER
         return is_unsaved and value.needed_until == self.trace.calls[value.maker].replayed_at
 
     cdef inline double working_bytes(self, int at) noexcept:

@@ -1,7 +1,3 @@
-cdef class Private:
-    cdef object tensor
-
-
 cdef class Formula:
     cdef object rule, operands, masked
-    cdef bint exact, smooth
+    cdef bint exact, smooth, private

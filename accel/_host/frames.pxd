@@ -1,3 +1,6 @@
+cdef object current
+
+
 cdef class ThreadState:
     cdef public object forward  # a weak reference to the ActiveCall of the outermost converted module, or None
     cdef public bint replacing  # `set_replace_torch` is on

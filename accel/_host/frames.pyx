@@ -9,7 +9,7 @@ cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident()
     int PyFrame_GetLasti(PyFrameObject* frame)
 
-cdef object current = threading.local()  # its `state` is the thread's ThreadState
+current = threading.local()  # its `state` is the thread's ThreadState
 
 
 @cython.final
@@ -44,11 +44,3 @@ cdef class ThreadState:
     cpdef bint is_wanted(self) except -1:
         """Not on the threads of autograd, which hands them the stack of modes."""
         return self.on_own_thread() and (self.replacing or self.in_forward()) and not self.disabled
-
-
-def has_hooks_to_run(hooks):
-    """For a dict of hooks, of which the one under its `own_key` does nothing inside a converted forward pass."""
-    if len(hooks) != 1 or hooks.own_key not in hooks:
-        return len(hooks) > 0
-    cdef ThreadState state = getattr(current, "state", None)
-    return state is None or not state.in_forward()

@@ -24,6 +24,7 @@ cdef uintptr_t stream_of(View* view) except? 1
 cdef bint has_storage(tensor) except -1
 cdef uintptr_t storage_address(tensor) except 0
 cdef int64_t storage_nbytes(tensor) except -1
+cdef bint fills_its_storage(tensor, View* view) except -1
 cdef bint shares_storage(tensor, other) except -1
 cdef bint lies_in(tensor, storage) except -1
 cdef copy_of_storage(tensor)
@@ -39,7 +40,6 @@ cdef class TensorMeta:
     cdef int device_number
 
     cdef bint fits(self, tensor, View* view) except -1
-    cdef bint is_like(self, tensor, View* view) except -1
     cdef bint is_reshaped(self, TensorMeta whole) except -1
     cpdef bint describes(self, tensor) except -1
     cdef TensorMeta at(self, int64_t offset)

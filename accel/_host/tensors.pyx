@@ -115,6 +115,11 @@ cdef int64_t storage_nbytes(tensor) except -1:
     return ask(get_nbytes, ask(untyped_storage, tensor))
 
 
+cdef bint fills_its_storage(tensor, View* view) except -1:
+    """Whether this is a float tensor that a replay could make anew."""
+    return dlpack.is_real(view) and dlpack.is_dense(view) and storage_nbytes(tensor) == nbytes_of(view)
+
+
 cdef bint shares_storage(tensor, other) except -1:
     """Whether it may lie in the storage of the other one, or of any in nested tuples, lists and dicts."""
     if is_tensor(other):
@@ -145,11 +150,12 @@ cdef class TensorMeta:
 
     cdef bint fits(self, tensor, View* view) except -1:
         """Whether the tensor walks its storage in this way."""
-        return has_steps(self, view) and <int64_t>ask(storage_offset, tensor) == self.offset
-
-    cdef bint is_like(self, tensor, View* view) except -1:
-        """Whether the tensor has this layout and dtype, wherever it starts."""
-        return has_steps(self, view) and ask(get_dtype, tensor) is self.dtype
+        if len(self.shape) != view.ndim:
+            return False
+        for dim in range(view.ndim):
+            if <int64_t>self.shape[dim] != view.shape[dim] or <int64_t>self.strides[dim] != view.strides[dim]:
+                return False
+        return <int64_t>ask(storage_offset, tensor) == self.offset
 
     cdef bint is_reshaped(self, TensorMeta whole) except -1:
         """Whether this is contiguous, and covers the same storage as `whole`."""
@@ -202,12 +208,3 @@ cdef TensorMeta meta_of(tensor, View* view=NULL):
     meta.dtype, meta.device, meta.device_number = tensor.dtype, tensor.device, device_of(view)
     meta.nbytes, recent[mixed >> 56] = nbytes_of(view), meta
     return meta
-
-
-cdef inline bint has_steps(TensorMeta meta, View* view) except -1:
-    if len(meta.shape) != view.ndim:
-        return False
-    for dim in range(view.ndim):
-        if <int64_t>meta.shape[dim] != view.shape[dim] or <int64_t>meta.strides[dim] != view.strides[dim]:
-            return False
-    return True

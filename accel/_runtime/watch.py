@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import _torch
 from .._host import tripwires
 from .._host.formulas import Formula as Formula
-from .._host.formulas import Private as Private
 
 Describe = Formula | Callable[[], Formula]  # a function where the operands exist only after the call
 Remake = Callable[..., Sequence[Tensor]]  # reads a mask's planes off its sources

@@ -45,7 +45,7 @@ def imports():
         text = path.read_text()
         if path.suffix != ".py":
             text = "".join(each.read_text() for each in path.parent.glob(f"{path.stem}.p[xy][dx]"))
-            statements = re.findall(r"^ *(from accel\S*) c?import (\([^)]*\)|.*)", text, re.MULTILINE)
+            statements = re.findall(r"^ *(from (?:accel|\.)\S*) c?import (\([^)]*\)|.*)", text, re.MULTILINE)
             text = "\n".join(f"{source} import {names}" for source, names in statements)
         found[module] = set()
         for node in ast.walk(ast.parse(text)):

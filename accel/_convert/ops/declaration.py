@@ -20,7 +20,7 @@ Trait = bool | Callable[..., bool]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Declaration:
-    """Its functions take the arguments of torch's call. One that lacks a keyword of the call is passed over."""
+    """Its functions take the arguments of torch's call. They are passed over if one lacks a keyword of the call."""
 
     # Names, between spaces. Each stands for all that have it among `torch`, `Tensor`, `F` and `special`; one of those
     # as a prefix picks it alone.
@@ -64,6 +64,10 @@ class Declaration:
     flattens_batches: bool = False  # it copies a factor whose batch dims cannot be viewed as one
     # What torch's node keeps where the route's does not: tensors, or counts of bytes. It takes the result first.
     torch_keeps: Callable[..., Iterable[object]] | None = None
+
+    # Set by the table: the keywords that all its functions know, and the declaration for a call with any other.
+    keywords: frozenset[str] | None = None
+    otherwise: "Declaration | None" = None
 
     def but(self, name: str, **changes: Any) -> "Declaration":
         return dataclasses.replace(self, name=name, **changes)

@@ -103,8 +103,8 @@ def _channel_dropout(name: str) -> Declaration:
         result = getattr(TF, name)(input, p, training, inplace)
         if not (training and 0 < p < 1) or type(result.grad_fn).__name__ != "MulBackward0":
             return result
-        noise = watch.Private(_torch.saved(result.grad_fn, "other"))
-        return watch.announce(result, watch.Formula(arithmetic.product, (input, noise)))
+        noise = _torch.saved(result.grad_fn, "other")
+        return watch.announce(result, watch.Formula(arithmetic.product, (input, noise), private=True))
 
     return Declaration(f"F.{name}", route=route)
 

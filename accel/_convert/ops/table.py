@@ -1,13 +1,12 @@
 """Compiles declarations into a dict with an entry for each of torch's callables."""
 
-import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
-from ..._core.calls import Effect, ForKnownKeywords
+from ..._core.calls import Effect
 from .declaration import Declaration
 
 _OWNERS = {
@@ -32,11 +31,6 @@ class DeclarationTable:
             self._add(declaration)
 
     def _add(self, declaration: Declaration) -> None:
-        guarded = {
-            field: _for_known_keywords(function, otherwise)
-            for field, otherwise in _PASSED_OVER.items()
-            if callable(function := getattr(declaration, field))
-        }
         entries: dict[object, Declaration] = {}
         for full_name in declaration.name.split():
             prefix, _, name = full_name.rpartition(".")
@@ -46,7 +40,7 @@ class DeclarationTable:
             if any(func in self.entries for func in found):
                 self.mistakes.append(f"{full_name} is declared twice")
             effect = effect_by_name(name) if declaration.effect is None else declaration.effect
-            entry = dataclasses.replace(declaration, name=name, effect=effect, **guarded)  # type: ignore[arg-type]
+            entry = _for_known_keywords(declaration.but(name, effect=effect))
             entries |= dict.fromkeys(found, entry)
         self.entries |= entries
 
@@ -63,9 +57,16 @@ def _callables(name: str, owners: Iterable[str]) -> list[object]:
     return [*getters, *(each for each in found if inspect.isroutine(each))]
 
 
-def _for_known_keywords(function: Callable[..., object], otherwise: object) -> Callable[..., object]:
+def _for_known_keywords(declaration: Declaration) -> Declaration:
     """torch takes numpy's names too, such as `x2` for `other`."""
-    parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return function
-    return ForKnownKeywords(function, frozenset(parameters) - {"out"}, otherwise)
+    known, passed_over = [], {}
+    for field, otherwise in _PASSED_OVER.items():
+        if callable(function := getattr(declaration, field)):
+            parameters = inspect.signature(function).parameters
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                known.append(frozenset(parameters) - {"out"})
+                passed_over[field] = otherwise
+    if not known:
+        return declaration
+    fallback = declaration.but(declaration.name, **passed_over)
+    return declaration.but(declaration.name, keywords=frozenset.intersection(*known), otherwise=fallback)

@@ -49,5 +49,4 @@ def batch_norm(
         return None
     statistics, scale, shift = channels.statistics_for(input)
     result = _apply(input, weight, bias, (statistics, scale, shift, running_mean, running_var), momentum, eps)
-    operands = input, watch.Private(scale), watch.Private(shift)
-    return watch.announce(result, watch.Formula(arithmetic.affine, operands, exact=True))
+    return watch.announce(result, watch.Formula(arithmetic.affine, (input, scale, shift), exact=True, private=True))

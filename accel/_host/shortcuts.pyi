@@ -1,6 +1,7 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 class ModeWithShortcut:
     shortcut: Callable[..., object] | None
 
 def enable(kind: type[ModeWithShortcut]) -> None: ...
+def has_hooks_to_run(hooks: Mapping[int, object]) -> bool: ...

@@ -1,0 +1,43 @@
+"""Two ways round the Python that torch would run for each call of a converted model, and for each of its modules."""
+
+from libc.string cimport strcmp
+
+from accel._host.frames cimport ThreadState, current
+
+cdef extern from "Python.h":
+    ctypedef struct TypeSlots "PyTypeObject":
+        object (*tp_getattr)(object, char*)
+
+
+cdef class ModeWithShortcut:
+    """A base for a mode. While it has a shortcut, it poses as its own bound `__torch_function__` to torch's C++.
+
+    That method has to be Python, because Dynamo traces it. But torch's C++ asks for it by a C string, which goes to the
+    type's `tp_getattr`, and Python code never does. A torch that asked in another way would get the Python method.
+    """
+
+    cdef public object shortcut  # does all that `__torch_function__` would, and takes the mode first; or None
+
+    def __call__(self, func, types, args=(), kwargs=None):
+        return self.shortcut(self, func, types, args, kwargs)
+
+
+def enable(type kind):
+    """For a subclass of `ModeWithShortcut`."""
+    assert issubclass(kind, ModeWithShortcut)
+    (<TypeSlots*>kind).tp_getattr = attribute_of
+
+
+cdef attribute_of(mode, char* name):
+    if (<ModeWithShortcut>mode).shortcut is not None:
+        if strcmp(name, "__torch_function__") == 0 or strcmp(name, "__self__") == 0:
+            return mode
+    return getattr(mode, name.decode())
+
+
+def has_hooks_to_run(hooks):
+    """For a dict of hooks, of which the one under its `own_key` does nothing inside a converted forward pass."""
+    if len(hooks) != 1 or hooks.own_key not in hooks:
+        return len(hooks) > 0
+    cdef ThreadState state = getattr(current, "state", None)
+    return state is None or not state.in_forward()
