@@ -131,3 +131,11 @@ def test_a_residual_chain_is_cut_every_few_blocks(graph):
 def test_a_temporary_without_a_rule_is_not_computed_over_and_over(graph):
     shared = made(graph.kept(), fusable=False)
     assert sum(dropped(graph.save(made(shared))) for _ in range(50)) == 4
+
+
+def test_a_value_goes_from_state_to_state(graph):
+    result = made(source := graph.kept(), gives=SAME_CALLS)
+    states = [result.state, graph.save(result).state, graph.save(result, SAME_BITS).state]
+    graph.discard(result)
+    assert [*states, result.state] == [State.UNUSED, State.DROPPED, State.KEPT, State.UNUSED]
+    assert (source.state, source.readers) == (State.KEPT, 0)
