@@ -1,4 +1,4 @@
-"""Which chains of rules get a kernel of their own. Any other runs step by step, to the same result."""
+"""Which chains of rules get a kernel of their own. Any other runs rule by rule, to the same result."""
 
 import collections
 import functools
@@ -30,7 +30,7 @@ class Fuser:
     """Serves one model, and keeps compiling finite even if its paths never repeat.
 
     Most models repeat their first backward for ever, or under a budget their second, so the chains of those are
-    compiled at once. A chain that turns up later is compiled when running its steps has cost as much as that would.
+    compiled at once. A chain that turns up later is compiled once running it apart has cost as much as that would.
     """
 
     chain_type = Chain
@@ -47,10 +47,10 @@ class Fuser:
             self._first_backwards.add(backward)
         if len(self._wasted) > _MOST_COUNTED:
             self._wasted.clear()
-        inner_steps = _inner_steps(chain)
-        self._wasted[chain] += inner_steps * (2 * nbytes + _LAUNCH_BYTES)
+        inner_rules = _inner_rules(chain)
+        self._wasted[chain] += inner_rules * (2 * nbytes + _LAUNCH_BYTES)
         is_free = backward in self._first_backwards and len(self.compiled) < _MOST_FREE_CHAINS
-        if is_free or not inner_steps or self._wasted[chain] >= _COMPILING_BYTES:
+        if is_free or not inner_rules or self._wasted[chain] >= _COMPILING_BYTES:
             self.compiled.add(chain)
         return chain in self.compiled
 
@@ -59,13 +59,13 @@ class Fuser:
         return broadcast.launch_for(_as_rule(chain), [result], operands)
 
 
-def _inner_steps(chain: Chain) -> int:
-    return sum(1 + _inner_steps(each) for each in chain.inputs if isinstance(each, Chain))
+def _inner_rules(chain: Chain) -> int:
+    return sum(1 + _inner_rules(each) for each in chain.inputs if isinstance(each, Chain))
 
 
 def _evaluate(chain: Chain, operands: tuple[Number, ...]) -> Number:
     def input_of(source: Chain | int) -> Number:
-        """A step is rounded as it was when forward stored it."""
+        """Each result is rounded as it was when forward stored it."""
         return operands[source] if isinstance(source, int) else rounded(_evaluate(source, operands), source.dtype)
 
     value = chain.rule(*map(input_of, chain.inputs))

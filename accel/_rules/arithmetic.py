@@ -1,4 +1,4 @@
-"""Cheap steps that `convert` repeats in backward, rather than keep their results."""
+"""Cheap rules that `convert` repeats in backward, rather than keep their results."""
 
 from .._lanes.values import Number, fma, larger, smaller, where
 

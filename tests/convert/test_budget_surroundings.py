@@ -265,7 +265,7 @@ class Rolls(TorchDispatchMode):
 def test_a_chain_of_thousands_of_calls_is_replayed_and_freed_without_recursion():
     def forward(m, x, length):
         x = m.layer(x).tanh()
-        for _ in range(length):  # none of these saves a tensor, so they are replayed in one stretch
+        for _ in range(length):  # none of these saves a tensor, so they are replayed in one segment
             x = x.roll(1, 0)
         x = x.repeat(6, 1)
         return x.sin()

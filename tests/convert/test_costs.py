@@ -168,7 +168,7 @@ def test_no_matrix_product_or_convolution_runs_twice():
 def compiled(monkeypatch):
     monkeypatch.setattr(fusion.Fuser, "compiled", set())
     monkeypatch.setattr(fusion.Fuser, "_wasted", collections.Counter())
-    return lambda: sum(fusion._inner_steps(chain) > 0 for chain in fusion.Fuser.compiled)
+    return lambda: sum(fusion._inner_rules(chain) > 0 for chain in fusion.Fuser.compiled)
 
 
 def test_paths_that_never_repeat_stop_compiling(compiled):

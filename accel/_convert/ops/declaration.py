@@ -51,7 +51,7 @@ class Declaration:
     work: float = 0  # its arithmetic, counted in passes over its result
     copies: bool = False  # the result is its first argument, in another dtype or layout
     moves: bool = False  # the result has only values of its first argument, if that is a tensor, and zeros
-    formula: Callable[..., Expression | None] | None = None  # takes the Op first; a tensor may come as one too
+    formula: Callable[..., Expression | None] | None = None  # takes the Op first; an input may be one too
     # For a formula that reads the statistics which torch's node saves: compares it with a first call's result.
     formula_holds: Callable[..., bool] | None = None
 
