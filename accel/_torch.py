@@ -26,6 +26,7 @@ bump_versions: Callable[[Any], None] = _C._increment_version
 pytree: Any = _pytree
 memory_format_of: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 outside_compiler: Callable[[Any], Any] = torch._disable_dynamo  # it imports Dynamo at the first call, not before
+dynamos_frame_hook: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback  # None unless it is at work
 outside_transforms: Callable[[], Any] = _C._DisableFuncTorch
 
 

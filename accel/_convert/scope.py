@@ -57,10 +57,9 @@ class Scope:
             return
         if history.backoffs is not None:
             self.mode.look_for(Heads(history.backoffs))
-        recorder = self.mode.recorder
-        recorder.ledger.set_inputs(args)
         if torch.is_grad_enabled():
-            self._history = history
+            self._history, recorder = history, self.mode.recorder
+            recorder.ledger.set_inputs(args)
             recorder.set_policy(history.policy_for(recorder.ledger))
 
     def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:

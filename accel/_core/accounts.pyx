@@ -154,7 +154,7 @@ cdef cut_off(Value value, tensor):
 
 cdef follow(Accounts accounts, Value value, bint differentiable):
     value.index = accounts.trace.add_value(value.nbytes, differentiable, False)
-    value.checkpointed, value.orphans = True, None
+    value.is_deep, value.orphans = True, None
     accounts.trace.values[value.index].external_escapes = accounts.ledger.external_escapes
     accounts.values.append(value)
     if value.is_ours:

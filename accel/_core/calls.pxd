@@ -15,7 +15,7 @@ cdef enum Detail:  # how much of a call is recorded
     NOTHING
     SAVES  # what its nodes save
     CHEAP_OP  # and an Op, if a replay looks cheap
-    NEEDED_OP  # the same, where that is known
+    NEEDED_OP  # and an Op however it looks, since the last pass replayed it
     ANY_OP  # and an Op, whatever a replay costs
 
 cpdef why_bypassed()

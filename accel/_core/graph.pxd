@@ -30,19 +30,19 @@ cdef class Value:
     cdef object __weakref__
     # Only the transitions below write these.
     cdef readonly State state
-    cdef readonly int slots, readers  # the Slots that stand for it; the operands of dropped Values that lie in it
+    cdef readonly int slots, readers  # its users: Slots that stand for it; operands of dropped Values that lie in it
     cdef readonly int need  # the Fidelity that those need
     cdef int fidelity  # less than SAME_BITS if it is kept, but as a rebuilt tensor
     cdef object tensor  # if KEPT for readers, an alias; if REBUILT, what the replay made
     cdef int64_t tensor_version
     cdef int unserved  # users that have yet to get the rebuilt tensor
     cdef PyObject* newest  # heads the list of its Slots, which it does not own
-    cdef list dependents  # weakly: its readers, unless it is checkpointed
+    cdef list dependents  # weakly: its readers, unless it is deep
     # How it was made.
     cdef Op op  # while it may yet be dropped
     cdef TensorMeta meta
     cdef int output_nr  # among the tensors that the call returns, and then those that it saves
-    cdef bint checkpointed  # its replays may be as long as the model, so invariants 6 and 7 hold in place of 2 to 5
+    cdef bint is_deep  # its replays may be as long as the model, so invariants 6 and 7 hold in place of 2 to 5
     # What the ledger knows of its storage.
     cdef readonly int64_t nbytes
     cdef object storage, live  # weakly, until it is overwritten: the storage, and a tensor in it
@@ -56,12 +56,12 @@ cdef class Value:
     cdef bint is_snapshot  # `tensor` is a copy from the start
     cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
-    cdef list orphans  # where it reports that its last node was discarded
+    cdef list orphans  # it joins these when its last node is discarded, so that only replays hold it
     # The policy's notes.
-    cdef int index
-    cdef int64_t first_saved
-    cdef double traffic
-    cdef bint matters
+    cdef int index  # in the trace
+    cdef int64_t first_saved  # a position
+    cdef double traffic  # the bytes that its rebuild moves, with those of its dropped ancestors
+    cdef bint matters  # it is dropped or read, so the next pass must record who saves it
     cdef readonly str saved_by, refusal
 
     cdef inline bint is_dropped(self) noexcept:

@@ -14,17 +14,17 @@ The invariants of the conversion. The code that keeps one cites its number.
    from it are held instead.
 5. A rebuild costs at most a fixed multiple of the bytes that it saves, in bytes moved and in bytes alive at once.
 
-Checkpointed Values have these in place of 2 to 5.
+A Value is deep if its replays may be as long as the model. It then has these in place of 2 to 5.
 
 6. No op runs twice in one backward: what it makes stays until each Slot and reader has had it.
-7. A replay reads what its call read. A weight that its node saves too is read in place, and checked by a fingerprint;
-   once it may have been freed, no later call depends on a replay from before. Anything else that is written to, or that
-   others can reach after forward, is copied.
+7. A replay reads what its call read. A weight that its node saves too is read in place, and checked by a fingerprint (a
+   hash). FSDP2 frees a layer's weights after its forward, so no replay then crosses from that layer into a later one.
+   Anything else that is written to, or that others can reach after forward, is copied.
 
 And for all:
 
 8. No write to a Value goes unnoticed. A call that is known says so beforehand, and any other code trips the storage's
-   tripwire. If that is younger than the storage, a replay checks what it reads by a fingerprint.
+   tripwire. An input may have had a pointer taken before it got one, so a replay checks it by a fingerprint.
 """
 
 cimport cython
@@ -40,10 +40,9 @@ from .._runtime import fingerprints
 cdef class Value:
     """One storage at one version. Its transitions:
 
-        UNUSED --save, hold--> KEPT --drop--> DROPPED --cache--> REBUILT
-                               KEPT <--keep-- DROPPED <--count_use-- REBUILT
+        UNUSED --save, hold--> KEPT --drop--> DROPPED --cache--> REBUILT --count_use, demand--> DROPPED --keep--> KEPT
 
-    `release_if_unused` leads from any of them back to UNUSED, and `escape` from there to ESCAPED for good.
+    A temporary is dropped while UNUSED. `release_if_unused` leads back to that, and `escape` from there to ESCAPED.
     """
 
     def __cinit__(self):
@@ -76,7 +75,7 @@ cdef class Value:
     cdef keep(self, rebuilt=None):
         """Holds a dropped Value after all: a Slot's tensor, or else `rebuilt`."""
         cdef Op op = self.op
-        if not self.checkpointed:  # else a later plan may drop it
+        if not self.is_deep:  # else a later plan may drop it
             self.op = None
         if self.is_dropped():
             self.state, self.tensor = KEPT, None
@@ -195,7 +194,7 @@ cdef add_reader(Value source, Value reader):
     if source.state == KEPT and source.tensor is None:
         source.hold(None)
     source.readers += 1
-    if not source.checkpointed:
+    if not source.is_deep:
         source.dependents = source.dependents or []
         source.dependents.append(PyWeakref_NewRef(reader, None))
 
@@ -211,7 +210,7 @@ cdef inline bint release(Value value) noexcept:
 
 
 cdef release_inputs(Op op):
-    """A loop, since checkpointed chains are as long as the model."""
+    """A loop, since deep replays are as long as the model."""
     cdef Operand operand
     cdef list waiting = [op]
     while waiting:
@@ -221,7 +220,7 @@ cdef release_inputs(Op op):
                 waiting.append(operand.value.op)
 
 
-cdef inline watch_for_vanishing(Value value):
+cdef inline watch_for_vanishing(Value value):  # in a torch without storage hooks, a write is noticed only later
     if value.wire is not None:
         value.wire.set_may_vanish(value.has_a_slot_without_it())
 

@@ -174,7 +174,7 @@ cdef mark_escaped(Ledger ledger, storage, address, Value before):
 cdef retire(Value value, alias, bint unseen):
     """Call before a write through `alias`. It then has the effect on backward that it has in plain torch."""
     if value.readers and value.state == KEPT:
-        if value.checkpointed:  # its dependents may be half the model
+        if value.is_deep:  # its dependents may be half the model
             take_copy(value)
         else:
             restore_dependents(value)

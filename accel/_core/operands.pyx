@@ -8,8 +8,8 @@ from libc.string cimport memcpy
 from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_real, span_of
 from .._host.formulas cimport Formula
 from .._host.tensors cimport (
-    TensorMeta, are_many, copy_of_storage, fills_its_storage, get_dtype, has_storage, is_inference, is_tensor,
-    is_weight, meta_of, nbytes_of, read_plain, read_view, requires_grad, storage_address, untyped_storage,
+    TensorMeta, are_many, copy_of_storage, fills_its_storage, get_dtype, has_storage, is_inference, is_tensor, meta_of,
+    is_weight, nbytes_of, read_plain, read_view, requires_grad, shares_storage, storage_address, untyped_storage,
 )
 from .calls cimport ANY_OP, NEEDED_OP, why_bypassed
 from .graph cimport ESCAPED, ROUNDED, SAME_BITS, SAME_CALLS, Operand, Slot, Value
@@ -183,7 +183,7 @@ cdef class OpBuilder:
         if value is None:
             self.refused = True
             return None
-        if value.checkpointed and value.op is None and value.storage is not None and not value.is_snapshot:
+        if value.is_deep and value.op is None and value.storage is not None and not value.is_snapshot:
             value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
         if tensor is not self.result and may_be_written_unnoticed(value, tensor):
             self.unwired.append((operand, tensor))
@@ -201,7 +201,7 @@ cdef class OpBuilder:
             return value if storage_address(tensor) in self.policy.ledger.inputs and self.is_saved(tensor) else None
         if value.is_snapshot:
             return self.snapshot(value, tensor, view)
-        if value.checkpointed and not value.is_ours and not (self.op.is_cheap and self.is_saved(tensor)):
+        if value.is_deep and not value.is_ours and not (self.op.is_cheap and self.is_saved(tensor)):
             if not ask(untyped_storage, tensor).resizable():
                 return self.snapshot(value, tensor, view)
             value.needs_copy = True
@@ -225,9 +225,8 @@ cdef class OpBuilder:
         """By this call's own node."""
         cdef Slot slot
         for slot in self.call.slots:
-            if slot.tensor is not None and has_storage(slot.tensor):
-                if storage_address(slot.tensor) == storage_address(tensor):
-                    return True
+            if slot.tensor is not None and has_storage(slot.tensor) and shares_storage(tensor, slot.tensor):
+                return True
         return False
 
     cdef inline bint is_small(self, View* operand) noexcept:

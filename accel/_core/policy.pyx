@@ -18,7 +18,7 @@ cdef enum:
     MOST_TRAFFIC = 24  # moved by it and its dropped ancestors: eight residual blocks, where ResNet-50 has up to six
     MOST_ALIVE = 2  # itself and its temporaries: the gradient that its node makes next takes as much
     MOST_READERS = 4  # of a temporary that has no rule, and so is computed again for each
-    MOST_WAITING = 8
+    MOST_WAITING = 8  # kept Values that would be dropped if a later call saved their input
     MOST_MISSES = 3  # of a Schedule: first steps often differ, but a model with many paths is always recorded in full
 
 cdef str NOT_KEPT = "an input of it is not kept"
@@ -152,10 +152,9 @@ cdef class DropCheap(Policy):
         cdef Rebuild rebuild
         cdef Value value
         for rebuild in [rebuild for rebuild in self.waiting if rebuild.missing is kept]:
-            if rebuild in self.waiting:
-                self.waiting.remove(rebuild)
+            self.waiting = [other for other in self.waiting if other is not rebuild]
             value = rebuild.target
-            # The cost of a reader was counted with the Value kept.
+            # If others are rebuilt from it already, they were found cheap only because it is kept.
             if value.slots and not value.is_dropped() and value.op is not None and not value.readers:
                 self.decide(value)
             else:
@@ -262,7 +261,7 @@ cdef class FollowPlan(DropCheap):
     cdef readonly Accounts accounts
     cdef public bint has_acted  # a plan has changed something
     cdef object planner
-    cdef Trace plan  # the last step's, while the calls match
+    cdef Trace plan  # the last step's trace with the plan marked in it, while the calls match
     cdef bint follows  # and that plan does more than to drop what is cheap
     cdef bint looks_ahead  # to the size of a call's result
     cdef double alarm  # the planner wants to hear of more bytes than this
@@ -346,14 +345,13 @@ cdef class FollowPlan(DropCheap):
                     hold_for_now(operand.value)
         for value in self.accounts.saved:
             if replays(plan, value) and value.op is not None and not value.is_dropped():
-                self.has_acted |= evict(value, plan)
+                self.has_acted |= drop_as_planned(value, plan)
 
     cdef finish(self):
         cdef Value value
-        cdef int calls = self.accounts.trace.call_count
         try:
             DropCheap.finish(self)
-            if calls and (self.plan is None or calls != self.plan.call_count):
+            if (calls := self.accounts.trace.call_count) and (self.plan is None or calls != self.plan.call_count):
                 self.planner.plan_backward(self)
         finally:
             for value in self.accounts.values:
@@ -396,7 +394,7 @@ cdef class FollowPlan(DropCheap):
         cdef Operand operand
         cdef list later = []
         cdef dict read_until = {}  # by Value: the index of the last one that is restored from it
-        cdef int turn
+        cdef int turn  # a Value that a restore will read, or that is restored, is not touched before that restore
         for value in reversed(self.accounts.values):
             planned = &plan.values[value.index]
             is_restored = value.is_dropped() and planned.needed_at != NEVER and not planned.replayed
@@ -407,14 +405,14 @@ cdef class FollowPlan(DropCheap):
                 if turn != NEVER:
                     later.append((turn, -value.index))
                 elif value.slots or value.readers:
-                    self.has_acted |= evict(value, plan)
+                    self.has_acted |= drop_as_planned(value, plan)
         for _, negated_index in sorted(later):
             value, self.has_acted = self.accounts.values[-negated_index], True
             if not replays(plan, value):
                 if value.is_dropped():  # else it has lost its last user meanwhile
                     restore(value, plan.has_demanding_saves)
             elif not value.is_dropped() and (value.slots or value.readers):
-                evict(value, plan)
+                drop_as_planned(value, plan)
         self.accounts.update_trace()
 
 
@@ -427,8 +425,8 @@ cdef hold_for_now(Value value):
         value.hold(original)
 
 
-cdef bint evict(Value target, Trace plan) except -1:
-    """Drops it, with the unsaved Values that the plan replays for it. Returns whether it could."""
+cdef bint drop_as_planned(Value target, Trace plan) except -1:
+    """Tries to `drop` it, with the unsaved Values that the plan replays for it."""
     cdef Value value, source
     cdef Operand operand
     cdef list dropping = [target], roots = []

@@ -49,8 +49,8 @@ cdef class Recorder:
     cdef ThreadState thread
     cdef object replayer, declaration_of
     cdef Call current
-    cdef bint blind  # inside a call whose inner calls go unseen
-    cdef bint was_bypassed  # the last call that asked
+    cdef bint blind  # inside an unknown call, whose inner calls go unseen
+    cdef bint was_bypassed  # what `why_bypassed` said last
     cdef int device  # the last one that was found to have kernels
     cdef set cast_weights  # by id
 
@@ -164,7 +164,7 @@ cdef class Recorder:
             declared = func = None
         if declared is None:
             declared = CompiledDeclaration(self.declaration_of(func))
-            if declared.effect != UNKNOWN:  # of which there may be no end
+            if declared.effect != UNKNOWN:  # a program may make new functions without end
                 known_declarations[func] = declared
         return declared
 
@@ -205,7 +205,7 @@ cdef class Recorder:
             call.detail = max(self.policy.detail_for(call, &view), NOTHING if declared.route is None else CHEAP_OP)
         if call.detail != NOTHING:
             hooks = may_save_large(declared, args)
-            # The result of any other call can only be dropped by a later one of these, which then asks.
+            # Asking takes time, and a call with no hooks needs no answer: only a later one could drop its result.
             if hooks or declared.route is not None or self.was_bypassed:
                 self.was_bypassed = why_bypassed() is not None
             if not self.was_bypassed and is_grad_enabled() and self.has_kernels(device_of(&view)):

@@ -48,7 +48,7 @@ def unpack(Slot slot):
     if value.orphans:
         adopt_orphans(value.orphans)
     tensor = None if slot.is_substitute else value.unchanged_original()
-    if tensor is None or (value.checkpointed and _torch.is_retaining_graph()):  # only a rebuild uses up its inputs
+    if tensor is None or (value.is_deep and _torch.is_retaining_graph()):  # only a rebuild uses up its inputs
         if (tensor := at_hand(value)) is None:
             tensor = cached(value, (<Replayer>value.op.replayer).rebuild(value, slot.meta, False))
         value.count_use()
@@ -72,7 +72,7 @@ cdef at_hand(Value value):
 
 
 cdef inline cached(Value value, rebuilt):
-    value.cache(rebuilt, value.slots + (value.readers if value.checkpointed else 0))
+    value.cache(rebuilt, value.slots + (value.readers if value.is_deep else 0))
     return rebuilt
 
 
@@ -113,7 +113,7 @@ cdef adopt_orphans(list orphans):
     cdef Value value
     while orphans:
         value = orphans.pop()()
-        if value is not None and value.readers and not (value.slots or value.is_dropped() or value.checkpointed):
+        if value is not None and value.readers and not (value.slots or value.is_dropped() or value.is_deep):
             restore_dependents(value)
 
 
@@ -142,7 +142,7 @@ cdef class Replayer:
 
     cdef rebuild(self, Value value, TensorMeta wanted, bint in_forward):
         """A tensor with the Value's storage, and with the `wanted` shape if that costs nothing."""
-        if value.checkpointed and torch.is_inference_mode_enabled():  # a call could not save what was rebuilt in it
+        if value.is_deep and torch.is_inference_mode_enabled():  # a call could not save what was rebuilt in it
             with torch.inference_mode(False):
                 return self.rebuild(value, wanted, in_forward)
         if not (count_modes() or transforms_active() or any_autocast()):
@@ -152,9 +152,9 @@ cdef class Replayer:
             return self.rebuild_in_order(value, wanted, in_forward)
 
     cdef rebuild_in_order(self, Value target, TensorMeta wanted, bint in_forward):
-        """Checkpointed chains are too long for recursion. In forward's order, they take no more memory than it."""
+        """Deep replays are too long for recursion. In forward's order, they take no more memory than it."""
         cdef Value value
-        cdef dict missing = missing_ancestors(target) if target.checkpointed else None
+        cdef dict missing = missing_ancestors(target) if target.is_deep else None
         for value in sorted(missing, key=lambda each: (<Value>each).op.sequence_nr) if missing else ():
             if value.state == DROPPED:  # else it came with another result of its op
                 tensor = cached(value, self.computed(self.replay(value)))
@@ -213,7 +213,7 @@ cdef class Replayer:
         tensor = at_hand(value)
         tensor = operand.meta.within(cached(value, self.computed(self.replay(value))) if tensor is None else tensor)
         if value.is_dropped():
-            if value.checkpointed:
+            if value.is_deep:
                 value.count_use()
             return tensor
         if operand.fingerprint is not None:  # invariant 8
@@ -332,7 +332,7 @@ cdef inline bint runs_inside_reader(Operand operand) noexcept:
     cdef Value value = operand.value
     if value is None or not value.is_dropped() or not can_fuse(operand):
         return False
-    return not value.checkpointed or (value.readers == 1 and value.state == DROPPED)
+    return not value.is_deep or (value.readers == 1 and value.state == DROPPED)
 
 
 cdef dict missing_ancestors(Value target):

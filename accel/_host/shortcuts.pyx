@@ -4,6 +4,10 @@ from libc.string cimport strcmp
 
 from accel._host.frames cimport ThreadState, current
 
+from accel import _torch
+
+cdef object dynamos_frame_hook = _torch.dynamos_frame_hook
+
 cdef extern from "Python.h":
     ctypedef struct TypeSlots "PyTypeObject":
         object (*tp_getattr)(object, char*)
@@ -30,7 +34,8 @@ def enable(type kind):
 
 cdef attribute_of(mode, char* name):
     if (<ModeWithShortcut>mode).shortcut is not None:
-        if strcmp(name, "__torch_function__") == 0 or strcmp(name, "__self__") == 0:
+        # In code that Dynamo has given up on, it would go on to compile the Python that the shortcut calls.
+        if strcmp(name, "__self__") == 0 or (strcmp(name, "__torch_function__") == 0 and dynamos_frame_hook() is None):
             return mode
     return getattr(mode, name.decode())
 

@@ -204,7 +204,8 @@ cdef TensorMeta meta_of(tensor, View* view=NULL):
         if meta.fits(tensor, view) and (views_keep_strides or meta.strides == tensor.stride()):
             return meta
     meta = TensorMeta.__new__(TensorMeta)
-    meta.shape, meta.strides, meta.offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    meta.shape = tuple([view.shape[dim] for dim in range(view.ndim)])  # a tracer would make `tensor.shape` tensors
+    meta.strides, meta.offset, meta.nbytes = tensor.stride(), tensor.storage_offset(), nbytes_of(view)
     meta.dtype, meta.device, meta.device_number = tensor.dtype, tensor.device, device_of(view)
-    meta.nbytes, recent[mixed >> 56] = nbytes_of(view), meta
+    recent[mixed >> 56] = meta
     return meta

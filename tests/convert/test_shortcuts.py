@@ -5,6 +5,7 @@ import copy
 import pickle
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import accel
 from accel._convert.hooks import IdleHooks
 
 from ..support import kernels_run
-from .support import Lambda
+from .support import Lambda, assert_follows
 
 
 def python_calls(run):
@@ -119,3 +120,30 @@ def test_it_compiles_whole_after_an_eager_pass(part):
     torch.compiler.reset()
     (model if part == "whole" else model[1]).compile(backend="eager", fullgraph=True)
     assert_close(model(x), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_dynamo_compiles_nothing_of_accels_in_a_frame_that_it_skips():
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        return x.relu().pow(2)
+
+    graphs = []
+    torch.compiler.reset()
+    part = torch.compile(lambda x: skipped(x.sin()), backend=lambda graph, _: (graphs.append(graph), graph)[1])
+    model, x = accel.convert(Lambda(lambda m, x: part(x))), rows()
+    with kernels_run(0, 0):
+        assert_close(*(torch.autograd.grad(each.sum(), x) for each in (model(x), x.sin().relu().pow(2))))
+    assert graphs
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_tracing_leaves_no_trace_in_later_passes():
+    def forward(m, x):
+        return m.last(m.first(x).tanh() + 1)
+
+    model, x = Lambda(forward, first=nn.Linear(64, 67), last=nn.Linear(67, 3)), torch.randn(131, 64)
+    with warnings.catch_warnings(action="error", category=torch.jit.TracerWarning):
+        traced = torch.jit.trace(accel.convert(copy.deepcopy(model)), x, check_trace=False)
+    assert "aten::size" not in str(traced.inlined_graph)
+    assert_follows(model, x)
