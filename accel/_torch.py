@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._host.transforms import Transforms
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _TRACING_MODES = tuple(getattr(_C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL"))
@@ -38,6 +41,29 @@ def _is_tracing() -> bool:
 is_transforming = Transforms(
     transforms_active, _C._get_tracing_state, _C._len_torch_dispatch_stack, _is_tracing, vars(forward_ad)
 )
+
+
+def never_compile_alone(function: Callback) -> Callback:
+    """For what torch calls back, maybe from code that Dynamo has given up on, such as a loop with a graph break.
+
+    Dynamo would compile it there as a frame of its own, and reuse what it compiled for one method of Tensor for any
+    other. It still traces the function as part of a user's frame, and leaves what this calls alone too.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@never_compile_alone
+def call_uncompiled(function: Callable[..., Any], *args: object) -> Any:
+    return function(*args)
+
+
+def never_compile_backwards_alone(package: str) -> None:
+    for function in torch.autograd.Function.__subclasses__():
+        if function.__module__.startswith(f"{package}."):
+            never_compile_alone(inspect.unwrap(function.backward))
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

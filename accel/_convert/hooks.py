@@ -1,7 +1,7 @@
 """Spares the inner modules of a model torch's slow way of calling a module that has a hook.
 
 accel's hook is on each part of a model, so that the part is converted when it is called alone. Inside a converted
-forward pass it has nothing to do, and yet costs as much as two small ops.
+forward pass, and mostly under `no_grad`, it has nothing to do, and yet costs as much as two small ops.
 """
 
 from collections import OrderedDict
@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from .. import _torch
 from .._host import shortcuts
+from .options import defers_logits
 
 HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
 
@@ -18,7 +19,7 @@ HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
 class IdleHooks(OrderedDict[int, Any]):
     """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
 
-    own_key = HOOK_KEY
+    own_key, needs_gradients = HOOK_KEY, False
     __bool__ = shortcuts.has_hooks_to_run
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,11 +30,14 @@ def let_idle(module: Module) -> None:
     """Not beside another hook, whose handle would go on referring to the old dict."""
     hooks = _torch.first_hooks_of(module)
     if type(hooks) is OrderedDict and list(hooks) == [HOOK_KEY]:
-        _torch.set_first_hooks(module, IdleHooks(hooks))
+        _torch.set_first_hooks(module, idle := IdleHooks(hooks))
+        idle.needs_gradients = not defers_logits(module)
 
 
 def undo(module: Module) -> None:
     """Call once accel's hook is gone."""
     hooks = _torch.first_hooks_of(module)
-    if type(hooks) is IdleHooks and not hooks:
+    if isinstance(hooks, IdleHooks) and hooks:
+        hooks.needs_gradients = False  # the next options may defer logits
+    elif isinstance(hooks, IdleHooks):
         _torch.set_first_hooks(module, OrderedDict())

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from .. import _torch
 from .._core.graph import Value
 from .._core.record import Recorder
 from .._core.replay import Replayer
@@ -43,6 +44,7 @@ class Recording(shortcuts.ModeWithShortcut, TorchFunctionMode):
         """There are heads during a forward pass with `defer_logits`."""
         self.heads, self.shortcut = heads, self.recorder.dispatch if heads is None else None
 
+    @_torch.never_compile_alone
     def __torch_function__(
         self, func: Callable[..., object], types: tuple[type, ...], args: tuple[object, ...] = (),
         kwargs: dict[str, object] | None = None,

@@ -22,6 +22,7 @@ cdef class Ledger:
     cdef int escapes, external_escapes  # so far
     cdef bint may_drop_later  # the results of calls that have already run
 
+    cpdef leave(self, address, reference=*)
     cdef Value find(self, tensor)
     cdef Value begin(self, tensor, View* view)
     cdef Value value_of(self, tensor, View* view)

@@ -1,6 +1,5 @@
 """Which Value each live storage has, and what becomes of that Value when the storage is written to."""
 
-cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
 from .._host.dlpack cimport ask
@@ -8,7 +7,7 @@ from .._host.tensors cimport (
     copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of,
     read_any_large, read_view, shares_storage, storage_address, stream_of, tensors_in, untyped_storage, version_of,
 )
-from .._host.tripwires cimport wire_at
+from .._host.tripwires cimport Wire, wire_at
 from .graph cimport ESCAPED, KEPT, UNUSED, deref
 from .replay cimport restore_dependents
 
@@ -29,10 +28,14 @@ cdef str LOST = (
 cdef class Ledger:
     def __init__(self, list orphans):
         self.values, self.externals, self.inputs, self.substituted = {}, {}, set(), []
-        self.orphans, self.wires = orphans, Tripwires(self.expose, expose)
+        self.orphans, self.wires = orphans, Tripwires(self.expose, expose, self.leave)
 
     def at(self, address):
         return self.values.get(address)
+
+    cpdef leave(self, address, reference=None):
+        cdef Value value = self.values.pop(address, None)
+        self.ours -= value.nbytes if value is not None and value.is_ours else 0
 
     def set_inputs(self, arguments):
         cdef View view
@@ -44,9 +47,8 @@ cdef class Ledger:
     cdef Value begin(self, tensor, View* view):
         """A new Value for the tensor's storage."""
         cdef object address = storage_address(tensor)
-        cdef Value value = enter(self, ask(untyped_storage, tensor), address)
-        if wire_at(address) is not None or not is_weight(tensor):
-            value.wire = self.wires.cover(tensor, address, False)
+        wire = None if wire_at(address) is None and is_weight(tensor) else self.wires.cover(tensor, address, False)
+        cdef Value value = enter(self, ask(untyped_storage, tensor), address, wire)
         value.version, value.dtype, value.stream = version_of(tensor), ask(get_dtype, tensor), stream_of(view)
         return value
 
@@ -104,7 +106,7 @@ cdef class Ledger:
                 with torch.inference_mode(False):  # what is held from here on needs a version counter
                     retire(value, tensor, unseen)
             value.storage = value.live = value.wire = None
-            leave(self, address)
+            self.leave(address)
         if unseen:
             mark_escaped(self, ask(untyped_storage, tensor), address, value)
             if (wire := wire_at(address)) is not None:
@@ -134,35 +136,18 @@ cdef class Ledger:
             self.wires.close()
 
 
-@cython.no_gc
-@cython.freelist(256)
-cdef class Eraser:
-    """Takes a storage out of the Ledger when it dies."""
-
-    cdef Ledger ledger
-    cdef object address
-
-    def __call__(self, reference):
-        leave(self.ledger, self.address)
-
-
-cdef Value enter(Ledger ledger, storage, address):
+cdef Value enter(Ledger ledger, storage, address, Wire wire):
+    """The Value leaves the ledger when the storage dies. Its wire tells of that too, which spares a weak reference."""
     cdef Value value = Value.__new__(Value)
-    cdef Eraser eraser = Eraser.__new__(Eraser)
-    eraser.ledger, eraser.address = ledger, address
-    value.storage, value.nbytes = PyWeakref_NewRef(storage, eraser), ask(get_nbytes, storage)
-    value.orphans, ledger.values[address] = ledger.orphans, value
+    value.wire, value.nbytes, value.orphans = wire, ask(get_nbytes, storage), ledger.orphans
+    value.storage = (wire and wire.storage) or PyWeakref_NewRef(storage, partial(ledger.leave, address))
+    ledger.values[address] = value
     return value
 
 
-cdef leave(Ledger ledger, address):
-    cdef Value value = ledger.values.pop(address, None)
-    ledger.ours -= value.nbytes if value is not None and value.is_ours else 0
-
-
 cdef mark_escaped(Ledger ledger, storage, address, Value before):
-    leave(ledger, address)
-    cdef Value value = enter(ledger, storage, address)
+    ledger.leave(address)
+    cdef Value value = enter(ledger, storage, address, None)
     value.escape()
     ledger.escapes += 1
     if before is not None and before.is_ours:

@@ -165,6 +165,8 @@ cdef class DropCheap(Policy):
             give_up(self.waiting.pop())
         if self.next is not None:
             self.schedule.signatures, self.schedule.details = self.next.signatures, self.next.details
+            if len(self.next.details) > 8 * max(8, self.next.details.count(NOTHING)):  # too few to pay for signatures
+                self.schedule.misses = MOST_MISSES
 
 
 cdef give_up(Rebuild rebuild):

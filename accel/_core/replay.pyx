@@ -15,7 +15,7 @@ from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast, new_tuple = tuple.__new__
+cdef object any_autocast = _torch.any_autocast, new_tuple = tuple.__new__, dynamos_frame_hook = _torch.dynamos_frame_hook
 cdef dict launches = {}  # by chain and geometry
 
 cdef enum:
@@ -35,6 +35,8 @@ cdef str OVERWRITTEN = (
 def unpack(Slot slot):
     """The hook that gives a node its saved tensor."""
     cdef Slot watcher
+    if dynamos_frame_hook() is not None:  # backward was called from a compiled function
+        return _torch.call_uncompiled(unpack, slot)
     for watcher in slot.watchers or ():
         lift_wire(watcher.value)
     lift_wire(slot.value)

@@ -4,9 +4,11 @@ from libc.string cimport strcmp
 
 from accel._host.frames cimport ThreadState, current
 
+import torch
+
 from accel import _torch
 
-cdef object dynamos_frame_hook = _torch.dynamos_frame_hook
+cdef object dynamos_frame_hook = _torch.dynamos_frame_hook, is_grad_enabled = torch.is_grad_enabled
 
 cdef extern from "Python.h":
     ctypedef struct TypeSlots "PyTypeObject":
@@ -41,8 +43,13 @@ cdef attribute_of(mode, char* name):
 
 
 def has_hooks_to_run(hooks):
-    """For a dict of hooks, of which the one under its `own_key` does nothing inside a converted forward pass."""
+    """For a dict of hooks, of which the one under its `own_key` does nothing inside a converted forward pass.
+
+    Nor does it without gradients, if the dict says that it `needs_gradients`.
+    """
     if len(hooks) != 1 or hooks.own_key not in hooks:
         return len(hooks) > 0
+    if not is_grad_enabled() and hooks.needs_gradients:
+        return False
     cdef ThreadState state = getattr(current, "state", None)
     return state is None or not state.in_forward()

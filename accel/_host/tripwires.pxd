@@ -28,7 +28,7 @@ cdef class Wire:
 
 
 cdef class Tripwires:
-    cdef object listener, tell
+    cdef object listener, tell, on_death
     cdef list wires, lifted
     cdef Py_ssize_t most_wires
     cdef dict held

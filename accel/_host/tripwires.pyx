@@ -69,6 +69,8 @@ cdef class Wire:
         """The storage has died."""
         self.storage = None
         self.cut()
+        if self.owner.on_death is not None:
+            self.owner.on_death(self.address)
 
     cdef tensor(self):
         storage = self.storage()
@@ -205,10 +207,12 @@ cdef class Tripwires:
     """The wires of one recording.
 
     A trip calls `listener(storage, old)` until it closes, and `tell(other, storage, old)` for those it was kept for.
+    Until then, too, a storage that dies calls `on_death(address)`, if anyone still has its wire's weak reference.
     """
 
-    def __init__(self, listener, tell):
-        self.listener, self.tell, self.wires, self.lifted, self.held = listener, tell, [], [], {}
+    def __init__(self, listener, tell, on_death):
+        self.listener, self.tell, self.on_death = listener, tell, on_death
+        self.wires, self.lifted, self.held = [], [], {}
         self.most_wires, self.queued_backward = 1024, -1
 
     cdef void* enter(self, args, kwargs=None) except? NULL:
@@ -311,7 +315,7 @@ cdef class Tripwires:
         for wire in self.wires:
             if not wire.kept_for:
                 wire.cut()
-        self.listener = None
+        self.listener = self.on_death = None
         self.wires, self.held = [], {}
 
 

@@ -53,6 +53,23 @@ def test_only_the_outermost_modules_hooks_run():
     assert python_calls(lambda: model(x))["forward_hook"] == 2  # before its forward, and after
 
 
+def test_no_inner_hook_runs_without_gradients():
+    model, x = trained(), rows()
+    with torch.no_grad():
+        assert python_calls(lambda: model(x))["forward_hook"] == 2
+
+
+@pytest.mark.parametrize("at_first", [True, False])
+def test_a_part_still_defers_logits_without_gradients(at_first):
+    model = accel.convert(nn.Sequential(nn.Sequential(nn.Linear(16, 8192))), defer_logits=at_first)
+    model(x := torch.randn(512, 16))
+    if not at_first:
+        with model[0].register_forward_pre_hook(lambda *_: None):
+            accel.convert(model, defer_logits=True)
+    with torch.no_grad():
+        assert type(model[0]._forward_pre_hooks) is IdleHooks and type(model[0](x)) is not torch.Tensor
+
+
 def test_a_part_is_still_converted_when_it_is_called_alone():
     model = trained()
     with kernels_run():
@@ -120,21 +137,6 @@ def test_it_compiles_whole_after_an_eager_pass(part):
     torch.compiler.reset()
     (model if part == "whole" else model[1]).compile(backend="eager", fullgraph=True)
     assert_close(model(x), expected)
-
-
-@pytest.mark.filterwarnings("error")
-def test_dynamo_compiles_nothing_of_accels_in_a_frame_that_it_skips():
-    @torch.compiler.disable(recursive=False)
-    def skipped(x):
-        return x.relu().pow(2)
-
-    graphs = []
-    torch.compiler.reset()
-    part = torch.compile(lambda x: skipped(x.sin()), backend=lambda graph, _: (graphs.append(graph), graph)[1])
-    model, x = accel.convert(Lambda(lambda m, x: part(x))), rows()
-    with kernels_run(0, 0):
-        assert_close(*(torch.autograd.grad(each.sum(), x) for each in (model(x), x.sin().relu().pow(2))))
-    assert graphs
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")

@@ -81,6 +81,7 @@ def _is_noise(saved: Tensor, scale: float) -> bool:
     return kind in _trusted
 
 
+@_torch.never_compile_alone
 def _unpack(saved: _Noise | Tensor) -> Tensor:
     with _torch.outside_transforms():
         return saved if isinstance(saved, Tensor) else saved.unpack()
