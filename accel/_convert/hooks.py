@@ -13,13 +13,13 @@ from .. import _torch
 from .._host import shortcuts
 from .options import defers_logits
 
-HOOK_KEY = -0xACCE1  # pickles hold it, so it must never change
+HOOK_KEY = shortcuts.HOOK_KEY
 
 
 class IdleHooks(OrderedDict[int, Any]):
     """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
 
-    own_key, needs_gradients = HOOK_KEY, False
+    needs_gradients = False
     __bool__ = shortcuts.has_hooks_to_run
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -140,7 +140,7 @@ cdef Value enter(Ledger ledger, storage, address, Wire wire):
     """The Value leaves the ledger when the storage dies. Its wire tells of that too, which spares a weak reference."""
     cdef Value value = Value.__new__(Value)
     value.wire, value.nbytes, value.orphans = wire, ask(get_nbytes, storage), ledger.orphans
-    value.storage = (wire and wire.storage) or PyWeakref_NewRef(storage, partial(ledger.leave, address))
+    value.storage = (wire and wire.reference()) or PyWeakref_NewRef(storage, partial(ledger.leave, address))
     ledger.values[address] = value
     return value
 

@@ -331,7 +331,7 @@ cdef bint may_save_large(CompiledDeclaration declared, tuple args) except -1:
 
 
 cdef before_writes(Ledger ledger, written):
-    for tensor in () if written is None else tensors_in(written):
+    for tensor in () if written is None else (written,) if is_tensor(written) else tensors_in(written):
         ledger.before_write(tensor, False)
 
 

@@ -1,5 +1,7 @@
 from collections.abc import Callable, Mapping
 
+HOOK_KEY: int
+
 class ModeWithShortcut:
     shortcut: Callable[..., object] | None
 

@@ -9,6 +9,8 @@ import torch
 from accel import _torch
 
 cdef object dynamos_frame_hook = _torch.dynamos_frame_hook, is_grad_enabled = torch.is_grad_enabled
+cdef object own_key = -0xACCE1  # of accel's hooks. Pickles hold it, so it must never change.
+HOOK_KEY = own_key
 
 cdef extern from "Python.h":
     ctypedef struct TypeSlots "PyTypeObject":
@@ -43,11 +45,11 @@ cdef attribute_of(mode, char* name):
 
 
 def has_hooks_to_run(hooks):
-    """For a dict of hooks, of which the one under its `own_key` does nothing inside a converted forward pass.
+    """For a dict of hooks, of which the one under `HOOK_KEY` does nothing inside a converted forward pass.
 
     Nor does it without gradients, if the dict says that it `needs_gradients`.
     """
-    if len(hooks) != 1 or hooks.own_key not in hooks:
+    if len(hooks) != 1 or own_key not in hooks:
         return len(hooks) > 0
     if not is_grad_enabled() and hooks.needs_gradients:
         return False

@@ -17,32 +17,10 @@ from accel import _torch
 
 cdef enum:
     PROBED = 80  # bytes at the start of a storage, which is larger than that in every torch
-    STORAGE_WORD = 2  # of a C++ tensor, after its virtual table and its count of references
 
-cdef int impl_word = impl_word_of(torch)
-# Offsets in bytes, or 0 where unknown. torch looks at the switches only while the first one is set.
-cdef int checks_at = 0, lock_at = 0, hook_at = 0
+impl_word = impl_word_of(torch)
 
 LOCKED = "Cannot access data pointer"  # how torch's error begins
-
-
-cdef bint has_hooks() noexcept nogil:
-    return hook_at != 0
-
-
-cdef void* storage_of(tensor) noexcept:
-    """NULL if it has none. Only where `has_hooks`."""
-    return (<void***><void*>tensor)[impl_word][STORAGE_WORD]
-
-
-cdef Hook hook_of(void* storage) noexcept nogil:
-    return (<Hook*>(<char*>storage + hook_at))[0]
-
-
-cdef void set_hook(void* storage, Hook hook) noexcept nogil:
-    (<Hook*>(<char*>storage + hook_at))[0] = hook
-    if hook != NULL:
-        (<uint8_t*>storage)[checks_at] = True
 
 
 def set_locked(storage, bint is_locked):

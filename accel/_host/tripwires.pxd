@@ -11,7 +11,7 @@ cdef class Wire:
     cdef void* pointer  # the address
     cdef Tripwires owner
     cdef list kept_for  # weakly: who else is told of a trip
-    cdef bint is_armed, is_cut
+    cdef bint is_armed, is_cut, tells_of_death
     cdef object failure  # of one who was told
     cdef object clone  # without hooks: the old values
 
@@ -24,6 +24,7 @@ cdef class Wire:
     cdef set_may_vanish(self, bint may_vanish)
     cdef arm(self, tensor)
     cdef disarm(self)
+    cdef reference(self)
     cdef tensor(self)
 
 

@@ -69,8 +69,13 @@ cdef class Wire:
         """The storage has died."""
         self.storage = None
         self.cut()
-        if self.owner.on_death is not None:
+        if self.tells_of_death and self.owner.on_death is not None:
             self.owner.on_death(self.address)
+
+    cdef reference(self):
+        """A weak one to the storage, or None. While it is held, the owner hears of the storage's death."""
+        self.tells_of_death = True
+        return self.storage
 
     cdef tensor(self):
         storage = self.storage()
@@ -207,7 +212,7 @@ cdef class Tripwires:
     """The wires of one recording.
 
     A trip calls `listener(storage, old)` until it closes, and `tell(other, storage, old)` for those it was kept for.
-    Until then, too, a storage that dies calls `on_death(address)`, if anyone still has its wire's weak reference.
+    Until then, too, a storage that dies calls `on_death(address)`, if its wire has lent its `reference`.
     """
 
     def __init__(self, listener, tell, on_death):
