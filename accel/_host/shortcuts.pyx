@@ -51,7 +51,5 @@ def has_hooks_to_run(hooks):
     """
     if len(hooks) != 1 or own_key not in hooks:
         return len(hooks) > 0
-    if not is_grad_enabled() and hooks.needs_gradients:
-        return False
     cdef ThreadState state = getattr(current, "state", None)
-    return state is None or not state.in_forward()
+    return (state is None or not state.in_forward()) and (is_grad_enabled() or not hooks.needs_gradients)
