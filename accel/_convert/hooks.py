@@ -20,10 +20,12 @@ class IdleHooks(OrderedDict[int, Any]):
     """A module's forward pre-hooks. It is false, as if empty, while it has only accel's and that has nothing to do."""
 
     needs_gradients = False
-    __bool__ = shortcuts.has_hooks_to_run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.items())
+
+
+shortcuts.enable_for_hooks(IdleHooks)
 
 
 def let_idle(module: Module) -> None:

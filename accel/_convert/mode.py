@@ -58,4 +58,4 @@ class Recording(shortcuts.ModeWithShortcut, TorchFunctionMode):
         return self.recorder.dispatch(self, func, types, args, kwargs)
 
 
-shortcuts.enable(Recording)
+shortcuts.enable_for_mode(Recording)

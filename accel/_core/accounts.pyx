@@ -86,8 +86,8 @@ cdef class Accounts:
         cdef View view
         cdef Slot slot
         for slot in call.slots:  # those with no Value of their own
-            if (slot.value is None or slot.read_mask) and read_view(slot.tensor, &view) and not is_weight(slot.tensor):
-                if is_mask(call, &view) or not are_many(count_of(&view), &view):
+            if (slot.value is None or slot.read_mask) and read_view(slot.tensor, &view):
+                if (is_mask(call, &view) or not are_many(count_of(&view), &view)) and not is_weight(slot.tensor):
                     self.note_bytes(nbytes_of(&view), 0 if is_mask(call, &view) else nbytes_of(&view), 0)
         note_spared(self, call.spared)
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0

@@ -5,13 +5,14 @@ from cpython.object cimport PyObject_Call
 
 from .._host.dlpack cimport ask
 from .._host.tensors cimport detach, is_leaf, is_tensor, requires_grad, shares_storage, version_of
+from .._host.tripwires cimport birth_of
 from .graph cimport Slot
 
 import torch
 
 from .. import _torch
 
-cdef object dtype = torch.dtype, is_grad_enabled = torch.is_grad_enabled, is_transforming = _torch.is_transforming
+cdef object is_grad_enabled = torch.is_grad_enabled, is_transforming = _torch.is_transforming
 cdef object any_autocast = _torch.any_autocast
 cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = _torch.saved_hooks_are_allowed
 
@@ -62,7 +63,7 @@ cdef class Call:
         return trait if trait is None or type(trait) is bool else PyObject_Call(trait, self.args, self.kwargs)
 
     cdef uint64_t signature(self, View* large) except? 0:
-        """A hash of what decides which tensors it saves and makes. `large` is its first large tensor, or NULL."""
+        """A hash of what decides which tensors are dropped. `large` is its first large tensor, or NULL."""
         cdef uint64_t signature = <uint64_t><void*>self.declared + <bint>any_autocast()
         for dim in range(0 if large == NULL else large.ndim):
             signature = mixed(mixed(signature, large.shape[dim] * large.bits), large.strides[dim])
@@ -84,7 +85,7 @@ cdef class Call:
 
 cdef inline uint64_t kind_of(argument) except? 1:
     if is_tensor(argument):
-        return <bint>ask(requires_grad, argument)
+        return 2 * birth_of(argument) + <bint>ask(requires_grad, argument)
     if type(argument) is float:  # such as the rate of dropout
         return <double>argument != 0
-    return <uint64_t><void*>argument if type(argument) is bool or type(argument) is dtype else 0
+    return argument is True

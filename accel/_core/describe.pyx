@@ -6,11 +6,11 @@ from .._host.dlpack cimport View, ask, is_dense, is_real
 from .._host.formulas cimport Formula
 from .._host.tensors cimport (
     TensorMeta, detach, fills_its_storage, get_dtype, is_inference, is_weight, meta_of, read_large, read_view,
-    requires_grad, shares_storage, tensors_in, untyped_storage, version_of,
+    shares_storage, tensors_in, untyped_storage, version_of,
 )
 from .calls cimport ANY_OP, CHEAP_OP, SAVES
 from .graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
-from .ledger cimport copy_in_place_of, old_values_at
+from .ledger cimport copy_in_place_of
 from .operands cimport op_of
 
 from functools import partial
@@ -18,6 +18,7 @@ from functools import partial
 import torch
 
 from . import stand_ins
+from .ledger import old_values_at
 
 cdef object float32 = torch.float32
 
@@ -105,8 +106,6 @@ cdef add_results(Ledger ledger, Call call, first, View* view, list made_on_the_w
             values.append(value)
     if len(values) > 1 or first is not call.result:
         op.results, op.fusable = [PyWeakref_NewRef(value, None) for value in values], False
-    if not ask(requires_grad, first):  # only its Op shows later calls that it is no buffer
-        call.required = CHEAP_OP
 
 
 cdef attach(Policy policy, Call call, Slot slot, View* view):

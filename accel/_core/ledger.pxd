@@ -1,13 +1,11 @@
 from libc.stdint cimport int64_t
 
 from .._host.dlpack cimport View
-from .._host.tensors cimport TensorMeta
 from .._host.tripwires cimport Tripwires
 from .graph cimport External, Slot, Value
 
 cdef copy_in_place_of(Slot slot, alias)
 cdef copy_if_others_reach_it(Value value)
-cpdef old_values_at(TensorMeta meta, alias, old)
 
 
 cdef class Ledger:

@@ -4,7 +4,7 @@ from cpython.weakref cimport PyWeakref_NewRef
 
 from .._host.dlpack cimport ask
 from .._host.tensors cimport (
-    copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of,
+    TensorMeta, copy_of_storage, detach, get_dtype, has_storage, is_inference, is_tensor, is_weight, lies_in, meta_of,
     read_any_large, read_view, shares_storage, storage_address, stream_of, tensors_in, untyped_storage, version_of,
 )
 from .._host.tripwires cimport Wire, wire_at
@@ -260,7 +260,7 @@ cdef keep_old_values(Value value, before, bint in_forward):
         raise RuntimeError(LOST)
 
 
-cpdef old_values_at(TensorMeta meta, alias, old):
+def old_values_at(TensorMeta meta, alias, old):
     """A private tensor. Without `old`, the write is yet to come."""
     if old is None:
         return meta.within(copy_of_storage(alias))

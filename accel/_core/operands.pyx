@@ -114,9 +114,9 @@ cdef class OpBuilder:
                 op.depth += operand.value.op.depth
         if self.refused or (is_cheap and (op.depth > MOST_DEPTH or 2 * op.copied > op.result.nbytes)):
             return None
+        if (self.small or self.unwired) and not call.slots and why_bypassed() is not None:  # a tracer would see these
+            return None
         if self.small:
-            if not call.slots and why_bypassed() is not None:  # a tracer would see the copies
-                return None
             self.take_copies()
         for operand, tensor in self.unwired:
             operand.fingerprint = fingerprints.take(tensor)
@@ -137,7 +137,7 @@ cdef class OpBuilder:
         op.autocast = _torch.autocast_dtype(op.result.device) if any_autocast() else None
         if call.declared.products is not None:
             op.is_heavy, op.gives, op.random_state = True, SAME_CALLS, call.random_state
-            op.settings = None if call.declared.settings is None else call.declared.settings.read()
+            op.settings = call.declared.settings and [get() for get in call.declared.settings.getters]
             if call.routed:
                 op.func, op.needs_autograd = call.declared.route, True
 
@@ -196,6 +196,8 @@ cdef class OpBuilder:
         cdef Value value = self.policy.value_of(tensor, view)
         if value is None:
             return None
+        if self.call.detail == NEEDED_OP and value.wire is not None:  # the call that made it may have gone unrecorded
+            value.is_activation |= value.wire.is_since_birth
         if self.op.is_cheap and not (value.is_activation or ask(requires_grad, tensor)):
             # A buffer changes as silently as a weight does, and an input may be refilled (invariant 3).
             return value if storage_address(tensor) in self.policy.ledger.inputs and self.is_saved(tensor) else None

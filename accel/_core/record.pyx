@@ -11,7 +11,7 @@ from .._host.tensors cimport (
     requires_grad, tensors_in, untyped_storage,
 )
 from .calls cimport (
-    ANY_OP, BACKWARD, CHEAP_OP, NEEDED_OP, NOTHING, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration,
+    ANY_OP, BACKWARD, CHEAP_OP, NOTHING, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration,
     why_bypassed,
 )
 from .describe cimport describe, narrowed
@@ -273,7 +273,7 @@ cdef class Recorder:
                 return argument
             if ask(requires_grad, argument):  # from its second use on, autocast's cache holds one copy for all
                 self.cast_weights.add(id(argument))
-        elif dtype is not torch.float32 and call.detail < NEEDED_OP:
+        elif dtype is not torch.float32 and call.detail != ANY_OP:
             value = self.policy.value_of(argument, &view)
             if value is None or not (value.slots or value.op is not None):  # the copy could not be rebuilt anyway
                 return argument

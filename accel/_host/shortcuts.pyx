@@ -13,8 +13,15 @@ cdef object own_key = -0xACCE1  # of accel's hooks. Pickles hold it, so it must 
 HOOK_KEY = own_key
 
 cdef extern from "Python.h":
+    ctypedef struct NumberSlots "PyNumberMethods":
+        int (*nb_bool)(object) except -1
+    ctypedef struct SequenceSlots "PySequenceMethods":
+        void* sq_length
+        void* sq_item
     ctypedef struct TypeSlots "PyTypeObject":
         object (*tp_getattr)(object, char*)
+        NumberSlots* tp_as_number
+        SequenceSlots* tp_as_sequence
 
 
 cdef class ModeWithShortcut:
@@ -30,7 +37,7 @@ cdef class ModeWithShortcut:
         return self.shortcut(self, func, types, args, kwargs)
 
 
-def enable(type kind):
+def enable_for_mode(type kind):
     """For a subclass of `ModeWithShortcut`."""
     assert issubclass(kind, ModeWithShortcut)
     (<TypeSlots*>kind).tp_getattr = attribute_of
@@ -44,12 +51,17 @@ cdef attribute_of(mode, char* name):
     return getattr(mode, name.decode())
 
 
-def has_hooks_to_run(hooks):
-    """For a dict of hooks, of which the one under `HOOK_KEY` does nothing inside a converted forward pass.
+def enable_for_hooks(type kind):
+    """For a Python subclass of OrderedDict. Its truth becomes whether it has a hook to run."""
+    cdef TypeSlots* slots = <TypeSlots*>kind
+    slots.tp_as_number.nb_bool = has_hooks_to_run
+    # Python makes a subclass a sequence too. Dynamo reads these slots, and could then not take its length.
+    slots.tp_as_sequence.sq_length = slots.tp_as_sequence.sq_item = NULL
 
-    Nor does it without gradients, if the dict says that it `needs_gradients`.
-    """
+
+cdef int has_hooks_to_run(hooks) except -1:
+    """accel's does nothing inside a converted forward; nor without gradients, if the dict `needs_gradients`."""
     if len(hooks) != 1 or own_key not in hooks:
         return len(hooks) > 0
     cdef ThreadState state = getattr(current, "state", None)
-    return (state is None or not state.in_forward()) and (is_grad_enabled() or not hooks.needs_gradients)
+    return (state is None or not state.in_forward()) and bool(is_grad_enabled() or not hooks.needs_gradients)

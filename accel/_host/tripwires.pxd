@@ -3,10 +3,12 @@ from accel._host.dlpack cimport Exchange
 
 cdef Exchange* quiet_exchange() except NULL
 cdef Wire wire_at(address)
+cdef long birth_of(tensor) except -1
 
 
 cdef class Wire:
     cdef readonly bint is_since_birth  # it has been on the storage since a call that was seen allocated it
+    cdef long birth  # then, how many storages its owner had seen allocated, this one included
     cdef object address, storage  # the latter weakly
     cdef void* pointer  # the address
     cdef Tripwires owner
@@ -34,7 +36,7 @@ cdef class Tripwires:
     cdef Py_ssize_t most_wires
     cdef dict held
     cdef object failure
-    cdef long queued_backward
+    cdef long queued_backward, births
 
     cdef void* enter(self, args, kwargs=*) except? NULL
     cdef leave(self, void* outer)

@@ -54,6 +54,16 @@ cdef Wire wire_at(address):
     return all_wires.get(address)
 
 
+cdef long birth_of(tensor) except -1:
+    """A number for its storage, which is the same in each pass that makes the same calls; 0 if that is not new."""
+    if has_hooks() and storage_of(tensor) != NULL:
+        address = <uintptr_t>storage_of(tensor)
+    else:
+        address = <uintptr_t>(storage_address(tensor) if has_storage(tensor) else 0)
+    cdef Wire wire = all_wires.get(address)
+    return 0 if wire is None or wire.owner.listener is None else wire.birth
+
+
 def trip_at(address):
     """Call before one of accel's kernels writes to a storage, outside any recording."""
     cdef Wire wire = all_wires.get(address)
@@ -279,11 +289,13 @@ cdef class Tripwires:
             if wire.owner.listener is not None:  # another thread's
                 return None
             self.adopt(wire)
-        wire.is_since_birth |= is_new
+        if is_new:
+            self.births += 1
+            wire.is_since_birth, wire.birth = True, self.births
         return wire
 
     cdef adopt(self, Wire wire):
-        wire.owner = self
+        wire.owner, wire.birth = self, 0
         self.wires.append(wire)
         if len(self.wires) > self.most_wires:
             self.wires = [each for each in self.wires if not (<Wire>each).is_cut]

@@ -45,7 +45,8 @@ def test_a_compiled_part_that_dynamo_gives_up_on(graphs):
 
 
 def between_layers(m, x):
-    ops = Tensor.sin, Tensor.cos, Tensor.atan, Tensor.erf, TF.silu, lambda x: m.norm(x).relu(), TF.dropout
+    dropouts = TF.dropout, lambda x: TF.dropout(x, inplace=True)
+    ops = Tensor.sin, Tensor.cos, Tensor.atan, TF.silu, lambda x: m.norm(x).relu(), *dropouts
     for layer, op in zip(m.layers, ops, strict=True):
         x = op(layer(x))
     return m.layers[0](x)

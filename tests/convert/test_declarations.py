@@ -60,3 +60,10 @@ def test_anything_else_may_write_unseen(func):
 @pytest.mark.filterwarnings("ignore:This overload")
 def test_every_way_to_write_a_call_is_rebuilt(form):
     assert_follows(image_model(lambda m, x: m.last(form(m.first(x).tanh()))), images(), most=0.55)
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda h: h.mT.contiguous(), lambda h: h.mT.reshape(h.shape), lambda h: h.to(torch.float32).to(h.dtype)]
+)
+def test_a_call_that_often_has_nothing_to_copy_is_rebuilt_where_it_copies(copy):
+    assert_follows(image_model(lambda m, x: m.last(copy(m.first(x).tanh()))), images(), most=0.55)

@@ -89,13 +89,24 @@ def test_a_pass_that_leaves_the_last_ones_path_follows_torch(program, other, sha
 
 def read_data(m, x):
     h = m.first(x)
-    m.size = h.data.norm() if m.before else None
+    m.size = h.data if m.before else None
     return m.last(h.sin())
 
 
 def checkpointed(m, x):
     h = m.first(x)
     return m.last((checkpoint(torch.sin, h, use_reentrant=False) if m.before else torch.sin(h)) * 2)
+
+
+def of_another_format(m, x):
+    x = x.clone(memory_format=torch.contiguous_format if m.before else torch.channels_last)
+    return m.last(m.first(x).tanh().contiguous(memory_format=torch.contiguous_format))
+
+
+def other_flow(m, x):
+    h = m.first(x)
+    rebuildable, doubled = TF.gelu(h), m.conv(x) * 2
+    return m.last(doubled if m.before else rebuildable) + rebuildable.sum()
 
 
 def unfrozen(m, x):
@@ -112,10 +123,12 @@ def under_autocast(m, x):
 # Each makes the same calls before and after a change, or nearly, and has more to drop afterwards.
 CHANGES = {
     "size": lambda m, x: m.last(m.first(x[:1] if m.before else x).sin()),
-    "strides": lambda m, x: m.last((h := m.first(x).tanh(), (h if m.before else h.mT).clone().contiguous())[1]),
+    "batch": lambda m, x: m.last((m.first(x.repeat(16 if m.before else 1, 1, 1, 1)).tanh() + 1)[:4] * 2),
+    "strides": of_another_format,
     "rate": lambda m, x: m.last(TF.dropout(m.first(x).tanh(), 0.0 if m.before else 0.5)),
     "flag": lambda m, x: m.last(TF.dropout(m.first(x).tanh(), 0.5, training=not m.before)),
     "dtype": lambda m, x: m.first(x).tanh().to(dtype=torch.float32 if m.before else torch.float64).square(),
+    "flow": other_flow,
     "gradient": unfrozen,
     "escape": read_data,
     "checkpoint": checkpointed,
@@ -146,14 +159,41 @@ def test_a_model_with_many_paths_comes_to_be_recorded_in_full():
     assert found[2] > expected and found[3:] == [expected] * 2
 
 
-def test_a_result_is_dropped_again_whose_input_was_saved_only_later():
-    def forward(m, x):
-        doubled = m.first(x) * 2
-        return m.last(doubled * m.conv(x).tanh())
+def input_is_saved_later(m, x):
+    doubled = m.first(x) * 2
+    total = doubled + m.conv(x).tanh()
+    return doubled.sin().sum() + m.last(total)
 
-    plain, x = image_model(forward), images()
+
+def source_needs_no_gradient(m, x):
+    constant = (m.first(x) * 3).detach() * 2
+    return m.conv(constant) + m.last(constant + 1)
+
+
+def two_nodes_save_it(m, x):
+    h = m.first(x).sin()
+    return m.conv(h) + m.last(h)
+
+
+@pytest.mark.parametrize("forward", [input_is_saved_later, source_needs_no_gradient, two_nodes_save_it])
+def test_a_drop_that_takes_several_calls_is_made_again(forward):
+    plain, x = image_model(forward, torch.float32), images(torch.float32)
     model = accel.convert(copy.deepcopy(plain))
     assert held_by(model, x) == held_by(model, x) < held_by(plain, x)
+
+
+def test_a_checkpointed_part_is_no_change_of_path():
+    model = image_model(lambda m, x: mostly_convolutions(m, checkpoint(m.conv, x, use_reentrant=False)))
+    model, x = accel.convert(model), images()
+    assert [slots_of(model(x)) for _ in range(3)] == [9, 3, 3]
+
+
+def test_calls_before_the_model_teach_it_nothing():
+    plain, x = image_model(mostly_convolutions), images()
+    model = accel.convert(copy.deepcopy(plain))
+    with accel.nn.functional.set_replace_torch():
+        model(x.sin())
+    assert held_by(model, x) == held_by(accel.convert(plain), x)
 
 
 def test_a_frozen_layer_lets_go_of_its_input_again():

@@ -142,10 +142,19 @@ def test_it_compiles_whole_after_an_eager_pass(part):
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_tracing_leaves_no_trace_in_later_passes():
     def forward(m, x):
-        return m.last(m.first(x).tanh() + 1)
+        return m.last(m.first(x + 1).tanh() + 1)
 
-    model, x = Lambda(forward, first=nn.Linear(64, 67), last=nn.Linear(67, 3)), torch.randn(131, 64)
+    model, x = Lambda(forward, first=nn.Linear(64, 67), last=nn.Linear(67, 3)), torch.randn(131, 64, requires_grad=True)
     with warnings.catch_warnings(action="error", category=torch.jit.TracerWarning):
         traced = torch.jit.trace(accel.convert(copy.deepcopy(model)), x, check_trace=False)
     assert "aten::size" not in str(traced.inlined_graph)
-    assert_follows(model, x)
+    assert_follows(model, x.detach())
+
+
+def test_a_transformer_layer_compiles_whole_for_inference_after_training():
+    model = accel.convert(nn.Sequential(nn.Linear(64, 64), nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)))
+    model(x := torch.randn(4, 32, 64))
+    assert type(model[1].self_attn._forward_pre_hooks) is IdleHooks
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_close(torch.compile(model.eval(), backend="eager", fullgraph=True)(x), model(x))

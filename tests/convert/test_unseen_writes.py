@@ -281,3 +281,15 @@ def test_nothing_is_held_or_watched_once_the_graph_is_gone():
     assert storage() is None
     expected = source * 2
     assert_close(source.resize_(2, *source.shape)[0].mul_(2), expected)
+
+
+@pytest.mark.parametrize("bound", [torch.maximum, torch.minimum, torch.clamp])
+def test_a_bound_that_has_already_escaped(bound):
+    def forward(m, x):
+        h = m.first(x)
+        limit = m.conv(x)
+        limit.detach().numpy()
+        return m.last(bound(h.tanh(), limit))
+
+    with kernels_run(2):
+        assert_follows(image_model(forward), images(), most=None)

@@ -10,10 +10,10 @@ from ... import _torch
 class Settings:
     def __init__(self, *switches: _torch.Switch) -> None:
         self._switches = switches
-        self._getters = [switch.get for switch in switches]
+        self.getters = [switch.get for switch in switches]
 
     def read(self) -> list[object]:
-        return list(map(operator.call, self._getters))
+        return list(map(operator.call, self.getters))
 
     @contextlib.contextmanager
     def applied(self, values: list[object]) -> Iterator[None]:
