@@ -63,6 +63,7 @@ def main() -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         train(device)
+        dist.barrier()  # or Python may shut down while one of gloo's threads still frees a tensor, which aborts
     finally:
         dist.destroy_process_group()
 

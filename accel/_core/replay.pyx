@@ -15,7 +15,8 @@ from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast, new_tuple = tuple.__new__, dynamos_frame_hook = _torch.dynamos_frame_hook
+cdef object any_autocast = _torch.any_autocast, dynamos_frame_hook = _torch.dynamos_frame_hook
+cdef object new_tuple = tuple.__new__
 cdef dict launches = {}  # by chain and geometry
 
 cdef enum:

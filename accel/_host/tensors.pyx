@@ -179,7 +179,8 @@ cdef class TensorMeta:
         return moved
 
     cpdef empty(self):
-        return prefer_huge_pages(empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device))
+        fresh = empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return prefer_huge_pages(fresh) if self.nbytes >> 20 else fresh
 
     cdef within(self, alias):
         """This view of the storage of `alias`, with the same version counter."""
