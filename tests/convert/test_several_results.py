@@ -50,6 +50,9 @@ def test_both_results_come_from_one_replay(name):
 
 @pytest.mark.parametrize("name", ["aminmax", "max"])  # the second one's indices are kept
 def test_results_that_need_the_very_bits(name):
+    if name == "aminmax" and torch.__version__ < "2.13":
+        pytest.skip("an older torch may have no derivative for it")
+
     def forward(m, x):
         h = m.before[0](x).tanh()
         pairs = (getattr(torch, name)(torch.stack([h, h * scale]), dim=0) for scale in range(2, 10))

@@ -78,7 +78,7 @@ def test_a_part_is_still_converted_when_it_is_called_alone():
 
 def test_a_part_is_converted_on_another_thread_meanwhile():
     def forward(m, x):
-        (thread := threading.Thread(target=lambda: nodes.append(m.part(x).grad_fn.name()))).start()
+        (thread := threading.Thread(target=lambda: nodes.append(type(m.part(x).grad_fn).__name__))).start()
         thread.join()
         return m.part(x)
 
