@@ -1,5 +1,6 @@
 import weakref
 from collections.abc import Callable, Sequence
+from typing import final
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -13,6 +14,7 @@ from .ledger import Ledger
 from .policy import Policy
 from .replay import Replayer
 
+@final
 class Recorder:
     ledger: Ledger
     def __init__(
