@@ -179,7 +179,7 @@ class Replays(torch.overrides.TorchFunctionMode):
         assert torch.equal(state, torch.get_rng_state()), func
         with NoHeavyOps(), torch.no_grad():
             assert_close(func(*args, **kwargs), result, rtol=0, atol=0, equal_nan=True, msg=str(func))
-        if not declaration.reads_statistics:  # a norm updates its running statistics, of which a replay has copies
+        if declaration.formula_holds is None:  # a norm updates its running statistics, of which a replay has copies
             pairs = zip(pytree.tree_leaves((args, kwargs)), pytree.tree_leaves(before), strict=True)
             assert_close(*zip(*[pair for pair in pairs if torch.is_tensor(pair[0])], strict=True), equal_nan=True)
         counts[declaration.name] += 1
