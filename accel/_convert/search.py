@@ -24,13 +24,8 @@ class Search:
 
     def __init__(self, trace: Trace, held: float, peak: float, whole: bool = True) -> None:
         """A trace that is not `whole` only aims its checkpoints at the peak: a later plan can still lower that."""
-        self._solver, self._calls, self._held, self._peak, self._whole = (
-            Solver(trace),
-            trace.call_count,
-            held,
-            peak,
-            whole,
-        )
+        self._solver, self._calls = Solver(trace), trace.call_count
+        self._held, self._peak, self._whole = held, peak, whole
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far

@@ -33,7 +33,6 @@ class Fuser:
     compiled at once. A chain that turns up later is compiled once running it apart has cost as much as that would.
     """
 
-    chain_type = Chain
     compiled: ClassVar[set[object]] = set()
     _wasted: ClassVar[collections.Counter[object]] = collections.Counter()  # bytes moved for want of a kernel
 
