@@ -66,9 +66,12 @@ def never_compile_backwards_alone(package: str) -> None:
             never_compile_alone(inspect.unwrap(function.backward))
 
 
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` ends in `super().apply`
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which costs 3 µs and serves only `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(FunctionBase, function).apply
 
 
 def call_backward_directly(function: type[torch.autograd.Function]) -> None:
@@ -151,6 +154,58 @@ def call_past_modes(function: Any, args: tuple[object, ...], kwargs: dict[str, o
     # In torch 2.10 and 2.11, only by a copy of the function for which its opening check finds no mode.
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
+
+
+def call_under(mode: Any, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """For a mode that is handling this call, and wants to see those inside it. torch 2.10 and 2.11 cannot show them."""
+    if _redispatch is None:
+        return function(*args, **kwargs)
+    with mode:
+        return _redispatch(function, (Tensor,), args, kwargs)
+
+
+subclasses_are_on: Callable[[], bool] = _C._is_torch_function_enabled
+inside_torch_function: Callable[[], Any] = _C._EnableTorchFunction
+
+
+def handles_functions(kind: Any) -> bool:
+    """Whether a subclass of Tensor has a `__torch_function__`, which Parameter turns off."""
+    return kind is not Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+def handles_ops(tensor: Tensor) -> bool:
+    """Whether it is of a subclass with a `__torch_dispatch__`, which seldom has memory of its own."""
+    return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def sparse_parts_of(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def tensor_address(tensor: Tensor) -> int:
+    """Of its C++ object. Each of those counts among the `users_of` a storage."""
+    return tensor._cdata
+
+
+def saved_by_function(node: Any) -> list[Any]:
+    """The SavedTensors of a Function's node that are not None."""
+    return [saved for saved in node._raw_saved_tensors if saved.data is not None]
+
+
+def process_groups() -> list[Any]:
+    return list(torch.distributed.distributed_c10d._world.pg_map) if torch.distributed.is_available() else []
+
+
+def collectives_of(group: Any) -> int | None:
+    """How many it has made, or None if its back end does not count them."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return None
 
 
 def outside_batched_backward() -> Any:
@@ -289,6 +344,18 @@ def tags_of(name: str) -> set[str]:
     return {tag.name for overload in _overloads_of(name) for tag in overload.tags}
 
 
+OP_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket  # what `torch.ops` has
+
+
+def signatures_of(name: str) -> list[tuple[list[str], set[str]]]:
+    """For each overload of an ATen op: the names of its positional parameters, and of all. As Python has them."""
+    found = []
+    for overload in _overloads_of(name):
+        names = {"input" if each.name == "self" else each.name: each.kwarg_only for each in overload._schema.arguments}
+        found.append(([each for each, is_keyword in names.items() if not is_keyword], set(names)))
+    return found
+
+
 def _may_be_written(argument: Any) -> bool:
     """Schemas keep quiet about running statistics."""
     return argument.name.startswith("running_") or bool(argument.alias_info and argument.alias_info.is_write)
@@ -298,6 +365,19 @@ def updates_other_arguments(name: str) -> bool:
     """Whether the op writes to more than its first argument and `out`."""
     later = [each for overload in _overloads_of(name) for each in overload._schema.arguments[1:] if not each.kwarg_only]
     return any(map(_may_be_written, later))
+
+
+@contextlib.contextmanager
+def outside_saved_hooks() -> Iterator[None]:
+    taken: list[Any] = []
+    try:
+        while (hooks := top_saved_hooks(False)) is not None:
+            taken.append(hooks)
+            pop_saved_hooks()
+        yield
+    finally:
+        for hooks in reversed(taken):
+            push_saved_hooks(*hooks)
 
 
 def saving_is_customised() -> bool:
@@ -330,6 +410,11 @@ def set_function_modes(modes: list[Any]) -> None:
 def is_default_device_mode(mode: object) -> bool:
     """Whether this is the mode of `torch.set_default_device`, which insists on the bottom of the stack."""
     return isinstance(mode, _device.DeviceContext) and _device.CURRENT_DEVICE is not None
+
+
+def device_modes() -> list[Any]:
+    """Those of `torch.set_default_device` and `with torch.device(...)`."""
+    return [mode for mode in function_modes() if isinstance(mode, _device.DeviceContext)]
 
 
 def first_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
@@ -430,6 +515,8 @@ _LONGEST_ASSERTION = 254  # bytes; on CUDA, torch refuses a longer message even 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails without a synchronisation: on a GPU, at some later call, and the process cannot use that GPU again."""
+    if condition.device.type not in ("cpu", "cuda"):  # not every device has the op
+        condition = condition.cpu()
     torch._assert_async(condition, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))
 
 

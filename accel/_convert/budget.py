@@ -14,6 +14,7 @@ _LEAST_GROWTH = 1 / 32  # of torch's bytes between two plans: all of them togeth
 _LEAST_PEAK = 5
 # The same, times the share: the looser that is, the likelier that later layers meet it with no heavy replay.
 _BENEFIT_OF_DOUBT = 5
+_MOST_SMALL = 0.01  # of a peak above the limit: if small tensors may hold more, later steps follow them too
 _FIRST_LAYERS = 6  # of the largest tensor: once torch would hold more, that benefit fades
 
 
@@ -34,11 +35,12 @@ class Budget:
         self.last: PastStep | None = None
         self.floor = 0  # if a size cannot be met, the least that can
         self.overruled = False  # someone else's saved-tensor hooks took some calls
+        self.follows_small = False  # tensors too, which takes time
         self.searches = self.calls_planned = 0
 
     def policy_for(self, ledger: Ledger) -> FollowPlan:
         last = None if self.last is None else self.last.trace
-        return FollowPlan(ledger, _ForwardPlanner(self), last, looks_ahead=self.size is not None)
+        return FollowPlan(ledger, _ForwardPlanner(self), last, self.size is not None, self.follows_small)
 
     def search(self, trace: Trace, held: float, peak: float, whole: bool = True) -> Search:
         self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
@@ -110,5 +112,7 @@ class _ForwardPlanner:
             forecast = budget.search(trace, held, peak).forecast
             policy.carry_out()
         budget.last = PastStep(trace, held, peak, needs_plan=is_over or policy.has_acted)
-        if budget.size is not None and forecast.peak > peak and not budget.floor:
+        if forecast.peak > peak and accounts.small > _MOST_SMALL * forecast.peak and not budget.follows_small:
+            budget.follows_small, budget.last = True, None
+        elif budget.size is not None and forecast.peak > peak and not budget.floor:
             budget.plan_again(budget.last)

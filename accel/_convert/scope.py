@@ -16,6 +16,7 @@ from .._core.policy import DropCheap
 from .._core.replay import Replayer
 from .._host.frames import ActiveCall, ThreadState
 from .._runtime import devices, watch
+from . import custom_functions
 from .history import History, history_of, new_replayer
 from .logits.heads import Heads
 from .mode import Recording
@@ -49,7 +50,8 @@ class Scope:
         # at once, and leaves torch's stack when the traceback lets go of the frame.
         frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
         self.thread.forward = weakref.ref(call, lambda _: self.update())
-        self._begin(history_of(model) if self.observer is None else self.observer.history_of(model), args)
+        history = history_of(model) if self.observer is None else self.observer.history_of(model)
+        self._begin(history, args if history.budget is None else (args, frame.f_locals.get("kwargs")))
 
     def _begin(self, history: History, args: object) -> None:
         self.update(history.replayer)
@@ -61,6 +63,8 @@ class Scope:
             self._history, recorder = history, self.mode.recorder
             recorder.ledger.set_inputs(args)
             recorder.set_policy(history.policy_for(recorder.ledger))
+            if history.budget is not None:
+                custom_functions.watch_for(self)
 
     def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:
         """`frame` runs the hooks after the forward of some module."""
@@ -68,7 +72,8 @@ class Scope:
         if call is not None and (call.frame is frame.f_back or not self.thread.in_forward()):
             self.thread.forward = None
             history, heads = self._history, None if self.mode is None else self.mode.heads
-            was_idle = self.mode is not None and self.mode.recorder.is_idle()
+            has_budget = history is not None and history.budget is not None
+            was_idle = self.mode is not None and self.mode.recorder.is_idle() and not has_budget
             self.update()
             if was_idle and (weight := next(torch.nn.Module.parameters(module), None)) is not None:
                 devices.warn_once_if_foreign(weight.device)
@@ -108,6 +113,7 @@ class Scope:
 
     def _end_policy(self) -> None:
         self._history = None
+        custom_functions.stop_watching_for(self)
         if self.mode is not None:
             self.mode.recorder.ledger.set_inputs(())
             self.mode.recorder.set_policy(DropCheap(self.mode.recorder.ledger))

@@ -2,14 +2,18 @@
 
 from libc.math cimport INFINITY
 
-from .._host.dlpack cimport ask, count_of, is_real
+from .._host.dlpack cimport ask, count_of, is_discrete, is_real
 from .._host.tensors cimport (
-    are_many, detach, get_base, is_inference, is_leaf, is_weight, nbytes_of, read_any_large, read_large, read_view,
-    requires_grad, storage_address, untyped_storage,
+    all_of_storage, are_many, are_worth_following, get_base, is_inference, is_leaf, is_weight, nbytes_of,
+    read_any_large, read_large, read_view, requires_grad, storage_address, tensors_in, untyped_storage,
 )
 from .calls cimport mixed
 from .graph cimport External, Op, Operand, Slot, deref
 from .solver cimport FLOPS_PER_BYTE, NEVER, ValueRecord
+
+import math
+
+from .._runtime import fingerprints
 
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 
@@ -28,15 +32,19 @@ cdef class Accounts:
             if not (value.is_ours or ask(is_leaf, tensor if base is None else base)):
                 if storage_address(tensor) not in self.ledger.inputs:
                     self.ledger.claim(value)
-            cut_off(value, tensor)
+            value.keep_for_good(tensor)
             follow(self, value, ask(requires_grad, tensor))
         elif self.trace.values[value.index].external_escapes != self.ledger.external_escapes:
-            cut_off(value, tensor)  # invariant 7
+            value.keep_for_good(tensor)  # invariant 7
         self.trace.values[value.index].last_read = self.trace.call_count
+        if value.is_order and value.op is not None and self.trace.values[value.index].born != self.trace.call_count:
+            value.is_order = False
+            if is_discrete(view):
+                value.op.checks = [*(value.op.checks or ()), (value.output_nr, fingerprints.take(all_of_storage(tensor)))]
         return value
 
     cdef begin_call(self, Call call):
-        self.signature = mixed(self.signature, <uint64_t><void*>call.declared.source)
+        self.signature = mixed(self.signature, call.declared.number)
         self.gradients = self.weight_gradients = 0
         del self.saved[:]
         meet_arguments(self, call.args)
@@ -65,19 +73,19 @@ cdef class Accounts:
         """Claims what any call has allocated, and describes its Op if it has one."""
         cdef View view
         cdef Value value
+        for value, tensor in call.made or ():
+            if call.written is None or call.rewritten or (call.overwritten is not None and call.overwritten.is_ours):
+                self.ledger.claim(value)
+            follow(self, value, call.has_gradients and needs_gradient(call, tensor))
+            self.trace.values[value.index].maker = self.trace.call_count
+        if call.made and call.made[0][1] is call.result:
+            return describe_replay(self, call, call.op)
         for tensor in call.result if isinstance(call.result, (tuple, list)) else (call.result,):
-            if not read_any_large(tensor, &view):
-                continue
-            if (value := self.ledger.find(tensor)) is None:
+            if read_any_large(tensor, &view) and self.ledger.find(tensor) is None:
                 # One that cannot be resized has its memory from numpy or the like.
                 if call.args and not (call.has_argument_in(tensor) or ask(is_inference, tensor)):
                     if ask(untyped_storage, tensor).resizable():
                         self.ledger.claim(self.ledger.begin(tensor, &view))
-            elif call.op is not None and value.op is call.op and value.index == NEVER:
-                if call.written is None or (call.overwritten is not None and call.overwritten.is_ours):
-                    self.ledger.claim(value)
-                follow(self, value, ask(requires_grad, tensor))
-                self.trace.values[value.index].maker = self.trace.call_count
         if call.op is not None:
             describe_replay(self, call, call.op)
 
@@ -89,9 +97,13 @@ cdef class Accounts:
             if (slot.value is None or slot.read_mask) and read_view(slot.tensor, &view):
                 if (is_mask(call, &view) or not are_many(count_of(&view), &view)) and not is_weight(slot.tensor):
                     self.note_bytes(nbytes_of(&view), 0 if is_mask(call, &view) else nbytes_of(&view), 0)
+                    if are_worth_following(count_of(&view), &view) and not is_mask(call, &view) and slot.is_argument:
+                        self.small += nbytes_of(&view)
         note_spared(self, call.spared)
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
-        if made and ask(requires_grad, call.result):
+        if not made:
+            self.gradients += bytes_of_gradients(call.result if call.written is None else call.written)
+        elif ask(requires_grad, call.result):
             self.gradients += made if call.args else 2 * made
             if call.routed and call.declared.torch_keeps is not None:
                 note_replaced(self, call, &view)
@@ -145,11 +157,18 @@ cdef update_dropped(Trace trace, Value value, ValueRecord* record):
         record.gone, record.fidelity = is_dear, max(best, value.need)
 
 
-cdef cut_off(Value value, tensor):
-    """It will never be rebuilt. `tensor` lies in it."""
-    if value.is_dropped():
-        value.keep(ask(detach, tensor))
-    value.op = None
+cdef bint needs_gradient(Call call, made) except -1:
+    if call.rewritten and (rewritten := call.rewritten.get(storage_address(made))) is not None:
+        made = rewritten[1]
+    return ask(requires_grad, made)
+
+
+cdef int64_t bytes_of_gradients(result) except -1:
+    cdef View view
+    cdef int64_t total = 0
+    for tensor in () if result is None else tensors_in(result):
+        total += nbytes_of(&view) if read_any_large(tensor, &view) and ask(requires_grad, tensor) else 0
+    return total
 
 
 cdef follow(Accounts accounts, Value value, bint differentiable):
@@ -183,18 +202,22 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     cdef Operand operand
     cdef External external
     cdef Value value
-    cdef double moved = op.result.nbytes, flops = 0
-    for value in map(deref, op.results or ()):
-        trace.values[value.index].maker = trace.call_count
+    cdef double moved = 0, flops = 0, rows = 0
+    for value, _ in call.made:
+        moved += value.nbytes
     for operand in op.inputs:
         moved += operand.nbytes
         value = operand.value
+        if op.device_modes is not None and len(operand.meta.shape) > 1:
+            rows = max(rows, math.prod(operand.meta.shape) / operand.meta.shape[len(operand.meta.shape) - 1])
         if value.is_ours or value.needs_copy or value.is_snapshot or not value.slots:  # else it costs us nothing
             trace.add_read(value.index)
     for external in op.externals or ():
         moved += 3 * external.meta.nbytes  # and twice for its fingerprint
-    if op.is_heavy:
-        flops = 2.0 * (op.result.nbytes // op.result.dtype.itemsize) * (call.consult(call.declared.products) or 1)
+        if len(external.meta.shape) > 1:  # unknown code is taken to multiply by each matrix
+            flops += 2 * rows * math.prod(external.meta.shape)
+    if call.declared.products is not None:
+        flops = 2.0 * math.prod((<Value>call.made[0][0]).meta.shape) * (call.consult(call.declared.products) or 1)
     moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied

@@ -9,6 +9,7 @@ cpdef enum Effect:  # what a callable may do to its arguments
     READS
     WRITES  # to its first argument, with a new version
     BACKWARD  # runs autograd, whose hooks go unseen
+    OPAQUE  # unknown code that computes: a Function or a custom op. Without a budget it counts as UNKNOWN
     UNKNOWN  # may write to any argument, now or later, unseen
 
 cdef enum Detail:  # how much of a call is recorded
@@ -19,6 +20,7 @@ cdef enum Detail:  # how much of a call is recorded
     ANY_OP  # and an Op, whatever a replay costs
 
 cpdef why_bypassed()
+cdef why_intercepted()
 
 
 cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:
@@ -27,13 +29,25 @@ cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:
 
 cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef object source, name, smooth, continuous, reads_only_shape, autocast, route, composite, formula, formula_holds
-    cdef object products, draws, settings, torch_keeps, result_bytes
+    cdef object products, draws, settings, torch_keeps, result_bytes, pure, varies
+    cdef uint64_t number  # a hash of its name
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves
-    cdef bint updates_others, flattens_batches, keeps_input_instead
+    cdef bint updates_others, flattens_batches, keeps_input_instead, from_one_run, reads_no_values
     cdef double work, workspace
     cdef frozenset keywords
     cdef CompiledDeclaration otherwise
+
+
+cdef class Findings:
+    cdef object function  # its class, if it is a Function
+    cdef bint had_subclasses
+    cdef list device_modes
+    cdef dict fingerprints  # from before the call, by the id of a tensor
+    cdef list found  # the ordinary tensors that it reads apart from its arguments, or inside those
+    cdef list held  # the Slots for what its node holds out of accel's reach
+    cdef set private  # the addresses of the new storages that only its results and its node have
+    cdef set computed  # those of the new storages that one of torch's ops has filled
 
 
 cdef class Call:
@@ -44,8 +58,13 @@ cdef class Call:
     cdef dict kwargs
     cdef list slots
     cdef object spared  # a tensor that torch would keep, and that it does not
-    cdef Value overwritten  # the Value that `written` had
+    cdef Value overwritten  # the Value that `written` had, if that fills its storage
+    cdef dict rewritten  # for any write, by address: the Value, a tensor in it, and whether that needed a gradient
     cdef object random_state  # before it, if it draws
+    cdef bint has_kernels, has_gradients  # on its device; turned on
+    cdef bint refused  # it must never be replayed
+    cdef Findings findings  # of an opaque call
+    cdef list made  # each Value that its Op makes, with a tensor in it
     cdef bint routed  # one of accel's ops has served it
     cdef object announced, formula  # that op's result, and its Formula or a function that gives it
     cdef tuple mask  # the arguments of `note_mask`

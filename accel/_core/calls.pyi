@@ -8,4 +8,5 @@ class Effect(enum.IntEnum):
     READS = 2
     WRITES = 3
     BACKWARD = 4
-    UNKNOWN = 5
+    OPAQUE = 5
+    UNKNOWN = 6

@@ -19,8 +19,10 @@ cdef object top_saved_hooks = _torch.top_saved_hooks, saved_hooks_are_allowed = 
 
 cpdef why_bypassed():
     """Why calls go to torch untouched just now, if they do."""
-    if not is_grad_enabled():
-        return "gradients are off"
+    return why_intercepted() if is_grad_enabled() else "gradients are off"
+
+
+cdef why_intercepted():
     if top_saved_hooks(False) is not None or not saved_hooks_are_allowed():
         return "saved-tensor hooks are active, as in checkpointing or save_on_cpu"
     return "a tracer or a torch.func transform is active" if is_transforming() else None
@@ -40,6 +42,13 @@ cdef class CompiledDeclaration:
         self.settings, self.torch_keeps, self.workspace = of.settings, of.torch_keeps, of.workspace
         self.result_bytes, self.flattens_batches, self.keywords = of.result_bytes, of.flattens_batches, of.keywords
         self.draws, self.otherwise = of.draws, of.otherwise and CompiledDeclaration(of.otherwise)
+        self.pure, self.from_one_run, self.varies = of.pure, of.from_one_run, of.varies
+        self.reads_no_values, self.number = of.reads_no_values, <uint64_t><Py_ssize_t>hash(of.name)
+
+
+@cython.no_gc
+cdef class Findings:
+    """What watching an opaque call has shown."""
 
 
 @cython.no_gc
@@ -81,6 +90,7 @@ cdef class Call:
         """Each saved tensor holds on to its hook."""
         self.args = self.kwargs = self.slots = self.overwritten = self.op = self.random_state = None
         self.func = self.written = self.result = self.announced = self.formula = self.mask = self.spared = None
+        self.rewritten = self.findings = self.made = None
 
 
 cdef inline uint64_t kind_of(argument) except? 1:

@@ -2,16 +2,16 @@
 
 from cpython.weakref cimport PyWeakref_NewRef
 
-from .._host.dlpack cimport View, ask, is_dense, is_real
+from .._host.dlpack cimport View, ask, is_real
 from .._host.formulas cimport Formula
 from .._host.tensors cimport (
-    TensorMeta, detach, fills_its_storage, get_dtype, is_inference, is_weight, meta_of, read_large, read_view,
-    shares_storage, tensors_in, untyped_storage, version_of,
+    TensorMeta, detach, get_dtype, is_weight, meta_of, read_large, read_plain, read_view, shares_storage,
+    untyped_storage, version_of,
 )
 from .calls cimport ANY_OP, CHEAP_OP, SAVES
 from .graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
 from .ledger cimport copy_in_place_of
-from .operands cimport op_of
+from .results cimport add_lone_result, add_results, group_slots, has_lone_result
 
 from functools import partial
 
@@ -26,39 +26,60 @@ cdef object float32 = torch.float32
 cdef describe(Policy policy, Call call, replayer):
     """Inputs come first, since whether a result can be rebuilt depends on which of them are kept."""
     cdef Slot slot
+    cdef Value value
     cdef View view, made
-    cdef list of_results = [], made_on_the_way = []
-    if call.args and call.result is call.args[0] and call.written is None and not call.slots:
+    cdef list later = []  # the Slots whose Values may be made by the call
+    cdef list small = []  # those that get a Value only if the call has made it, or if they are part of a large one
+    cdef Op op
+    if call.args and call.result is call.args[0] and call.written is None and not (call.slots or call.rewritten):
         return
     if call.announced is not call.result or type(call.formula) is not Formula:
         call.formula = call.formula() if call.announced is call.result and call.formula is not None else None
     cdef Formula formula = call.formula
     cdef bint has_masks = formula is not None and formula.masked is not None
-    result = result_to_replay(policy.ledger, call, &made)
-    call.needs = need_of(call, formula) if result is not None or call.slots else SAME_BITS
+    cdef bint is_lone = has_lone_result(policy.ledger, call, &made), is_any = call.detail == ANY_OP
+    call.needs = need_of(call, formula) if is_lone or is_any or call.slots else SAME_BITS
+    cdef bint is_grouped = is_any and call.needs == SAME_BITS and call.declared.from_one_run and not has_masks
+    call.needs = SAME_CALLS if is_grouped else call.needs
     for slot in () if has_masks else call.slots:
         tensor = slot.tensor
-        if not read_large(tensor, &view) or is_weight(tensor) or version_of(tensor) != slot.version:
+        if not read_large(tensor, &view):
+            if is_any and not (is_lone and is_grouped):
+                small.append(slot)
+        elif is_weight(tensor) or version_of(tensor) != slot.version:
             continue
-        if result is not None and shares_storage(tensor, call.result):
-            of_results.append(slot)
-        elif slot.differentiable and reads_only_shape(call, slot):
+        elif slot.differentiable and reads_only_shape(call, slot) and not shares_storage(tensor, call.result):
             call.spared, call.required = tensor, SAVES
             slot.meta, slot.original = meta_of(tensor, &view), PyWeakref_NewRef(ask(untyped_storage, tensor), None)
             slot.tensor, slot.derive = None, stand_ins.blank
+        elif is_grouped or (is_any and not is_lone) or (is_lone and shares_storage(tensor, call.result)):
+            later.append(slot)
+        elif is_any and policy.ledger.find(tensor) is None and not call.has_argument_in(tensor):
+            if is_copy_of_overwritten(policy.ledger, call, tensor, &view):
+                attach(policy, call, slot, &view)
+            else:
+                later.append(slot)
         else:
-            if call.detail == ANY_OP and policy.ledger.find(tensor) is None and not call.has_argument_in(tensor):
-                made_on_the_way.append(slot)
             attach(policy, call, slot, &view)
-    if result is not None and (op := op_of(policy, call, result, &made)) is not None:
-        call.op, op.replayer = op, replayer
-        add_results(policy.ledger, call, result, &made, made_on_the_way)
+    if is_lone:
+        op = add_lone_result(policy, call, &made, later)
+    else:
+        op = add_results(policy, call, later, small, is_grouped) if is_any else None
+    if op is not None:
+        op.replayer = replayer
     policy.note_results(call)
-    if result is not None and call.declared.moves and note_widening(policy.ledger, call, &made):
+    if is_grouped and call.slots and not group_slots(policy.ledger, call, op):
+        call.needs = SAME_BITS
+    if is_lone and call.declared.moves and note_widening(policy.ledger, call, &made):
         call.required = CHEAP_OP
-    for slot in of_results:
+    for slot in later:
         read_view(slot.tensor, &view)
         attach(policy, call, slot, &view)
+    for slot in small:
+        value = policy.ledger.find(slot.tensor) if read_plain(slot.tensor, &view) else None
+        if value is not None and value.is_ours and version_of(slot.tensor) == slot.version:
+            if not is_grouped or (op is not None and value.op is op):  # a replay reads a copy of a small input
+                attach(policy, call, slot, &view)
     if call.args and call.mask is not None:
         watch_operands(policy.ledger, call)
     elif call.args and has_masks:
@@ -66,6 +87,8 @@ cdef describe(Policy policy, Call call, replayer):
 
 
 cdef int need_of(Call call, Formula formula) except -1:
+    if call.declared.reads_no_values:
+        return ROUNDED
     if not call.args and formula is not None and formula.masked is None:  # accel's own norms
         return ROUNDED if formula.smooth else SAME_BITS
     if call.consult(call.declared.smooth):
@@ -73,44 +96,9 @@ cdef int need_of(Call call, Formula formula) except -1:
     return SAME_CALLS if call.consult(call.declared.continuous) else SAME_BITS
 
 
-cdef result_to_replay(Ledger ledger, Call call, View* view):
-    """The first result that is large and new, if the call is pure and an Op is wanted."""
-    cdef bint is_pure = call.formula is not None or call.declared.repeats
-    if call.detail < CHEAP_OP or not (is_pure or (call.detail == ANY_OP and call.declared.products is not None)):
-        return None
-    for result in call.result if call.detail == ANY_OP and isinstance(call.result, tuple) else (call.result,):
-        if is_new(ledger, call, result, view):
-            return result
-
-
-cdef bint is_new(Ledger ledger, Call call, result, View* view) except -1:
-    if not (read_large(result, view) and is_dense(view)) or ledger.find(result) is not None:
-        return False
-    return (call.written is not None or not call.has_argument_in(result)) and not ask(is_inference, result)
-
-
-cdef add_results(Ledger ledger, Call call, first, View* view, list made_on_the_way):
-    """Those that it returns; and what it makes on the way and saves, such as attention's log-sum-exp."""
-    cdef Op op = call.op
-    cdef Slot slot
-    cdef Value value
-    cdef list returned = tensors_in(call.result), values = []
-    for output_nr, tensor in enumerate(returned):
-        if first is call.result or (is_new(ledger, call, tensor, view) and fills_its_storage(tensor, view)):
-            values.append(value := ledger.begin(tensor, view))
-            value.meta, value.output_nr = op.result if tensor is first else meta_of(tensor), output_nr
-            value.op, value.live, value.is_activation = op, PyWeakref_NewRef(tensor, None), True
-    for slot in () if op.is_cheap or op.rule is not None or call.routed or op.in_place else made_on_the_way:
-        if (value := slot.value) is not None and value.op is None and slot.tensor is not None:
-            value.op, value.meta, value.output_nr = op, meta_of(slot.tensor), len(returned) + call.slots.index(slot)
-            values.append(value)
-    if len(values) > 1 or first is not call.result:
-        op.results, op.fusable = [PyWeakref_NewRef(value, None) for value in values], False
-
-
 cdef attach(Policy policy, Call call, Slot slot, View* view):
     cdef Value value = call.overwritten
-    if value is None or not is_copy_of_overwritten(policy.ledger, call, slot.tensor, view):
+    if not is_copy_of_overwritten(policy.ledger, call, slot.tensor, view):
         value = policy.value_of(slot.tensor, view)
     slot.is_substitute = call.routed and call.declared.keeps_input_instead and slot is call.slots[0]
     if value is None:
@@ -120,6 +108,8 @@ cdef attach(Policy policy, Call call, Slot slot, View* view):
     if slot.is_substitute:
         policy.ledger.substituted.append(PyWeakref_NewRef(value, None))
     value.is_activation |= slot.differentiable
+    if call.findings is not None and slot in call.findings.held:
+        value.keep_for_good(slot.tensor)
     if not value.slots:
         value.saved_by = call.declared.name
     policy.save(call, slot, value, view)
@@ -127,7 +117,9 @@ cdef attach(Policy policy, Call call, Slot slot, View* view):
 
 cdef bint is_copy_of_overwritten(Ledger ledger, Call call, saved, View* view) except -1:
     """An in-place op that needs its input saves a clone, which can be rebuilt as the input could."""
-    if not call.declared.saves_copy or saved.dtype is not call.written.dtype or call.has_argument_in(saved):
+    if call.overwritten is None or not call.declared.saves_copy:
+        return False
+    if saved.dtype is not call.written.dtype or call.has_argument_in(saved):
         return False
     return ledger.find(saved) is None and meta_of(call.written).fits(saved, view)
 

@@ -6,7 +6,8 @@ from .._host.tripwires cimport Wire
 
 cpdef enum Fidelity:  # of a rebuilt tensor to that of forward (invariant 1)
     ROUNDED  # right to rounding, as from a fused chain
-    SAME_CALLS  # what torch could have given: a matrix product may pick another algorithm, or add in another order
+    SAME_CALLS  # what torch could have given: a convolution may pick another algorithm, or add in another order
+    LIKELY_SAME_BITS  # as from a matrix product: nothing is known to vary, and a fingerprint will tell if it has
     SAME_BITS
 
 cpdef enum State:
@@ -41,7 +42,7 @@ cdef class Value:
     # How it was made.
     cdef Op op  # while it may yet be dropped
     cdef TensorMeta meta
-    cdef int output_nr  # among the tensors that the call returns, and then those that it saves
+    cdef int output_nr  # among the storages that the call writes to, the tensors that it returns, and those it saves
     cdef bint is_deep  # its replays may be as long as the model, so invariants 6 and 7 hold in place of 2 to 5
     # What the ledger knows of its storage.
     cdef readonly int64_t nbytes
@@ -56,6 +57,7 @@ cdef class Value:
     cdef bint is_snapshot  # `tensor` is a copy from the start
     cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
+    cdef bint is_order  # indices or the like, which its op has read off floats: a fingerprint is taken once it is read
     cdef list orphans  # it joins these when its last node is discarded, so that only replays hold it
     # The policy's notes.
     cdef int index  # in the trace
@@ -73,6 +75,7 @@ cdef class Value:
     cdef save(self, Slot slot, int need)
     cdef hold(self, tensor)
     cdef keep(self, rebuilt=*)
+    cdef keep_for_good(self, tensor)
     cdef void demand(self, int need) noexcept
     cdef void cache(self, rebuilt, int users) noexcept
     cdef void count_use(self) noexcept
@@ -86,6 +89,7 @@ cdef class Value:
 
 
 cdef class Slot:
+    cdef object __weakref__
     cdef Value value
     cdef PyObject* older
     cdef PyObject* newer
@@ -100,6 +104,7 @@ cdef class Slot:
     cdef object read_mask  # of a Slot that holds a mask: reads that off the Value's tensor
     cdef object on_escape  # of a Slot that no node holds: it only watches an operand behind another Slot's mask
     cdef list watchers  # such Slots
+    cdef object group  # the SlotGroup that gives it to its node, if any
 
     cdef link(self, Value value)
     cdef void unlink(self) noexcept
@@ -111,6 +116,7 @@ cdef class External:
     cdef int64_t version
     cdef TensorMeta meta
     cdef bint is_saved  # by the node of each call that read it
+    cdef object original  # if `tensor` is a copy, taken before a write to this
 
     cdef bint is_intact(self) except -1
     cdef bint seal(self) except -1
@@ -120,6 +126,7 @@ cdef class Operand:
     cdef Value value  # it lies in this, in a private `copy`, or in an `external` tensor
     cdef object copy
     cdef External external
+    cdef object given  # or else it is this very object, which unknown code gets again
     cdef TensorMeta meta
     cdef int64_t nbytes  # that the op reads
     cdef bint whole  # it is all of the Value, in the layout of the op's result
@@ -129,7 +136,11 @@ cdef class Operand:
 
 cdef class Op:
     cdef list inputs, externals  # the Operands that lie in Values; the Externals of the others
-    cdef list results  # weakly: its Values, if it has more than one
+    cdef list results  # weakly: its Values, unless it only returns one
+    cdef list overwritten  # the Values that it writes to, unless it is `in_place`
+    cdef list found  # the Externals that it reaches by itself, as through a closure or inside a subclass
+    cdef list checks  # of its results: (output_nr, Summary or fingerprint)
+    cdef object group  # weakly: the SlotGroup that may want what a replay saves
     cdef int64_t position, sequence_nr  # of its call; of this among all Ops
     # What a replay costs and gives.
     cdef bint is_cheap  # else only a plan replays it
@@ -141,9 +152,12 @@ cdef class Op:
     cdef int gives, needs  # the best Fidelity that a replay can have; the least that its inputs must have
     # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.
     cdef readonly object declaration, func, autocast, settings, random_state
+    cdef readonly object function, device_modes  # for unknown code: its class if it is a Function; a list
+    cdef readonly bint had_gradients, had_subclasses  # turned on
     cdef readonly TensorMeta result  # the first
     cdef readonly list statistics
-    cdef readonly bint in_place
+    cdef readonly bint has_lone_result  # it returns just that tensor, which fills a storage
+    cdef readonly bint in_place  # of its first argument
     cdef readonly int threads
     cdef object rule, replayer
     cdef list args

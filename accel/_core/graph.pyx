@@ -7,6 +7,7 @@ The invariants of the conversion. The code that keeps one cites its number.
 
 1. A Value comes back with the Fidelity that all who get it need. The demand passes from a Slot, and from an op, to all
    that is rebuilt for it. Above ROUNDED the very same calls are made again, and for SAME_BITS none of them is heavy.
+   A node that may compare its input with what its call made gets both from one run.
 2. Only a Value that a node saved is held, so accel never holds more than torch. It is rebuilt once, and stays until its
    last node has had it. Any other Value lives for one rebuild.
 3. A replay reads only tensors that a node keeps, and private copies of small ones: never a large weight or buffer.
@@ -17,14 +18,15 @@ The invariants of the conversion. The code that keeps one cites its number.
 A Value is deep if its replays may be as long as the model. It then has these in place of 2 to 5.
 
 6. No op runs twice in one backward: what it makes stays until each Slot and reader has had it.
-7. A replay reads what its call read. A weight that its node saves too is read in place, and checked by a fingerprint (a
-   hash). FSDP2 frees a layer's weights after its forward, so no replay then crosses from that layer into a later one.
+7. A replay reads what its call read. A weight or a buffer is read in place, and checked by a fingerprint (a hash).
+   FSDP2 frees a layer's weights after its forward, so no replay then crosses from that layer into a later one.
    Anything else that is written to, or that others can reach after forward, is copied.
 
 And for all:
 
-8. No write to a Value goes unnoticed. A call that is known says so beforehand, and any other code trips the storage's
-   tripwire. An input may have had a pointer taken before it got one, so a replay checks it by a fingerprint.
+8. No write to a Value goes unnoticed. A call that is known says so beforehand, an opaque call's arguments are hashed
+   before and after it, and any other code trips the storage's tripwire. An input may have had a pointer taken before
+   it got one, so a replay checks it by a fingerprint.
 """
 
 cimport cython
@@ -81,6 +83,12 @@ cdef class Value:
             self.state, self.tensor = KEPT, None
             self.hold(rebuilt)
             release_inputs(op)
+
+    cdef keep_for_good(self, tensor):
+        """It will never be rebuilt. `tensor` lies in it."""
+        if self.is_dropped():
+            self.keep(ask(detach, tensor))
+        self.op = None
 
     cdef void demand(self, int need) noexcept:
         """For a dropped Value, `demands_of` must have allowed it."""

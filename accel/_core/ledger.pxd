@@ -18,6 +18,7 @@ cdef class Ledger:
     cdef int64_t position  # counts the calls with a large tensor
     cdef int64_t ours  # the bytes that were claimed for this forward pass, and are still alive
     cdef int escapes, external_escapes  # so far
+    cdef bint follows_all  # as under a budget: also complex views of floats, and any view of integers
     cdef bint may_drop_later  # the results of calls that have already run
 
     cpdef leave(self, address, reference=*)
@@ -28,4 +29,5 @@ cdef class Ledger:
     cdef void claim(self, Value value) noexcept
     cdef note_births(self, result, tuple args, dict kwargs)
     cdef before_write(self, tensor, bint unseen, bint by_storage=*)
+    cdef after_write(self, tensor, old_storage)
     cdef close(self)

@@ -59,8 +59,8 @@ cdef class Ledger:
             return None if ask(is_inference, tensor) else self.begin(tensor, view)  # such a tensor has no version
         if value.state == ESCAPED:
             return None
-        if value.version == version_of(tensor) and value.dtype is ask(get_dtype, tensor):
-            if value.stream == stream_of(view):
+        if value.version == version_of(tensor) and value.stream == stream_of(view):
+            if value.dtype is ask(get_dtype, tensor) or (self.follows_all and may_view_as(value.dtype, tensor.dtype)):
                 return value
         self.before_write(tensor, True)  # it was written unseen, or is used in a way that a replay would not repeat
 
@@ -112,6 +112,19 @@ cdef class Ledger:
             if (wire := wire_at(address)) is not None:
                 wire.abandon()
 
+    cdef after_write(self, tensor, old_storage):
+        """For a write that was found only afterwards. `old_storage` is a copy from before it, or None if none is needed."""
+        cdef object address = storage_address(tensor)
+        cdef Value value = self.values.get(address)
+        cdef External external
+        for external in self.externals.pop(address, {}).values():
+            if external.fingerprint is None:  # else its replays will raise
+                external.tensor = None
+        if value is not None and value.state != ESCAPED:
+            expose(value, ask(untyped_storage, tensor), lambda: old_storage, True)
+            value.wire = None
+            self.leave(address)
+
     def expose(self, storage, old):
         """A tripwire has tripped during forward."""
         address = _torch.address_of(storage)
@@ -134,6 +147,11 @@ cdef class Ledger:
                         wire.keep_for(value)
             self.values.clear()
             self.wires.close()
+
+
+cdef bint may_view_as(dtype, other) except -1:
+    """Not the bits of floats, which a replay may round in another way."""
+    return not (dtype.is_floating_point or dtype.is_complex) or dtype.to_real() is other.to_real()
 
 
 cdef Value enter(Ledger ledger, storage, address, Wire wire):
@@ -198,15 +216,15 @@ cdef before_external_write(Ledger ledger, External external, bint unseen, bint b
 
     But FSDP2 frees a layer's weights through their storage, and gathers them again for that layer's own nodes.
     """
-    ledger.external_escapes += unseen
     if unseen and (by_storage or external.is_saved):  # else torch's gradient would survive a write
+        ledger.external_escapes += 1
         if external.fingerprint is not None or (ledger.may_drop_later and external.seal()):
             return
     if external.fingerprint is None or not external.is_intact():
         external.tensor = None
         return
     with torch.inference_mode(False):
-        external.tensor = old_values_at(external.meta, external.tensor, None)
+        external.original, external.tensor = external.tensor, old_values_at(external.meta, external.tensor, None)
     external.version = version_of(external.tensor)
 
 

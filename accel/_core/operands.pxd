@@ -3,4 +3,5 @@ from .calls cimport Call
 from .graph cimport Op
 from .policy cimport Policy
 
-cdef Op op_of(Policy policy, Call call, result, View* view)
+cdef Op lone_op_of(Policy policy, Call call, View* view)
+cdef Op any_op_of(Policy policy, Call call, like)

@@ -5,14 +5,15 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_real, span_of
+from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_discrete, is_real, span_of
 from .._host.formulas cimport Formula
 from .._host.tensors cimport (
-    TensorMeta, are_many, copy_of_storage, fills_its_storage, get_dtype, has_storage, is_inference, is_tensor, meta_of,
-    is_weight, nbytes_of, read_plain, read_view, requires_grad, shares_storage, storage_address, untyped_storage,
+    TensorMeta, are_many, copy_of_storage, get_dtype, has_storage, is_inference, is_ordinary, is_tensor, is_weight,
+    meta_of, nbytes_of, read_large, read_plain, read_view, requires_grad, shares_storage, storage_address, tensors_in,
+    untyped_storage,
 )
-from .calls cimport ANY_OP, NEEDED_OP, why_bypassed
-from .graph cimport ESCAPED, ROUNDED, SAME_BITS, SAME_CALLS, Operand, Slot, Value
+from .calls cimport ANY_OP, NEEDED_OP, why_intercepted
+from .graph cimport ESCAPED, LIKELY_SAME_BITS, ROUNDED, SAME_BITS, SAME_CALLS, External, Operand, Slot, Value
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void* container)
@@ -24,8 +25,11 @@ import torch
 from .. import _torch
 from .._host.launch import backends
 from .._runtime import fingerprints
+from . import arguments as unusual
 
-cdef tuple CONSTANTS = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Real)
+cdef tuple CONSTANTS = (
+    int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Number, type(Ellipsis)
+)
 cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
 cdef object new_empty_strided = torch.Tensor.new_empty_strided
 cdef dict NO_KEYWORDS = {}
@@ -35,27 +39,33 @@ trusted_formulas = set()  # the kinds of call whose formula has been seen to giv
 cdef enum:
     SMALL = 8  # an operand this many times smaller than the result is copied
     ALIGNMENT = 16  # torch's CUDA kernels take another path for less, and may round in another way
+    MOST_ITEMS = 1024  # of a list, such as that of `torch.tensor`
     MOST_DEPTH = 16  # no cheap rebuild takes more calls than this, so longer histories are not recorded
 
 
-cdef Op op_of(Policy policy, Call call, result, View* view):
-    """One that is cheap to replay; or else any, if the call's Detail asks for that; or None. `result` is its first."""
+cdef Op lone_op_of(Policy policy, Call call, View* view):
+    """For a call with one result: an Op that is cheap to replay; or else any, if its Detail asks for that; or None."""
     cdef Formula formula = call.formula
     cdef OpBuilder builder = OpBuilder.__new__(OpBuilder)
-    builder.policy, builder.call, builder.result, builder.view = policy, call, result, view[0]
+    builder.policy, builder.call, builder.result, builder.view, builder.is_lone = policy, call, call.result, view[0], True
     arguments = call.args if formula is None else formula.operands
     arguments = arguments[:1] if (call.declared.copies if formula is None else formula.private) else arguments
     cdef dict keywords = NO_KEYWORDS if call.declared.copies or formula is not None else call.kwargs
-    cdef bint may_be_cheap = (formula is not None or call.declared.repeats) and result is call.result
+    cdef bint may_be_cheap = formula is not None or call.declared.repeats
     if may_be_cheap and call.detail != NEEDED_OP:
         may_be_cheap = builder.looks_cheap(arguments) and (not keywords or builder.looks_cheap(keywords.values()))
-    if not (may_be_cheap or call.detail == ANY_OP) or not fills_its_storage(result, view):
-        return None
     cdef Op op = builder.build(True, arguments, keywords) if may_be_cheap else None
-    if op is None and call.detail == ANY_OP and call.random_state is not False:
-        # What needs no gradient is seldom saved, apart from autocast's copy of a frozen weight.
-        if ask(requires_grad, result) or (call.declared.copies and any_autocast()):
-            return builder.build(False, arguments, keywords)
+    return builder.build(False, arguments, keywords) if op is None and call.detail == ANY_OP else op
+
+
+cdef Op any_op_of(Policy policy, Call call, like):
+    """For any other call, whatever it returns or writes to. `like` is the largest tensor that it makes or saves."""
+    cdef OpBuilder builder = OpBuilder.__new__(OpBuilder)
+    builder.policy, builder.call, builder.result = policy, call, like
+    read_view(like, &builder.view)
+    cdef Op op = builder.build(False, call.args, call.kwargs)
+    if op is not None and not builder.tensors and call.findings is None:  # the defaults may be others by then
+        op.kwargs = op.kwargs | {"device": op.result.device}
     return op
 
 
@@ -68,6 +78,8 @@ cdef class OpBuilder:
     cdef Op op
     cdef object result
     cdef View view  # of the result
+    cdef bint is_lone  # else `result` only tells the size and the device
+    cdef bint reads_floats
     cdef int tensors  # among the arguments
     cdef bint missing, sliced  # one of them is neither kept nor can be rebuilt; it is not even dense
     cdef list small  # the Operands to copy. Until `take_copies`, their `copy` is the original
@@ -94,14 +106,15 @@ cdef class OpBuilder:
     cdef Op build(self, bint is_cheap, arguments, dict keywords):
         global ops_so_far
         cdef Call call = self.call
-        cdef Formula formula = call.formula
+        cdef Formula formula = call.formula if self.is_lone else None
         cdef Operand operand
         cdef Op op = Op.__new__(Op)
         op.declaration, op.result = call.declared.source, meta_of(self.result, &self.view)
-        op.is_cheap, op.inputs, op.depth = is_cheap, [], 1
-        self.op, self.small, self.unwired, self.refused, self.beside, self.uniform = op, [], [], False, True, True
+        op.is_cheap, op.inputs, op.depth, op.has_lone_result = is_cheap, [], 1, self.is_lone
+        self.op, self.small, self.unwired, self.refused, self.beside = op, [], [], call.refused, True
+        self.uniform = self.is_lone and call.has_kernels and is_real(&self.view)
         if formula is None:
-            op.args = self.freeze(arguments)
+            op.args = [self.freeze(each) for each in arguments]
             op.kwargs = {name: self.freeze(each) for name, each in keywords.items()} if keywords else NO_KEYWORDS
             self.note_how_it_ran(op, call)
         else:
@@ -114,7 +127,7 @@ cdef class OpBuilder:
                 op.depth += operand.value.op.depth
         if self.refused or (is_cheap and (op.depth > MOST_DEPTH or 2 * op.copied > op.result.nbytes)):
             return None
-        if (self.small or self.unwired) and not call.slots and why_bypassed() is not None:  # a tracer would see these
+        if (self.small or self.unwired) and not call.slots and why_intercepted() is not None:  # a tracer would see these
             return None
         if self.small:
             self.take_copies()
@@ -133,51 +146,84 @@ cdef class OpBuilder:
 
     cdef note_how_it_ran(self, Op op, Call call):
         op.func, op.gives, op.needs, op.work = call.func, SAME_BITS, call.needs, call.declared.work
-        op.in_place, op.threads = call.written is not None, get_num_threads()
+        op.in_place, op.threads = self.is_lone and call.written is not None, get_num_threads()
         op.autocast = _torch.autocast_dtype(op.result.device) if any_autocast() else None
-        if call.declared.products is not None:
-            op.is_heavy, op.gives, op.random_state = True, SAME_CALLS, call.random_state
-            op.settings = call.declared.settings and [get() for get in call.declared.settings.getters]
-            if call.routed:
+        op.had_gradients, op.random_state = call.has_gradients, call.random_state
+        if call.declared.products is not None or (not call.declared.repeats and self.reads_floats):
+            op.is_heavy, op.gives = True, SAME_CALLS if call.consult(call.declared.varies) else LIKELY_SAME_BITS
+            if call.routed and call.declared.products is not None:
                 op.func, op.needs_autograd = call.declared.route, True
+        if call.declared.settings is not None:
+            op.settings = [get() for get in call.declared.settings.getters]
+        if self.is_lone and self.reads_floats and is_discrete(&self.view):
+            op.needs = SAME_BITS
+        if call.rewritten and not self.is_lone:
+            op.overwritten = [value for value, _, _ in call.rewritten.values()]
+        if call.findings is not None:
+            op.function, op.had_subclasses = call.findings.function, call.findings.had_subclasses
+            op.device_modes, op.is_heavy, op.gives = call.findings.device_modes, True, LIKELY_SAME_BITS
+            op.found = [self.external(tensor, False) for tensor in call.findings.found]
 
     cdef freeze(self, argument):
         if is_tensor(argument):
             return self.operand(argument)
-        if isinstance(argument, (tuple, list)):
-            return [self.freeze(each) for each in argument]
         if argument is None or isinstance(argument, CONSTANTS):
             return argument
-        self.refused = True  # it may change
+        kind = type(argument)
+        if (kind is tuple or kind is list) and len(argument) <= MOST_ITEMS:
+            return kind([self.freeze(each) for each in argument])
+        if kind is dict:
+            return {name: self.freeze(each) for name, each in argument.items()}
+        if isinstance(argument, tuple) and hasattr(kind, "_make"):
+            return kind._make([self.freeze(each) for each in argument])
+        if kind is slice:
+            self.refused |= bool(tensors_in((argument.start, argument.stop, argument.step)))
+        elif self.call.findings is not None:  # unknown code gets the object again, and its results are checked
+            self.refused |= any([self.policy.ledger.find(each) is not None for each in tensors_in(argument)])
+        elif kind is not torch.Size and not (kind is torch.Generator and self.call.random_state is not None):
+            self.refused = True  # it may change
+        return argument
 
     cdef Operand operand(self, tensor):
         cdef View view
         cdef Op op = self.op
         cdef Value value = None
         cdef Operand operand = Operand.__new__(Operand)
+        self.tensors += 1
         if not read_plain(tensor, &view) or not count_of(&view):
-            self.refused = True
-            return None
+            return self.as_given(operand, tensor)
+        if self.call.declared.reads_no_values:
+            operand.given = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+            return operand
+        self.reads_floats |= not is_discrete(&view)
         cdef bint beside = device_of(&view) == device_of(&self.view)
-        cdef bint overlaps = self.view.data <= view.data < self.view.data + op.result.nbytes
+        cdef bint overlaps = self.is_lone and self.view.data <= view.data < self.view.data + op.result.nbytes
         self.uniform &= beside and is_real(&view) and (view.bits == 64) == (self.view.bits == 64)
         # Whether torch first rounds a 0-d tensor to the result's dtype depends on the op and the device.
         self.uniform &= view.ndim > 0 or ask(get_dtype, tensor) is op.result.dtype
         operand.nbytes = min(count_of(&view), span_of(&view)) * (view.bits // 8)
-        operand.differentiable = not op.is_cheap and ask(requires_grad, tensor)
-        if tensor is self.result:
-            value = self.call.overwritten
+        if self.call.has_gradients and (not op.is_cheap or self.call.declared.from_one_run):
+            operand.differentiable = ask(requires_grad, tensor)
+        cdef tuple rewritten = None
+        if self.call.rewritten and not self.is_lone:
+            rewritten = self.call.rewritten.get(storage_address(tensor))
+        cdef bint is_written = rewritten is not None or (self.is_lone and tensor is self.result)
+        if is_written:
+            value = self.call.overwritten if rewritten is None else rewritten[0]
+            operand.differentiable &= rewritten is None or rewritten[2]
+        elif self.call.findings is not None and (is_weight(tensor) or vars(tensor)):  # it may read their attributes
+            return self.as_given(operand, tensor)
         elif not overlaps and self.is_worth_copying(tensor, &view):
             operand.meta = meta_of(tensor, &view)
             operand.copy = tensor if is_dense(&view) else tensor.detach().as_strided((span_of(&view),), (1,))
+            operand.copy = operand.copy.conj() if operand.meta.is_conjugate else operand.copy  # the bytes as they are
             self.small.append(operand)
             self.beside &= beside
             op.copied += operand.nbytes
             return operand
         elif beside and not overlaps:
             if not op.is_cheap and self.can_read_in_place(tensor):
-                operand.external = self.policy.ledger.external_of(tensor, &view, self.is_saved(tensor))
-                op.externals = [*(op.externals or ()), operand.external]
+                operand.external = self.external(tensor, self.is_saved(tensor))
                 return operand
             value = None if op.is_cheap and is_weight(tensor) else self.source_of(tensor, &view)
         if value is None:
@@ -185,12 +231,42 @@ cdef class OpBuilder:
             return None
         if value.is_deep and value.op is None and value.storage is not None and not value.is_snapshot:
             value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
-        if tensor is not self.result and may_be_written_unnoticed(value, tensor):
+        if not is_written and may_be_written_unnoticed(value, tensor):
             self.unwired.append((operand, tensor))
         operand.whole = value.op is not None and op.result.fits(tensor, &view) and value.meta.fits(tensor, &view)
         operand.value, operand.meta = value, value.meta if operand.whole else meta_of(tensor, &view)
         op.inputs.append(operand)
         return operand
+
+    cdef Operand as_given(self, Operand operand, tensor):
+        """An empty tensor; or for unknown code, one that lasts. `Findings.found` has what lies inside a subclass."""
+        cdef Value value
+        if self.op.is_cheap:
+            self.refused = True
+        elif is_ordinary(tensor) and not tensor.numel():
+            operand.given = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        elif self.call.findings is None or not (unusual.is_lasting(tensor) or is_foreign(self.policy, tensor)):
+            self.refused = True
+        else:
+            operand.given = tensor
+            if is_ordinary(tensor):
+                operand.external = self.external(tensor, self.is_saved(tensor))
+        self.uniform = False
+        return operand
+
+    cdef External external(self, tensor, bint is_saved):
+        cdef View view
+        if not read_plain(tensor, &view) or ask(is_inference, tensor):
+            self.refused = True
+            return None
+        cdef External external = self.policy.ledger.external_of(tensor, &view, is_saved)
+        if external.fingerprint is None and self.call.findings is not None:
+            external.fingerprint = self.call.findings.fingerprints.get(id(tensor))
+        # torch's gradient would survive a write to it. Under autocast that is every weight, so those are sealed later.
+        if not (is_saved or (is_weight(tensor) and any_autocast())):
+            external.seal()
+        self.op.externals = [*(self.op.externals or ()), external]
+        return external
 
     cdef Value source_of(self, tensor, View* view):
         cdef Value value = self.policy.value_of(tensor, view)
@@ -206,7 +282,7 @@ cdef class OpBuilder:
         if value.is_deep and not value.is_ours and not (self.op.is_cheap and self.is_saved(tensor)):
             if not ask(untyped_storage, tensor).resizable():
                 return self.snapshot(value, tensor, view)
-            value.needs_copy = True
+            value.needs_copy |= not value.slots  # else a write spoils torch's gradient too, and a fingerprint will do
         return value
 
     cdef Value snapshot(self, Value value, tensor, View* view):
@@ -243,13 +319,31 @@ cdef class OpBuilder:
         return not are_many(span_of(view), view) and (self.is_small(view) or not self.can_read_in_place(tensor))
 
     cdef bint can_read_in_place(self, tensor) except -1:
-        """Whether it is not ours, and a change to it would spoil torch's gradient too (invariant 7)."""
+        """Whether it is not ours, and a hash should guard it rather than a copy (invariant 7)."""
         if ask(is_inference, tensor) or self.call.declared.updates_others:
             return False
-        if is_weight(tensor):  # under autocast, half of a model's memory could else be the casts of its weights
-            return self.is_saved(tensor) or any_autocast()
+        if is_weight(tensor):
+            return self.is_saved(tensor) or any_autocast() or self.prepares_a_weight(tensor)
         cdef Value value = self.policy.ledger.find(tensor)
-        return value is not None and not (value.is_ours or value.state == ESCAPED) and self.is_saved(tensor)
+        if value is None or value.is_ours:
+            return False
+        if value.state != ESCAPED and self.is_saved(tensor):  # a change would spoil torch's gradient too
+            return True
+        if storage_address(tensor) in self.policy.ledger.inputs or not is_foreign(self.policy, tensor):
+            return False
+        return self.call.findings is not None or (ask(untyped_storage, tensor).resizable() and self.prepares_a_weight(tensor))
+
+    cdef bint prepares_a_weight(self, tensor) except -1:
+        """As a cast or a dequantisation does. Copies of all that those read could be half of a model's memory."""
+        cdef View view
+        if self.call.declared.copies and tensor.dtype is self.op.result.dtype and not is_weight(tensor):
+            return False  # a buffer is cloned because it is about to change
+        for each in tensors_in((self.call.args, self.call.kwargs)):
+            if read_large(each, &view) and ask(requires_grad, each) and not is_weight(each):
+                return False
+            if each.dtype in (torch.int32, torch.int64) and tensor.is_floating_point():  # as for an embedding
+                return False
+        return self.call.declared.products is None
 
     cdef take_copies(self):
         """On a GPU, vectors of one kind, such as a norm's weights and statistics, share one buffer and one launch."""
@@ -267,7 +361,15 @@ cdef class OpBuilder:
                 operand.copy, operand.meta = joined if is_joined else operand.copy.clone(), operand.meta.at(offset)
                 offset += <int64_t>operand.meta.shape[0] if is_joined else 0
         finally:
-            _torch.set_grad_enabled(True)
+            _torch.set_grad_enabled(self.call.has_gradients)
+
+
+cdef bint is_foreign(Policy policy, tensor) except -1:
+    """Whether it is from before this forward pass, as far as can be told."""
+    if not unusual.has_own_memory(tensor) or tensor.requires_grad:
+        return False
+    cdef Value value = policy.ledger.find(tensor)
+    return value is None or not value.is_ours
 
 
 cdef bint may_be_written_unnoticed(Value value, tensor) except -1:

@@ -8,6 +8,8 @@ from .ledger cimport Ledger
 
 cdef class Policy:
     cdef Ledger ledger
+    cdef bint replays_all  # it wants an Op for every call that can have one
+    cdef readonly bint follows_small  # tensors too
 
     # For each call with a large tensor, in this order.
     cdef Detail detail_for(self, Call call, View* large) except *
@@ -19,5 +21,6 @@ cdef class Policy:
     # At any time.
     cdef Value value_of(self, tensor, View* view)
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients)  # see `Accounts`
+    cdef note_small(self, int64_t nbytes)  # a result that is not followed, and that a node may save
     cdef forget_ops(self)  # before code whose writes go unseen
     cdef finish(self)

@@ -44,6 +44,7 @@ cdef class Policy:
     cdef end_call(self, Call call): pass
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients): pass
     cdef note_bypass(self, bint by_other_hooks): pass
+    cdef note_small(self, int64_t nbytes): pass
     cdef finish(self): pass
 
 
@@ -268,10 +269,11 @@ cdef class FollowPlan(DropCheap):
     cdef bint looks_ahead  # to the size of a call's result
     cdef double alarm  # the planner wants to hear of more bytes than this
 
-    def __init__(self, Ledger ledger, planner, Trace last, bint looks_ahead):
+    def __init__(self, Ledger ledger, planner, Trace last, bint looks_ahead, bint follows_small):
         DropCheap.__init__(self, ledger)
         self.accounts, self.planner, self.plan, self.looks_ahead = Accounts(ledger), planner, last, looks_ahead
         self.follows, ledger.may_drop_later = last is not None, last is None
+        self.replays_all, self.follows_small = True, follows_small
 
     cdef Detail detail_for(self, Call call, View* large) except *:
         self.ledger.position += 1
@@ -285,6 +287,9 @@ cdef class FollowPlan(DropCheap):
 
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients):
         self.accounts.note_bytes(ours, torchs, torchs_gradients)
+
+    cdef note_small(self, int64_t nbytes):
+        self.accounts.small += nbytes
 
     cdef note_bypass(self, bint by_other_hooks):
         if by_other_hooks:
@@ -318,7 +323,7 @@ cdef class FollowPlan(DropCheap):
             self.check_match(self.accounts.trace.call_count - 1)
         if self.follows:
             self.follow_plan(call.op, self.accounts.trace.call_count - 1)
-        elif call.op is not None and self.plan is None:
+        elif call.op is not None and self.plan is None and call.has_gradients:
             for operand in call.op.inputs:  # what cannot be made again is held until a plan says whether it is read
                 if operand.value.op is None:
                     hold_for_now(operand.value)

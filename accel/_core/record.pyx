@@ -4,40 +4,45 @@ cimport cython
 from cpython.object cimport PyObject_Call
 from libc.stdint cimport int64_t
 
-from .._host.dlpack cimport View, ask, device_of, is_contiguous
+from .._host.dlpack cimport View, ask, count_of, device_of, is_contiguous, is_real
 from .._host.frames cimport ThreadState
 from .._host.tensors cimport (
-    fills_its_storage, find_large, get_dtype, is_leaf, is_tensor, is_weight, read_any_large, read_large, read_view,
-    requires_grad, tensors_in, untyped_storage,
+    are_worth_following, fills_its_storage, find_large, follow_small_tensors, get_dtype, is_leaf, is_ordinary,
+    is_tensor, is_weight, nbytes_of, read_any_large, read_large, read_plain, read_view, requires_grad, storage_address,
+    tensors_in, untyped_storage,
 )
+from .._host.tripwires cimport is_in_known_call
 from .calls cimport (
-    ANY_OP, BACKWARD, CHEAP_OP, NOTHING, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration,
-    why_bypassed,
+    ANY_OP, BACKWARD, CHEAP_OP, NOTHING, OPAQUE, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration, why_bypassed,
+    why_intercepted,
 )
 from .describe cimport describe, narrowed
 from .graph cimport ESCAPED, Value
 from .ledger cimport Ledger
+from .opaque cimport OpaqueCall
 from .policy cimport Policy
 from .replay cimport adopt_orphans
 
+import weakref
 from functools import partial
 
 import torch
 
 from .. import _torch
-from .._runtime import gate
-from . import repeat, replay
+from .._runtime import gate, random_state
+from . import arguments, nodes
 from .policy import DropCheap
 
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, is_grad_enabled = torch.is_grad_enabled
 cdef object to = Tensor.to, contiguous = Tensor.contiguous, reshape = Tensor.reshape, get_item = Tensor.__getitem__
 cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
-cdef object any_autocast = _torch.any_autocast, unpack = replay.unpack
+cdef object any_autocast = _torch.any_autocast, unpack = nodes.unpack, is_inference_mode = torch.is_inference_mode_enabled
 cdef dict NO_KEYWORDS = {}
 cdef dict known_declarations = {}  # by callable
+cdef object of_functions = weakref.WeakKeyDictionary()  # the same by class, which a program may make without end
 
 cdef enum:
-    NO_DEVICE = -2
+    NO_DEVICE = -1000
 
 
 @cython.final
@@ -49,6 +54,7 @@ cdef class Recorder:
     cdef ThreadState thread
     cdef object replayer, declaration_of
     cdef Call current
+    cdef OpaqueCall opaque  # the one that is running
     cdef bint blind  # inside an unknown call, whose inner calls go unseen
     cdef bint was_bypassed  # what `why_bypassed` said last
     cdef int device  # the last one that was found to have kernels
@@ -67,7 +73,8 @@ cdef class Recorder:
     def set_policy(self, Policy policy not None):
         """Lets the one before it finish."""
         cdef Policy before = self.policy
-        self.policy, self.cast_weights = policy, set()
+        self.policy, self.cast_weights, self.ledger.follows_all = policy, set(), policy.replays_all
+        follow_small_tensors(policy.follows_small)
         self.ledger.wires.trip_broken()  # before what replays read is copied
         cdef void* outer = self.ledger.wires.enter(())
         try:
@@ -92,21 +99,30 @@ cdef class Recorder:
         kwargs = NO_KEYWORDS if kwargs is None else kwargs
         if declared.effect == QUERY:
             return PyObject_Call(func, args, kwargs)
+        if self.opaque is not None and self.thread.on_own_thread():
+            return self.opaque.pass_on(declared, func, args, kwargs)
         for kind in types:
             plain &= kind is Tensor or kind is Parameter
         if (plain and only_views(declared, func, args, kwargs)) or not self.thread.is_wanted():
             return PyObject_Call(func, args, kwargs)
-        cdef Call call = new_call(declared, func, args, kwargs)
-        cdef void* outer = self.ledger.wires.enter(args, kwargs)
-        try:
-            if declared.effect >= BACKWARD or not plain:
-                return self.call_blindly(call)
-            result = PyObject_Call(func, args, kwargs) if func is get_item else self.call_known(call, mode)
-            self.ledger.note_births(result, args, kwargs)
-            return result
-        finally:
-            call.clear()
-            self.ledger.wires.leave(outer)
+        if self.policy.replays_all and declared.effect != BACKWARD and declared.effect != UNKNOWN:
+            if not args and declared.effect != OPAQUE:
+                args, kwargs = arguments.by_position(func, kwargs)
+            if declared.effect == OPAQUE or has_unusual(args) or (kwargs and has_unusual(kwargs.values())):
+                if self.can_look_inside():
+                    return self.dispatch_unusual(mode, new_call(declared, func, args, kwargs), types)
+        return self.make(mode, new_call(declared, func, args, kwargs), plain)
+
+    def apply(self, function, apply, tuple args, dict kwargs):
+        """Makes the call `apply` of a custom autograd Function."""
+        if self.opaque is not None or self.blind or is_in_known_call():
+            return PyObject_Call(apply, args, kwargs)
+        if not (self.policy.replays_all and self.thread.is_wanted() and self.can_look_inside()):
+            return PyObject_Call(apply, args, kwargs)
+        declared = of_functions.get(function)
+        if declared is None:
+            declared = of_functions[function] = CompiledDeclaration(self.declaration_of(function))
+        return self.call_opaque(None, new_call(declared, apply, args, kwargs), function)
 
     # What accel's own ops tell it: see `accel._runtime.watch`.
 
@@ -118,10 +134,13 @@ cdef class Recorder:
             result = run()
             call.announced, call.formula = result, formula
             return result
-        if self.blind or not self.thread.is_wanted():
+        if self.opaque is not None and written is not None:
+            self.opaque.note_use(written, True)
+        if self.opaque is not None or self.blind or not self.thread.is_wanted():
             return run()
         call = new_call(self.declared_of(Recorder), partial(self.watch, run, written, formula), (), NO_KEYWORDS)
         call.written, call.detail = written, max(CHEAP_OP, self.policy.detail_for(call, NULL))
+        call.has_kernels = True
         cdef void* outer = self.ledger.wires.enter((written,))
         try:
             with _torch.outside_torch_function():
@@ -164,9 +183,93 @@ cdef class Recorder:
             declared = func = None
         if declared is None:
             declared = CompiledDeclaration(self.declaration_of(func))
-            if declared.effect != UNKNOWN:  # a program may make new functions without end
+            if declared.effect < OPAQUE or isinstance(func, _torch.OP_TYPES):  # a program may make new functions without end
                 known_declarations[func] = declared
         return declared
+
+    cdef inline make(self, mode, Call call, bint plain):
+        cdef tuple args = call.args
+        cdef dict kwargs = call.kwargs
+        cdef void* outer = self.ledger.wires.enter(args, kwargs)
+        try:
+            if call.declared.effect >= BACKWARD or not plain:
+                return self.call_blindly(call)
+            if call.func is get_item and not (self.policy.replays_all and gathers(args[1])):
+                result = PyObject_Call(call.func, args, kwargs)
+            else:
+                result = self.call_known(call, mode)
+            self.ledger.note_births(result, args, kwargs)
+            return result
+        finally:
+            call.clear()
+            self.ledger.wires.leave(outer)
+
+    cdef bint can_look_inside(self) except -1:
+        if why_intercepted() is not None:
+            self.policy.note_bypass(is_grad_enabled() and _torch.top_saved_hooks(False) is not None)
+            return False
+        return not is_inference_mode() and random_state.can_be_restored()
+
+    cdef dispatch_unusual(self, mode, Call call, types):
+        """For a custom op, or a call with a tensor that is sparse or of a subclass."""
+        cdef list unusual = [each for each in tensors_in((call.args, call.kwargs)) if not is_ordinary(each)]
+        cdef dict originals = {}
+        with _torch.outside_torch_function():
+            have_memory = all([arguments.has_own_memory(each) for each in unusual])
+            can_follow = all([arguments.has_own_memory(each) or arguments.is_lasting(each) for each in unusual])
+        if not can_follow:
+            return self.make(mode, call, all([kind is Tensor or kind is Parameter for kind in types]))
+        if _torch.subclasses_are_on() and any([_torch.handles_functions(kind) for kind in types]):
+            return NotImplemented  # torch then asks the subclass, whose calls come here
+        if call.declared.effect == VIEW and not (call.func is get_item and gathers(call.args[1])):
+            return PyObject_Call(call.func, call.args, call.kwargs)
+        if call.declared.effect == OPAQUE or not have_memory:
+            call.declared = call.declared if call.declared.effect == OPAQUE else as_opaque(self, call)
+            return self.call_opaque(mode, call, None)
+        if not call.consult(call.declared.pure):  # it may change the tensor's shape, or whether it needs a gradient
+            return self.make(mode, call, False)
+        call.args, call.kwargs = arguments.without_subclasses((call.args, call.kwargs), originals)
+        result = self.make(mode, call, True)
+        return originals.get(id(result), result)
+
+    cdef call_opaque(self, mode, Call call, function):
+        cdef OpaqueCall opaque = OpaqueCall(self.policy, call, function)
+        cdef tuple args = call.args
+        cdef dict kwargs = call.kwargs
+        cdef void* outer = self.ledger.wires.enter(args, kwargs)
+        try:
+            with _torch.outside_torch_function():
+                call.detail = self.policy.detail_for(call, NULL)
+                call.args, call.kwargs = arguments.snapshot(args), arguments.snapshot(kwargs)
+                self.policy.begin_call(call)
+                opaque.begin()
+            call.result = self.run_opaque(mode, opaque, args, kwargs)
+            with _torch.outside_torch_function():
+                opaque.end()
+                describe(self.policy, call, self.replayer)
+                self.policy.end_call(call)
+            return call.result
+        finally:
+            opaque.resume_wires()
+            call.clear()
+            self.ledger.wires.leave(outer)
+
+    cdef run_opaque(self, mode, OpaqueCall opaque, tuple args, dict kwargs):
+        cdef Call call = opaque.call
+        cdef void* outer = self.ledger.wires.distrust()
+        self.ledger.wires.leave(NULL)
+        if mode is not None:
+            push_saved_hooks(call, unpack)
+        self.opaque = opaque
+        try:
+            if mode is None:
+                return PyObject_Call(call.func, args, kwargs)
+            return _torch.call_under(mode, call.func, args, kwargs)
+        finally:
+            self.opaque = None
+            if mode is not None:
+                pop_saved_hooks()
+            self.ledger.wires.leave(outer)
 
     cdef call_blindly(self, Call call):
         cdef bint was_blind = self.blind
@@ -189,10 +292,12 @@ cdef class Recorder:
         cdef tuple args = call.args
         cdef dict kwargs = call.kwargs
         cdef View view
-        if not args or (kwargs and kwargs.get("out") is not None):
-            before_writes(self.ledger, kwargs["out"] if args else kwargs)
+        cdef bint replays_all = self.policy.replays_all
+        out = kwargs.get("out") if kwargs else None
+        if not args or (out is not None and not (replays_all and is_tensor(out))):
+            before_writes(self.ledger, out if args else kwargs)
             return PyObject_Call(call.func, args, kwargs)
-        if declared.composite is not None and is_grad_enabled():
+        if declared.composite is not None and call.has_gradients and out is None:
             # A composite first looks at the call. If it takes it, it returns what makes it from calls that we see.
             if (make := call.consult(declared.composite)) is not None and why_bypassed() is None:
                 with mode:
@@ -200,21 +305,51 @@ cdef class Recorder:
         for argument in (*args[1:], *kwargs.values()) if declared.updates_others else ():
             if read_any_large(argument, &view):  # small tensors are copied rather than followed
                 self.ledger.before_write(argument, False)
-        call.written = args[0] if declared.effect == WRITES or (kwargs and kwargs.get("inplace")) else None
-        if find_large(args, &view) or (kwargs and find_large(kwargs.values(), &view)):
+        call.written = args[0] if declared.effect == WRITES or (kwargs and kwargs.get("inplace")) else out
+        if find_large(args, &view) or (kwargs and find_large(kwargs.values(), &view)) or (
+            replays_all and call.written is not None and is_followed(self.ledger, call.written, &view)
+        ):
             call.detail = max(self.policy.detail_for(call, &view), NOTHING if declared.route is None else CHEAP_OP)
+        elif replays_all:
+            return self.call_on_small(call)
         if call.detail != NOTHING:
             hooks = may_save_large(declared, args)
             # Asking takes time, and a call with no hooks needs no answer: only a later one could drop its result.
             if hooks or declared.route is not None or self.was_bypassed:
-                self.was_bypassed = why_bypassed() is not None
-            if not self.was_bypassed and is_grad_enabled() and self.has_kernels(device_of(&view)):
-                self.copy_first(call)
-                return self.record(call, hooks)
-            self.policy.note_bypass(is_grad_enabled() and _torch.top_saved_hooks(False) is not None)
+                self.was_bypassed = why_intercepted() is not None
+            if not self.was_bypassed:
+                call.has_kernels = self.has_kernels(device_of(&view))
+                if call.has_gradients and (call.has_kernels or replays_all):
+                    self.copy_first(call)
+                    return self.record(call, hooks)
+                # Without gradients a weight may be dequantised, but a teacher's products are not worth their replay.
+                if replays_all and declared.products is None and not is_inference_mode():
+                    return self.record(call, False)
+            self.policy.note_bypass(call.has_gradients and _torch.top_saved_hooks(False) is not None)
         before_writes(self.ledger, call.written)
         call.result = PyObject_Call(call.func, args, kwargs)
         self.policy.note_results(call)
+        return call.result
+
+    cdef call_on_small(self, Call call):
+        """Its result may be large all the same, as that of a factory or of LoRA's second factor is."""
+        cdef View view
+        before_writes(self.ledger, call.written)
+        take_random_state(call)
+        call.result = PyObject_Call(call.func, call.args, call.kwargs)
+        if not (find_large(call.result, &view) if type(call.result) is tuple else read_any_large(call.result, &view)):
+            if read_view(call.result, &view) and are_worth_following(count_of(&view), &view):
+                self.policy.note_small(nbytes_of(&view) if ask(requires_grad, call.result) else 0)
+            return call.result
+        if call.written is not None or why_intercepted() is not None or is_inference_mode():
+            self.policy.note_results(call)
+            return call.result
+        call.detail, call.slots = self.policy.detail_for(call, &view), []
+        call.has_kernels = self.has_kernels(device_of(&view))
+        call.random_state = call.random_state and call.random_state.settle()
+        self.policy.begin_call(call)
+        describe(self.policy, call, self.replayer)
+        self.policy.end_call(call)
         return call.result
 
     cdef inline bint has_kernels(self, int device) except -1:
@@ -222,28 +357,42 @@ cdef class Recorder:
             self.device = device
         return device == self.device
 
-    cdef record(self, Call call, bint hooks):
+    cdef note_overwritten(self, Call call):
         cdef View view
+        cdef Value value
+        written = call.written
+        if read_large(written, &view) and fills_its_storage(written, &view) and (is_real(&view) or call.detail == ANY_OP):
+            value = call.overwritten = self.policy.value_of(written, &view)
+            if call.declared.repeats and "out" not in call.kwargs:
+                return
+        elif call.detail == ANY_OP and is_followed(self.ledger, written, &view):
+            value = self.policy.value_of(written, &view)
+        else:
+            return
+        if call.detail == ANY_OP and value is not None and value.is_ours:
+            call.rewritten = {storage_address(written): (value, written, written.requires_grad)}
+
+    cdef record(self, Call call, bint hooks):
         call.slots = []
         if self.ledger.orphans:
             adopt_orphans(self.ledger.orphans)
         self.policy.begin_call(call)
         if call.written is not None:
-            if read_large(call.written, &view) and fills_its_storage(call.written, &view):
-                call.overwritten = self.policy.value_of(call.written, &view)
+            self.note_overwritten(call)
             before_writes(self.ledger, call.written)
         if hooks:
             push_saved_hooks(call, unpack)
         self.current = call
         try:
             # A mask would not follow the unseen writes that torch's saved tensor does.
-            if call.declared.route is not None and not has_escaped(self.ledger, call.args[0]):
+            if call.declared.route is not None and may_route(call) and not has_escaped(self.ledger, call.args[0]):
                 call.result = call.consult(call.declared.route)
                 call.routed = call.result is not None
             if call.result is None:
-                if call.detail == ANY_OP and call.consult(call.declared.draws):
-                    call.random_state = repeat.random_state(call.args[0].device)
+                if call.detail == ANY_OP:
+                    take_random_state(call)
                 call.result = PyObject_Call(call.func, call.args, call.kwargs)
+                call.random_state = call.random_state and call.random_state.settle()
         finally:
             self.current = None
             if hooks:
@@ -293,7 +442,7 @@ cdef class Recorder:
 
     cdef record_copy(self, Call reader, func, tuple args):
         cdef Call call = new_call(self.declared_of(func), func, args, NO_KEYWORDS)
-        call.detail = reader.detail
+        call.detail, call.has_kernels = reader.detail, reader.has_kernels
         self.ledger.note_births(self.record(call, False), args, NO_KEYWORDS)
         return call.result
 
@@ -301,10 +450,50 @@ cdef class Recorder:
 cdef inline Call new_call(CompiledDeclaration declared, func, tuple args, dict kwargs):
     cdef Call call = Call.__new__(Call)
     call.declared, call.func, call.args, call.kwargs = declared, func, args, kwargs
+    call.has_gradients = is_grad_enabled()
     for name in kwargs:
         if declared.keywords is not None and name not in declared.keywords:
             call.declared = declared.otherwise
     return call
+
+
+cdef CompiledDeclaration as_opaque(Recorder recorder, Call call):
+    """One of torch's ops is unknown code where a subclass or a sparse layout serves it."""
+    return CompiledDeclaration(recorder.declaration_of(OpaqueCall).but(call.declared.name))
+
+
+cdef inline bint may_route(Call call) except -1:
+    return call.has_kernels and call.has_gradients and not (call.kwargs and call.kwargs.get("out") is not None)
+
+
+cdef inline take_random_state(Call call):
+    if call.declared.draws is not False and call.consult(call.declared.draws):
+        call.refused = not random_state.can_be_restored()
+        if not call.refused:
+            call.random_state = random_state.RandomState(arguments.devices_of(call.args, call.kwargs))
+            call.random_state.add_generators(call.kwargs.values())
+
+
+cdef bint has_unusual(values) except -1:
+    for value in values:
+        if has_unusual(value) if type(value) is tuple or type(value) is list else is_tensor(value) and not is_ordinary(value):
+            return True
+    return False
+
+
+cdef bint gathers(index) except -1:
+    """Whether an index has a tensor or a list, so that the result is no view."""
+    if type(index) is not tuple:
+        return is_tensor(index) or type(index) is list
+    for each in index:
+        if is_tensor(each) or type(each) is list or type(each) is tuple:
+            return True
+    return False
+
+
+cdef bint is_followed(Ledger ledger, tensor, View* view) except -1:
+    """Also for a small part of a large tensor."""
+    return read_plain(tensor, view) and (value := ledger.find(tensor)) is not None and (<Value>value).is_ours
 
 
 cdef inline bint only_views(CompiledDeclaration declared, func, tuple args, dict kwargs) except -1:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,48 +17,107 @@ def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
         args[0] = copy = op.result.empty().copy_(args[0])  # type: ignore[arg-type]
         if not op.in_place:
             return copy
-    return _call(op, args, kwargs)
+    return _laid_out_as_before(op, _call(op, args, kwargs))
 
 
 def call_with_autograd(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:
     """The tensors that the call returns, and then those that it saves."""
+    if op.function is not None:
+        return _apply_again(op, args, kwargs)
     saved: list[Tensor] = []
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _never_unpacked)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
-        results = [result.detach() for result in tensors_in(_call(op, args, kwargs))]
-    return results + saved
+    with torch.set_grad_enabled(op.had_gradients), _saving_into(saved):
+        result = _call(op, args, kwargs)
+    results = [_laid_out_as_before(op, result)] if op.has_lone_result else tensors_in(result)
+    made = [_detached(each) for each in results] + saved
+    saved.clear()
+    return made
 
 
-def _never_unpacked(_: None) -> Tensor:
-    raise NotImplementedError
+def _saving_into(saved: list[Tensor]) -> Any:
+    def pack(tensor: Tensor) -> int:
+        saved.append(_detached(tensor))
+        return len(saved) - 1
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, saved.__getitem__)  # unknown code may run a backward
 
 
-def _generator_of(device: torch.device) -> torch.Generator:
-    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+def _apply_again(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:
+    """Under no hooks, as in forward: `torch.func` refuses them, and some Functions use it."""
+    newest = _torch.newest_node()
+    with torch.set_grad_enabled(op.had_gradients), _torch.outside_saved_hooks():
+        made = tensors_in(_call(op, args, kwargs))
+    for node in function_nodes(made, newest):
+        made += [saved.data for saved in _torch.saved_by_function(node)]
+        vars(node).clear()  # a result on `ctx` is a cycle
+    return [_detached(each) for each in made]
 
 
-def random_state(device: torch.device) -> Tensor | bool:
-    """False while a CUDA graph is captured, where it could not be set back."""
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return not is_capturing and _generator_of(device).get_state()
+def function_nodes(results: list[Tensor], newest: int) -> list[Any]:
+    """Those of Functions in Python that these results have got since `newest_node` gave that number."""
+    nodes = {id(node): node for result in results if (node := result.grad_fn) is not None}
+    kind = torch.autograd.function.FunctionCtx
+    return [node for node in nodes.values() if isinstance(node, kind) and _torch.number_of(node) >= newest]
 
 
-def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
-    meta = op.result
+def _detached(tensor: Tensor) -> Tensor:
+    """Tensors of other kinds are only counted."""
+    return tensor.detach() if type(tensor) is Tensor else tensor
+
+
+class _Writable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """Has it need a gradient, and yet be no leaf, which autograd would not let a call write to."""
+    with torch.enable_grad():
+        return _torch.direct_apply(_Writable)(tensor.detach(), torch.empty(0, device="cpu", requires_grad=True))
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Nothing that surrounds the backward pass may see a replay, or change it."""
+    with _torch.outside_torch_function(), _torch.outside_transforms(), _torch.outside_autocast():
+        yield
+
+
+@contextlib.contextmanager
+def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
+    """For a replay that finds a tensor by itself, after that has been written to."""
+    present = tensor.detach().clone()
+    try:
+        tensor.data.copy_(values)
+        yield
+    finally:
+        tensor.data.copy_(present)
+
+
+def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Any:
     is_plain = op.autocast is None and op.random_state is None and op.threads == torch.get_num_threads()
+    is_plain = is_plain and op.device_modes is None
     if is_plain and (op.settings is None or op.settings == op.declaration.settings.read()):  # type: ignore[union-attr]
-        result = op.func(*args, **kwargs)
-    else:
-        with _settings_of(op):
-            result = op.func(*args, **kwargs)
-    if meta.describes(result) or not isinstance(result, Tensor):  # the caller checks several
+        return op.func(*args, **kwargs)
+    with _settings_of(op):
+        return op.func(*args, **kwargs)
+
+
+def _laid_out_as_before(op: Op, result: Tensor) -> Tensor:
+    meta = op.result
+    if meta.describes(result):
         return result
     if result.dtype != meta.dtype or result.shape != meta.shape:
         raise RuntimeError(
             f"accel ran {op.declaration.name} again for backward, and got {result.dtype} {tuple(result.shape)} where "
             f"forward got {meta.dtype} {meta.shape}: was a global setting of torch changed in between?"
         )
-    if result.stride() == meta.strides and not result.storage_offset():
+    if result.stride() == meta.strides and not result.storage_offset() and not result.is_complex():
         return result
     return meta.empty().copy_(result.detach())
 
@@ -65,18 +125,21 @@ def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
 @contextlib.contextmanager
 def _settings_of(op: Op) -> Iterator[None]:
     """The thread count decides which elements take a CPU kernel's scalar path, which rounds in its own way."""
-    threads, device = torch.get_num_threads(), op.result.device
+    threads = torch.get_num_threads()
     with contextlib.ExitStack() as stack:
         if op.autocast is not None:
-            stack.enter_context(torch.autocast(device.type, op.autocast, cache_enabled=False))
+            stack.enter_context(torch.autocast(op.result.device.type, op.autocast, cache_enabled=False))
         if op.threads != threads:
             stack.callback(torch.set_num_threads, threads)
             torch.set_num_threads(op.threads)
         if op.settings is not None and op.declaration.settings is not None:
             stack.enter_context(op.declaration.settings.applied(op.settings))
         if op.random_state is not None:
-            stack.enter_context(_torch.outside_batched_backward())
-            generator = _generator_of(device)
-            stack.callback(generator.set_state, generator.get_state())
-            generator.set_state(op.random_state)
+            stack.enter_context(op.random_state.restored())
+        if op.device_modes is not None:
+            stack.callback(_torch.set_function_modes, _torch.function_modes())
+            _torch.set_function_modes(op.device_modes)
+            stack.enter_context(_torch.inside_torch_function())
+            if not op.had_subclasses:
+                stack.enter_context(_torch.outside_subclasses())
         yield

@@ -1,5 +1,10 @@
-from .graph cimport Operand, Value
+from .._host.tensors cimport TensorMeta
+from .graph cimport Op, Operand, Value
 
+cdef lift_wire(Value value)
+cdef at_hand(Value value)
+cdef rebuilt(Value value, TensorMeta wanted)
+cdef list run_again(Op op, dict tensors)
 cdef restore(Value value, bint faithfully=*)
 cdef restore_dependents(Value value)
 cdef adopt_orphans(list orphans)

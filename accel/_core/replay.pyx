@@ -3,20 +3,23 @@
 cimport cython
 
 from .._host.dlpack cimport View, ask
-from .._host.tensors cimport TensorMeta, detach, is_tensor, read_view, storage_nbytes, version_of
-from .graph cimport DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, Op, Slot, check_unchanged, demands_of, deref
+from .._host.tensors cimport all_of_storage, detach, is_tensor, read_view, storage_nbytes, version_of
+from .graph cimport DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, check_unchanged, demands_of, deref
+
+import contextlib
 
 import torch
 
 from .. import _torch
 from .._host.launch import backends
-from .._runtime import fingerprints
+from .._runtime import fingerprints, summaries
 from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast, dynamos_frame_hook = _torch.dynamos_frame_hook
+cdef object any_autocast = _torch.any_autocast
 cdef object new_tuple = tuple.__new__
+cdef tuple CONTAINERS = (list, tuple)
 cdef dict launches = {}  # by chain and geometry
 
 cdef enum:
@@ -24,8 +27,12 @@ cdef enum:
     MOST_NUMBERS = 256  # sizes and strides in a fused launch, which has room for 381 arguments
 
 cdef str CHANGED = (
-    "a weight or an input was modified by an inplace operation, replaced or freed since forward used it. With a "
-    "budget, accel reads it again in backward: step the optimizer, or change the tensor, only after backward."
+    "a weight, buffer or input has changed: it was modified by an inplace operation, replaced or freed since forward "
+    "used it. With a budget, accel reads it again in backward: step the optimizer, or write to it, only after backward."
+)
+cdef str DIFFERS = (
+    "accel ran {} again for backward, and got other values than in forward. It must depend only on its arguments and on "
+    "torch's random state, and deterministically where it sorts. Change it so, or train without a budget."
 )
 cdef str OVERWRITTEN = (
     "an activation from which accel rebuilds others in backward was modified by an inplace operation that bumped no "
@@ -33,32 +40,7 @@ cdef str OVERWRITTEN = (
 )
 
 
-def unpack(Slot slot):
-    """The hook that gives a node its saved tensor."""
-    cdef Slot watcher
-    if dynamos_frame_hook() is not None:  # backward was called from a compiled function
-        return _torch.call_uncompiled(unpack, slot)
-    for watcher in slot.watchers or ():
-        lift_wire(watcher.value)
-    lift_wire(slot.value)
-    cdef Value value = slot.value  # only now: a trip unlinks the Slot
-    slot.used = True
-    if slot.tensor is not None:
-        check_unchanged(slot.tensor, slot.version)
-        return slot.tensor if slot.derive is None else slot.derive(slot.tensor)
-    if value is None:
-        return slot.derive(slot.meta, slot.original())
-    if value.orphans:
-        adopt_orphans(value.orphans)
-    tensor = None if slot.is_substitute else value.unchanged_original()
-    if tensor is None or (value.is_deep and _torch.is_retaining_graph()):  # only a rebuild uses up its inputs
-        if (tensor := at_hand(value)) is None:
-            tensor = cached(value, (<Replayer>value.op.replayer).rebuild(value, slot.meta, False))
-        value.count_use()
-    return slot.meta.within(tensor)
-
-
-cdef inline lift_wire(Value value):
+cdef lift_wire(Value value):
     """Call before its tensor goes to a node or a replay."""
     if value is not None and value.wire is not None:
         value.wire.lift()
@@ -74,9 +56,21 @@ cdef at_hand(Value value):
     return value.tensor
 
 
-cdef inline cached(Value value, rebuilt):
-    value.cache(rebuilt, value.slots + (value.readers if value.is_deep else 0))
-    return rebuilt
+cdef inline cached(Value value, tensor):
+    value.cache(tensor, value.slots + (value.readers if value.is_deep else 0))
+    return tensor
+
+
+cdef rebuilt(Value value, TensorMeta wanted):
+    return cached(value, (<Replayer>value.op.replayer).rebuild(value, wanted, False))
+
+
+cdef list run_again(Op op, dict tensors):
+    """All that the op makes, from these tensors for the Values that it reads. It changes no Value."""
+    cdef Operand operand
+    with torch.inference_mode(False), repeat.undisturbed():
+        views = {operand: operand.meta.within(tensors[operand.value]) for operand in op.inputs}
+        return (<Replayer>op.replayer).results_of(op, views, False)
 
 
 cdef restore(Value value, bint faithfully=False):
@@ -150,8 +144,7 @@ cdef class Replayer:
                 return self.rebuild(value, wanted, in_forward)
         if not (count_modes() or transforms_active() or any_autocast()):
             return self.rebuild_in_order(value, wanted, in_forward)
-        # Nothing that surrounds the backward pass may see the replay, or change it.
-        with _torch.outside_torch_function(), _torch.outside_transforms(), _torch.outside_autocast():
+        with repeat.undisturbed():
             return self.rebuild_in_order(value, wanted, in_forward)
 
     cdef rebuild_in_order(self, Value target, TensorMeta wanted, bint in_forward):
@@ -173,46 +166,72 @@ cdef class Replayer:
         if op.results is not None or op.needs_autograd or (op.is_heavy and value.need):
             return self.replay_with_autograd(value)
         cdef bint fuses = op.fusable and value.need == ROUNDED  # invariant 1
-        cdef list args = [self.thaw(argument, fuses) for argument in op.args]
+        cdef list args = [self.term_for(argument, fuses) for argument in op.args]
         if op.rule is not None:
             return Expression(op.rule, args, op.result)
-        cdef dict kwargs = {name: self.thaw(argument, fuses) for name, argument in op.kwargs.items()}
+        cdef dict kwargs = {name: self.term_for(argument, fuses) for name, argument in op.kwargs.items()}
         if fuses and (expression := op.declaration.formula(op, *args, **kwargs)) is not None:
             return expression
         args = [self.computed(argument) for argument in args]
         return self.call_again(op, args, {name: self.computed(argument) for name, argument in kwargs.items()})
+
+    cdef term_for(self, argument, bint fuses):
+        """What the call was given. With `fuses`, a tensor may come as an Expression."""
+        if type(argument) is not Operand:
+            return self.read_all(argument) if type(argument) in CONTAINERS else argument
+        if fuses and runs_inside_reader(argument):
+            return self.replay((<Operand>argument).value)
+        return self.read(argument)
+
+    cdef read_all(self, container):
+        return mapped(container, lambda operand: self.read(operand))
 
     cdef replay_with_autograd(self, Value target):
         """Makes all results of its op. Which kernel runs, and what it saves, depends on the wanted gradients."""
         cdef Op op = target.op
         cdef Operand operand
         cdef Value value
-        args = [self.thaw(argument, False, True) for argument in op.args]
-        kwargs = {name: self.thaw(argument, False, True) for name, argument in op.kwargs.items()}
-        cdef list made = self.call_with_autograd(op, args, kwargs)
+        cdef list made = self.results_of(op, {operand: self.read(operand) for operand in op.inputs}, True)
         for value in map(deref, op.results or ()):
             if value is not None and value is not target and value.state == DROPPED:
                 cached(value, result_for(value, made))
                 for operand in op.inputs:  # it counts as a reader of its own
                     operand.value.count_use()
+        if (group := deref(op.group)) is not None:
+            group.note_replay(made)
         return result_for(target, made)
 
-    cdef thaw(self, argument, bint fuses, bint differentiable=False):
-        """What the call was given. With `fuses`, a tensor may come as an Expression."""
-        if type(argument) is list:
-            return [self.thaw(each, False, differentiable) for each in argument]
-        if type(argument) is not Operand:
-            return argument
-        cdef Operand operand = argument
-        if fuses and runs_inside_reader(operand):
-            return self.replay(operand.value)
-        tensor = self.read(operand)
-        return ask(detach, tensor).requires_grad_() if differentiable and operand.differentiable else tensor
+    cdef list results_of(self, Op op, dict views, bint may_overwrite):
+        """`views` has a tensor for each Operand that lies in a Value."""
+        cdef External external
+        cdef list rooms = [room_for(op, value, views, may_overwrite) for value in op.overwritten or ()]
+        args, kwargs = mapped((op.args, op.kwargs), lambda operand: self.argument_for(op, operand, views))
+        if not op.found:
+            return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
+        with contextlib.ExitStack() as stack:
+            for external in op.found:
+                values = read_external(external)
+                if external.original is not None:
+                    stack.enter_context(repeat.holding(external.original, values))
+            return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
+
+    cdef argument_for(self, Op op, Operand operand, dict views):
+        tensor = views.get(operand)
+        tensor = self.read(operand) if tensor is None else tensor
+        if operand.given is not None and (operand.external is None or operand.external.original is None):
+            return operand.given
+        if not operand.differentiable:
+            return tensor
+        if op.overwritten and operand.value in op.overwritten:
+            return repeat.writable(tensor)
+        return ask(detach, tensor).requires_grad_()
 
     cdef read(self, Operand operand):
         cdef Value value = operand.value
+        if operand.copy is not None:
+            return operand.meta.within(operand.copy)
         if value is None:
-            return read_external(operand.external) if operand.copy is None else operand.meta.within(operand.copy)
+            return operand.given if operand.external is None else read_external(operand.external)
         tensor = at_hand(value)
         tensor = operand.meta.within(cached(value, self.computed(self.replay(value))) if tensor is None else tensor)
         if value.is_dropped():
@@ -278,12 +297,51 @@ cdef class Replayer:
         return result
 
 
+cdef mapped(argument, function):
+    """With `function(operand)` in place of each Operand."""
+    kind = type(argument)
+    if kind is Operand:
+        return function(argument)
+    if kind is dict:
+        return {name: mapped(each, function) for name, each in argument.items()}
+    if isinstance(argument, tuple) and hasattr(kind, "_make"):
+        return kind._make([mapped(each, function) for each in argument])
+    return kind([mapped(each, function) for each in argument]) if kind in CONTAINERS else argument
+
+
+cdef room_for(Op op, Value value, dict views, bint may_overwrite):
+    """A storage with the Value that the op may write to. Its views take the place of those in `views`."""
+    cdef Operand operand
+    cdef list operands = [operand for operand in op.inputs if operand.value is value]
+    room = all_of_storage(views[operands[0]])
+    if not may_overwrite or value.state != DROPPED or value.slots or value.readers > len(operands):
+        room = room.clone()
+    for operand in operands:
+        views[operand] = ask(detach, operand.meta.within(room))
+    return room
+
+
+cdef list checked(Op op, list made):
+    for output_nr, check in op.checks or ():
+        message = DIFFERS.format(op.declaration.name)
+        if output_nr >= len(made):
+            raise RuntimeError(message)
+        if type(check) is summaries.Summary:
+            summaries.verify(made[output_nr], check, message)
+        else:
+            fingerprints.verify(all_of_storage(made[output_nr]), check, message)
+    return made
+
+
 cdef result_for(Value value, list made):
+    if value.output_nr < len(value.op.overwritten or ()):
+        return value.meta.within(made[value.output_nr])
     if value.output_nr < len(made) and value.meta.describes(made[value.output_nr]):
-        return made[value.output_nr]
+        if storage_nbytes(made[value.output_nr]) >= value.nbytes:
+            return made[value.output_nr]
     raise RuntimeError(
-        f"accel ran {value.op.declaration.name} again for backward, and it saved other tensors than in forward: was a "
-        "global setting of torch changed in between?"
+        f"accel ran {value.op.declaration.name} again for backward, and it made or saved other tensors than in forward: "
+        "was a global setting changed in between?"
     )
 
 
@@ -352,31 +410,3 @@ cdef dict missing_ancestors(Value target):
                 if not (value.op.fusable and value.need == ROUNDED and runs_inside_reader(operand)):
                     missing[operand.value] = missing.get(operand.value, 0) + 1
     return missing
-
-
-def marks_behind(Slot slot, marks_of, dict known):
-    """The union of the bits `marks_of(tensor)`, over the tensors that the Slot holds or that its replays read.
-
-    `known` has that union for each Value met so far. An optimizer that steps during backward asks before it begins.
-    """
-    cdef Value value
-    cdef Operand operand
-    if slot.tensor is not None or slot.value is None:
-        return marks_of(slot.tensor)
-    cdef list waiting = [slot.value]
-    while waiting:
-        value = waiting.pop()
-        if value in known:
-            continue
-        if not value.is_dropped():
-            known[value] = marks_of(value.obtainable())
-        elif unknown := [operand.value for operand in value.op.inputs if operand.value not in known]:
-            waiting += [value, *unknown]
-        else:
-            marks = 0
-            for operand in value.op.inputs:
-                marks |= known[operand.value]
-            for external in value.op.externals or ():
-                marks |= marks_of((<External>external).tensor)
-            known[value] = marks
-    return known[slot.value]

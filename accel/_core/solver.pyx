@@ -110,6 +110,7 @@ cdef struct Position:
 cdef class Forecast:
     cdef readonly double held, peak, cost  # bytes after forward, and at most; FLOPs
     cdef readonly int top  # the position of the peak
+    cdef readonly bint is_aim_too_low  # some segment is over it, wherever the checkpoints are
 
 
 @cython.final
@@ -146,15 +147,17 @@ cdef class Solver:
         cdef double peak, aim, best_aim = INFINITY
         self.price, self.split, self.late_price, self.heavy, peak = offer
         self.appraise()
-        self.fits, aim = True, peak
+        self.fits, aim, is_aim_too_low = True, peak, False
         best = self.plan_for(INFINITY)
         for attempt in range(3):
             if best.peak <= peak or not self.fits:
                 break
             forecast = self.plan_for(aim)
+            is_aim_too_low |= attempt == 0 and not self.fits
             if forecast.peak < best.peak:
                 best, best_aim = forecast, aim
             aim -= (attempt + 1) * (forecast.peak - peak) + 0.01 * peak
+        best.is_aim_too_low = is_aim_too_low
         return self.plan_for(best_aim) if marks else best
 
     cdef Forecast plan_for(self, double aim):

@@ -24,6 +24,7 @@ cdef extern from *:
 cdef enum:
     CPU = 1
     CUDA = 2
+    ROCM = 10
     FLOAT = 2
     BFLOAT = 4
     COMPLEX = 5
@@ -70,6 +71,10 @@ cdef inline tuple plain_types_of(object torch):
 
 cdef inline bint read_view(Exchange* api, tuple plain_types, object tensor, View* view) except -1:
     """Fills `view`, if this is an ordinary tensor with memory on the CPU or a CUDA device."""
+    return read_on_any_device(api, plain_types, tensor, view) and (view.device_type == CPU or view.device_type == CUDA)
+
+
+cdef inline bint read_on_any_device(Exchange* api, tuple plain_types, object tensor, View* view) except -1:
     kind = type(tensor)
     if kind is not plain_types[0] and kind is not plain_types[1]:
         return False
@@ -77,7 +82,7 @@ cdef inline bint read_view(Exchange* api, tuple plain_types, object tensor, View
         api.view(<PyObject*>tensor, view)
     except (RuntimeError, BufferError, ValueError, TypeError):  # no storage: sparse, nested, batched, meta
         return False
-    if view.data == NULL or (view.device_type != CPU and view.device_type != CUDA):
+    if view.data == NULL:
         return False
     view.data += view.byte_offset
     return True
@@ -114,9 +119,14 @@ cdef inline bint is_real(View* view) noexcept nogil:
     return (view.code == FLOAT or view.code == BFLOAT) and view.bits >= 16
 
 
+cdef inline bint is_discrete(View* view) noexcept nogil:
+    """Integers, bools and 8-bit floats: rounding moves them by a whole step, or not at all."""
+    return not is_real(view) and view.code != COMPLEX
+
+
 cdef inline int device_of(View* view) noexcept nogil:
-    """-1 for the CPU and the index for a GPU, as `Tensor.get_device` has it."""
-    return view.device_id if view.device_type == CUDA else -1
+    """-1 for the CPU and the index for a CUDA device, as `Tensor.get_device` has it. Any other gets less than -1."""
+    return view.device_id if view.device_type == CUDA else -1 if view.device_type == CPU else -2 - view.device_id
 
 
 cdef inline bint is_contiguous(View* view) noexcept nogil:

@@ -5,7 +5,7 @@ from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport uint64_t
 
 from accel._host cimport dlpack
-from accel._host.dlpack cimport CPU, ask, count_of, device_of
+from accel._host.dlpack cimport COMPLEX, CPU, CUDA, ROCM, ask, count_of, device_of
 from accel._host.storages cimport has_hooks, storage_of
 from accel._host.tripwires cimport quiet_exchange
 
@@ -14,6 +14,13 @@ import torch
 from accel import _torch
 from accel._host.views import prefer_huge_pages
 
+cdef extern from *:
+    """static __thread int follows_small;"""
+    bint follows_small
+
+cdef enum:
+    SMALLER = 16  # than a large tensor: below that, following one takes about as much memory as it has
+
 cdef dlpack.Exchange* api = quiet_exchange()
 cdef tuple plain_types = dlpack.plain_types_of(torch)
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, empty_strided = torch.empty_strided
@@ -21,7 +28,7 @@ cdef object storage_offset = Tensor.storage_offset, get_nbytes = torch.UntypedSt
 detach, is_inference, untyped_storage = Tensor.detach, Tensor.is_inference, Tensor.untyped_storage
 get_dtype, requires_grad, is_leaf = Tensor.dtype, Tensor.requires_grad, Tensor.is_leaf
 get_base = _torch.BASE
-cdef object get_version = _torch.VERSION
+cdef object get_version = _torch.VERSION, is_neg = Tensor.is_neg
 
 # Smaller tensors are left to torch: following one costs some 10 µs, and would save 16 KiB.
 cdef int64_t fewest_elements = 4096
@@ -40,6 +47,11 @@ def set_fewest_bytes(bint on_gpu, int64_t nbytes):
 
 cdef bint is_tensor(value) noexcept:
     return PyObject_TypeCheck(value, <PyTypeObject*>Tensor)
+
+
+cdef bint is_ordinary(tensor) except -1:
+    """Neither of a subclass, nor sparse."""
+    return (type(tensor) is Tensor or type(tensor) is Parameter) and has_storage(tensor)
 
 
 cdef int64_t version_of(tensor) except -1:
@@ -62,11 +74,11 @@ cpdef list tensors_in(value):
 
 
 cdef bint read_view(tensor, View* view) except -1:
-    return dlpack.read_view(api, plain_types, tensor, view)
+    return dlpack.read_on_any_device(api, plain_types, tensor, view)
 
 
 cdef bint read_plain(tensor, View* view) except -1:
-    return dlpack.read_plain(api, plain_types, tensor, view)
+    return read_view(tensor, view) and not ask(is_neg, tensor)
 
 
 cdef bint read_any_large(tensor, View* view) except -1:
@@ -74,7 +86,7 @@ cdef bint read_any_large(tensor, View* view) except -1:
 
 
 cdef bint read_large(tensor, View* view) except -1:
-    return read_any_large(tensor, view) and not dlpack.is_lazy(plain_types, tensor, view)
+    return read_any_large(tensor, view) and not ask(is_neg, tensor)
 
 
 cdef bint find_large(values, View* view) except -1:
@@ -88,6 +100,19 @@ cdef bint find_large(values, View* view) except -1:
 
 
 cdef bint are_many(int64_t elements, View* like) noexcept:
+    return reach_limits(SMALLER * elements if follows_small else elements, like)
+
+
+cdef bint are_worth_following(int64_t elements, View* like) noexcept:
+    return reach_limits(SMALLER * elements, like)
+
+
+cdef void follow_small_tensors(bint wanted) noexcept:
+    global follows_small
+    follows_small = wanted
+
+
+cdef inline bint reach_limits(int64_t elements, View* like) noexcept:
     return elements >= fewest_elements and elements * (like.bits // 8) >= fewest_bytes[like.device_type != CPU]
 
 
@@ -97,7 +122,7 @@ cdef int64_t nbytes_of(View* view) noexcept:
 
 cdef uintptr_t stream_of(View* view) except? 1:
     cdef void* stream = NULL
-    if view.device_type != CPU:
+    if view.device_type == CUDA or view.device_type == ROCM:
         api.stream(view.device_type, view.device_id, &stream)
     return <uintptr_t>stream
 
@@ -116,8 +141,7 @@ cdef int64_t storage_nbytes(tensor) except -1:
 
 
 cdef bint fills_its_storage(tensor, View* view) except -1:
-    """Whether this is a float tensor that a replay could make anew."""
-    return dlpack.is_real(view) and dlpack.is_dense(view) and storage_nbytes(tensor) == nbytes_of(view)
+    return dlpack.is_dense(view) and storage_nbytes(tensor) == nbytes_of(view)
 
 
 cdef bint shares_storage(tensor, other) except -1:
@@ -139,9 +163,14 @@ cdef bint lies_in(tensor, storage) except -1:
     return is_tensor(tensor) and ask(untyped_storage, tensor) is storage
 
 
+cdef all_of_storage(tensor):
+    """As a detached vector."""
+    flat = ask(detach, tensor).as_strided((storage_nbytes(tensor) // tensor.itemsize,), (1,), 0)
+    return flat.conj() if flat.is_conj() else flat
+
+
 cdef copy_of_storage(tensor):
-    """A private, detached tensor with all of its storage."""
-    return ask(detach, tensor).as_strided((storage_nbytes(tensor) // tensor.itemsize,), (1,), 0).clone()
+    return all_of_storage(tensor).clone()
 
 
 @cython.no_gc
@@ -155,6 +184,8 @@ cdef class TensorMeta:
         for dim in range(view.ndim):
             if <int64_t>self.shape[dim] != view.shape[dim] or <int64_t>self.strides[dim] != view.strides[dim]:
                 return False
+        if view.code == COMPLEX and tensor.is_conj() != self.is_conjugate:
+            return False
         return <int64_t>ask(storage_offset, tensor) == self.offset
 
     cdef bint is_reshaped(self, TensorMeta whole) except -1:
@@ -175,21 +206,24 @@ cdef class TensorMeta:
             return self
         cdef TensorMeta moved = TensorMeta.__new__(TensorMeta)
         moved.shape, moved.strides, moved.dtype, moved.device = self.shape, self.strides, self.dtype, self.device
-        moved.offset, moved.nbytes = offset, self.nbytes
+        moved.offset, moved.nbytes, moved.is_conjugate = offset, self.nbytes, self.is_conjugate
         return moved
 
     cpdef empty(self):
         fresh = empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        if self.is_conjugate:
+            return fresh.conj()
         return prefer_huge_pages(fresh) if self.nbytes >> 20 else fresh
 
     cdef within(self, alias):
         """This view of the storage of `alias`, with the same version counter."""
         cdef View view
         if ask(get_dtype, alias) is not self.dtype:
-            alias = alias.as_strided((storage_nbytes(alias) // alias.itemsize,), (1,), 0).view(self.dtype)
+            alias = all_of_storage(alias).view(self.dtype)
         elif read_view(alias, &view) and self.fits(alias, &view):
             return alias
-        return alias.as_strided(self.shape, self.strides, self.offset)
+        alias = alias.as_strided(self.shape, self.strides, self.offset)
+        return alias.conj() if self.dtype.is_complex and alias.is_conj() != self.is_conjugate else alias
 
 
 cdef TensorMeta meta_of(tensor, View* view=NULL):
@@ -208,5 +242,6 @@ cdef TensorMeta meta_of(tensor, View* view=NULL):
     meta.shape = tuple([view.shape[dim] for dim in range(view.ndim)])  # a tracer would make `tensor.shape` tensors
     meta.strides, meta.offset, meta.nbytes = tensor.stride(), tensor.storage_offset(), nbytes_of(view)
     meta.dtype, meta.device, meta.device_number = tensor.dtype, tensor.device, device_of(view)
+    meta.is_conjugate = view.code == COMPLEX and tensor.is_conj()
     recent[mixed >> 56] = meta
     return meta

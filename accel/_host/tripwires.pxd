@@ -4,6 +4,7 @@ from accel._host.dlpack cimport Exchange
 cdef Exchange* quiet_exchange() except NULL
 cdef Wire wire_at(address)
 cdef long birth_of(tensor) except -1
+cdef bint is_in_known_call() noexcept
 
 
 cdef class Wire:
@@ -13,7 +14,7 @@ cdef class Wire:
     cdef void* pointer  # the address
     cdef Tripwires owner
     cdef list kept_for  # weakly: who else is told of a trip
-    cdef bint is_armed, is_cut, tells_of_death
+    cdef bint is_armed, is_cut, is_suspended, tells_of_death
     cdef object failure  # of one who was told
     cdef object clone  # without hooks: the old values
 
@@ -26,6 +27,8 @@ cdef class Wire:
     cdef set_may_vanish(self, bint may_vanish)
     cdef arm(self, tensor)
     cdef disarm(self)
+    cdef bint suspend(self) except -1
+    cdef resume(self)
     cdef reference(self)
     cdef tensor(self)
 

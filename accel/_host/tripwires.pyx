@@ -64,6 +64,10 @@ cdef long birth_of(tensor) except -1:
     return 0 if wire is None or wire.owner.listener is None else wire.birth
 
 
+cdef bint is_in_known_call() noexcept:
+    return in_known_call != NULL
+
+
 def trip_at(address):
     """Call before one of accel's kernels writes to a storage, outside any recording."""
     cdef Wire wire = all_wires.get(address)
@@ -93,7 +97,7 @@ cdef class Wire:
             return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
     cdef arm(self, tensor):
-        if self.is_cut or self.is_armed:
+        if self.is_cut or self.is_armed or self.is_suspended:
             return
         if by_hooks:
             if hook_of(self.pointer) != NULL:  # it is copy-on-write, for someone else
@@ -113,6 +117,20 @@ cdef class Wire:
             elif hook_of(self.pointer) == on_pointer:
                 set_hook(self.pointer, NULL)
         self.is_armed = False
+
+    cdef bint suspend(self) except -1:
+        """For a caller who watches for writes in another way, until `resume`. Not if others rely on it too."""
+        if self.is_broken():
+            self.trip()
+        if self.is_cut or self.kept_for:
+            return False
+        self.disarm()
+        self.is_suspended = True
+        return True
+
+    cdef resume(self):
+        self.is_suspended = False
+        self.arm(None)
 
     cdef bint is_broken(self, tensor=None) except -1:
         """Whether a pointer has been taken, and nobody has been told yet. `tensor` lies in the storage."""

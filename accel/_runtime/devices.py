@@ -54,8 +54,8 @@ def warn_once_if_foreign(device: torch.device) -> None:
     if (name := foreign_name(device)) is not None and name not in ("meta", *_warned_of):
         _warned_of.add(name)
         warnings.warn(
-            f"accel.convert saves no memory on {name}: it serves the CPU and NVIDIA GPUs. The model runs as in plain "
-            "torch, so use checkpointing there",
+            f"accel.convert saves no memory on {name} without a budget: its kernels serve the CPU and NVIDIA GPUs. "
+            "Pass one, such as budget=0.3",
             stacklevel=2,
         )
 

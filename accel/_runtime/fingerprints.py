@@ -24,13 +24,15 @@ Fingerprint = int | Tensor  # on a GPU it stays there, as reading it would synch
 _CPU_TILE = 256  # bytes. At 512, the keys no longer fit the registers of AVX2, which costs 8%
 _GATHERED_LANES = 32
 _MOST_WARPS = 16384  # more than a GPU runs at once
+_ROW = 1021  # words. It is odd, so that a bit which flips in each word of a row changes the row's sum
+_ODD = -0x61C8864680B583EB  # 2^64 over the golden ratio
 
 # Totals for the host that are not in use, each with a view to read it by. Making one costs more than a small hash.
 _idle: list[tuple[Tensor, memoryview]] = []
 
 
 def take(tensor: Tensor) -> Fingerprint:
-    """The fingerprint of a strided tensor of any dtype, on a device that has kernels."""
+    """The fingerprint of a strided tensor of any dtype."""
     # Not the whole gate: no transform needs to see a read that has no derivative, and backward may run under one.
     memory = views.memory_of(tensor)
     if memory is None:
@@ -39,7 +41,7 @@ def take(tensor: Tensor) -> Fingerprint:
     if itemsize > 8:
         return take(torch.view_as_real(tensor.detach()))
     if not gate.has_kernels(device):
-        raise RuntimeError(f"a fingerprint needs accel's kernels, which do not run on {tensor.device}")
+        return _take_by_torch(tensor)
     launch, rows, length, numbers = (_launcher(itemsize), 1, length, (1,)) if dense else _strided(tensor)
     if not backends[device].on_host:
         with _torch.outside_transforms():
@@ -75,7 +77,30 @@ def _take_unusual(tensor: Tensor) -> Fingerprint:
         return 0
     if tensor.is_conj() or tensor.is_neg():
         return take(tensor.detach().resolve_conj().resolve_neg())
+    if tensor.device.type != "meta" and _torch.has_storage(tensor) and tensor.untyped_storage().nbytes():
+        return _take_by_torch(tensor)
     raise RuntimeError("a fingerprint needs an ordinary strided tensor with memory: was its storage freed?")
+
+
+def _take_by_torch(tensor: Tensor) -> Fingerprint:
+    """Where no kernel runs. It hashes the sums of the rows and columns of the words, which take no temporary."""
+    with _torch.outside_transforms():
+        octets = in_order_of_memory(tensor).view(torch.uint8)
+        octets = octets.clone() if octets.storage_offset() % 8 else octets
+        whole = len(octets) - len(octets) % (8 * _ROW)
+        words = octets[:whole].view(torch.int64).view(-1, _ROW)
+        sums = torch.cat([words.sum(0), words.sum(1), octets[whole:]])
+        sums = (sums + torch.arange(len(sums), device=sums.device)) * _ODD
+        total = ((sums ^ (sums >> 32)) * _ODD).sum()
+    return int(total) if total.is_cpu else total
+
+
+def in_order_of_memory(tensor: Tensor) -> Tensor:
+    """Its elements as a vector: a view, unless it has gaps. What an expanded dim repeats is there once."""
+    strides = tensor.stride()
+    dims = sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim])
+    once = tensor.detach().as_strided([tensor.shape[dim] for dim in dims], [strides[dim] for dim in dims])
+    return once.contiguous().as_strided((once.numel(),), (1,))
 
 
 def _host_total() -> tuple[Tensor, memoryview]:

@@ -85,6 +85,8 @@ def backend_of(tensor: Tensor) -> Any:
 def has_kernels(device: int) -> bool:
     if (usable := _usable.get(device)) is not None:
         return usable
+    if device < CPU:  # such as ROCm and MPS
+        return False
     if device != CPU and torch.cuda.is_current_stream_capturing():
         return False  # the check would synchronise; it runs at the next call outside the capture
     with _cache.lock:
@@ -131,7 +133,7 @@ def admit(number: int, device: torch.device, make_backend: Any) -> None:
         refusals[number] = f"{type(error).__name__}: {error}.{_hint_for(error)}"
         _usable[number] = False
         warnings.warn(
-            f"accel uses torch's ops on {device}, and saves no memory there. {refusals[number]}", stacklevel=2
+            f"accel uses torch's ops on {device}, where only a budget saves memory. {refusals[number]}", stacklevel=2
         )
     else:
         _usable[number] = True

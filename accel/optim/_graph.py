@@ -16,7 +16,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from .. import _torch
 from .._core.graph import Slot
-from .._core.replay import marks_behind
+from .._core.nodes import marks_behind
 from ._grad_mode import with_gradients
 from ._reachable import reachable_tensors
 from ._shards import own_part

@@ -85,7 +85,7 @@ def test_a_value_that_would_need_a_larger_one_kept_stays():
 def test_what_must_be_exact_is_not_replayed_by_an_op_that_may_differ(needs):
     trace = chain([CHEAP] * 10, needs=needs)
     Search(trace, 0, math.inf)
-    assert (trace.replayed_calls() == []) == (needs == Fidelity.SAME_BITS)
+    assert (trace.replayed_calls() == []) == (needs > Fidelity.SAME_CALLS)
 
 
 def test_what_follows_the_peak_does_not_pay_for_it():

@@ -7,7 +7,7 @@ from accel._core.ledger import Ledger
 from accel._core.policy import DropCheap
 
 SIZE = 1000
-ROUNDED, SAME_CALLS, SAME_BITS = Fidelity
+ROUNDED, SAME_CALLS, _, SAME_BITS = Fidelity
 
 
 class Graph:

@@ -169,16 +169,13 @@ def test_empty_tensors_and_lazy_bits(device):
     assert number(z.conj().imag) == number(-z.imag)
 
 
-def test_what_kernels_cannot_read_is_refused(monkeypatch):
+def test_what_has_no_memory_is_refused():
     freed = torch.ones(9)
     view = freed[2:]
     freed.untyped_storage().resize_(0)
     for tensor in (freed, view, torch.ones(9, device="meta"), torch.ones(9).to_sparse()):
         with pytest.raises(RuntimeError, match="ordinary strided tensor"):
             take(tensor)
-    monkeypatch.setitem(gate._usable, gate.CPU, False)
-    with pytest.raises(RuntimeError, match="needs accel's kernels"):
-        take(torch.ones(9))
 
 
 def test_nothing_is_copied(device):

@@ -7,7 +7,7 @@ from ..._core.record import Recorder
 from ..logits.heads import deferred_linear
 from . import arithmetic, attention, dropout, heavy, losses, masked, norms, plumbing
 from .declaration import Declaration
-from .inference import infer
+from .inference import infer, opaque
 from .table import DeclarationTable
 
 UNKNOWN: Declaration = Declaration("an unknown function", Effect.UNKNOWN)
@@ -20,6 +20,8 @@ TABLE = DeclarationTable(each for family in _FAMILIES for each in family.DECLARA
 def declaration_of(func: Callable[..., object]) -> Declaration:
     if func is Recorder:
         return OWN
+    if isinstance(func, type):  # a custom Function
+        return opaque(func.__name__)
     if func is deferred_linear:
         return losses.DEFERRED_LINEAR
     return TABLE.entries.get(func) or infer(func) or UNKNOWN

@@ -114,7 +114,7 @@ DECLARATIONS = [
         "arcsinh arctan expit ndtr logsigmoid softsign tanhshrink softmax softmin log_softmax _safe_softmax",
         continuous=True, repeats=True, work=2,
     ),
-    Declaration("normalize", continuous=_is_euclidean, repeats=True, work=2),
-    Declaration("norm linalg.vector_norm", continuous=_is_euclidean, repeats=True, work=1),
-    Declaration("linalg.norm", continuous=_is_euclidean),  # of a matrix it may be an SVD
+    Declaration("normalize", continuous=_is_euclidean, from_one_run=True, repeats=True, work=2),
+    Declaration("norm linalg.vector_norm", continuous=_is_euclidean, from_one_run=True, repeats=True, work=1),
+    Declaration("linalg.norm", continuous=_is_euclidean, from_one_run=True, work=8),  # of a matrix it may be an SVD
 ]  # fmt: skip

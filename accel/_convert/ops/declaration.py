@@ -33,9 +33,10 @@ class Declaration:
     saves_factors: bool = False  # each of two only if the other needs a gradient; True only spares the hooks
     saves_only_inputs: bool = False  # or views or copies of them; True only spares a `detach`
     smooth: Trait = False  # its result and its gradients move by a rounding error if what it reads or saves does
-    # It is not smooth, but compares no two tensors and has no pole, so a heavy op's replay may feed it. Any other gets
-    # the very bits of forward.
+    # It is not smooth, but compares no two tensors and has no pole, so a heavy op's replay may feed it.
     continuous: Trait = False
+    # Such a replay may feed it too, if its node gets all that it saved from one run. Any other gets forward's very bits.
+    from_one_run: bool = False
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
     saves_copy: bool = False  # in place, torch keeps a clone of its input
@@ -56,8 +57,11 @@ class Declaration:
     formula_holds: Callable[..., bool] | None = None
 
     # For a budget.
-    products: Callable[..., float] | None = None  # for each element of its result; it is pure, but not cheap
-    draws: Trait = False  # random numbers, from the default generator
+    pure: Trait = True  # it changes nothing but the values of its first argument, so it may run again
+    products: Callable[..., float] | None = None  # for each element of its result, which is then not cheap
+    varies: Trait = False  # its bits may change from one run to the next, as with atomics
+    draws: Trait = False  # it may draw random numbers from torch's generators
+    reads_no_values: bool = False  # of its tensors, but only their shape, dtype and device
     settings: Settings | None = None  # that pick its kernel
     workspace: float = 0  # what it takes while it runs, as a multiple of its arguments and result
     result_bytes: Callable[..., int] | None = None  # where a result may be far larger than any before it

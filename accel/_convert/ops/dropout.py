@@ -107,7 +107,7 @@ def _channel_dropout(name: str) -> Declaration:
         noise = _torch.saved(result.grad_fn, "other")
         return watch.announce(result, watch.Formula(arithmetic.product, (input, noise), private=True))
 
-    return Declaration(f"F.{name}", route=route)
+    return Declaration(f"F.{name}", continuous=True, route=route, draws=True)
 
 
 def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tuple[int]:
@@ -115,7 +115,7 @@ def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tup
     return (result.numel() if is_fused else result.nbytes,)
 
 
-_DROPOUT = Declaration("F.dropout", saves=False, route=_dropout, torch_keeps=_noise_bytes)
+_DROPOUT = Declaration("F.dropout", saves=False, continuous=True, route=_dropout, draws=True, torch_keeps=_noise_bytes)
 
 DECLARATIONS = [
     _DROPOUT,

@@ -35,6 +35,17 @@ def _a_few(*_: object, **__: object) -> int:
     return 16
 
 
+def _weights_for_each_output(*args: object, **kwargs: object) -> float:
+    """Of a recurrent layer. The second of its weights has a column for each output."""
+    weights = [each for each in args if isinstance(each, (list, tuple))][-1]
+    return sum(each.numel() for each in weights) / weights[1].shape[-1]
+
+
+def _draws_from_torchs_generator(input: Tensor, *args: object, **kwargs: object) -> bool:
+    """cuDNN's dropout between recurrent layers has a state of its own."""
+    return input.is_cpu or not any(type(each) is float and each > 0 for each in args)
+
+
 def _bytes_of_linear(input: Tensor, weight: Tensor, *_: object, **__: object) -> int:
     return input.nbytes * weight.numel() // max(1, weight.shape[-1]) ** 2 if weight.dim() else 0
 
@@ -47,7 +58,7 @@ _PRODUCT = Declaration(
 _CONVOLUTION = Declaration(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     saves_only_inputs=True, smooth=True, reads_only_shape=_weight_is_frozen, autocast=to_half, products=_filter_size,
-    settings=settings.OF_CONVOLUTIONS, workspace=1,
+    settings=settings.OF_CONVOLUTIONS, workspace=1, varies=True,
 )  # fmt: skip
 
 DECLARATIONS = [
@@ -59,6 +70,11 @@ DECLARATIONS = [
     _CONVOLUTION,
     Declaration("einsum tensordot bilinear", smooth=True, products=_guessed_length, settings=settings.OF_PRODUCTS),
     Declaration("F.unfold F.fold grid_sample local_response_norm", continuous=True, products=_a_few),
-    Declaration("cumsum", smooth=True, products=_a_few),
-    Declaration("addbmm mv addmv convolution var mse_loss", smooth=True),
+    Declaration("cumsum", smooth=True, products=_a_few, varies=True),
+    Declaration(
+        "torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu", continuous=True, products=_weights_for_each_output,
+        draws=True, pure=_draws_from_torchs_generator, varies=True, settings=settings.ALL,
+    ),
+    Declaration("addbmm mv addmv var mse_loss", smooth=True, work=8, settings=settings.OF_PRODUCTS),
+    Declaration("convolution", smooth=True, work=64, varies=True, settings=settings.OF_CONVOLUTIONS),
 ]

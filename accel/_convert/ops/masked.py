@@ -56,21 +56,24 @@ DECLARATIONS = [
         continuous=True, saves_copy=True, repeats=True,
     ),
     *_of_the_same_name(
-        activations.threshold, activations.threshold_, activations.hardshrink,
-        bounds.clamp, bounds.clamp_, bounds.clamp_min, bounds.clamp_min_, bounds.clamp_max, bounds.clamp_max_,
-        bounds.clip, bounds.clip_,
-        saves_copy=True, repeats=True,
+        activations.threshold, activations.threshold_, activations.hardshrink, saves_copy=True, repeats=True
     ),
     *_of_the_same_name(
-        bounds.maximum, bounds.minimum, bounds.max, bounds.min, saves_copy=True, repeats=True, torch_keeps=_operands
+        bounds.clamp, bounds.clamp_, bounds.clamp_min, bounds.clamp_min_, bounds.clamp_max, bounds.clamp_max_,
+        bounds.clip, bounds.clip_,
+        continuous=True, saves_copy=True, repeats=True,
     ),
+    *_of_the_same_name(
+        bounds.maximum, bounds.minimum, continuous=True, saves_copy=True, repeats=True, torch_keeps=_operands
+    ),
+    *_of_the_same_name(bounds.max, bounds.min, from_one_run=True, saves_copy=True, repeats=True, torch_keeps=_operands),
     Declaration("abs absolute __abs__", continuous=True, route=activations.abs, repeats=True),
     Declaration("torch.where", continuous=True, route=selection.where, repeats=True, torch_keeps=_masks),
     Declaration("Tensor.where", continuous=True, route=_where_as_method, repeats=True, torch_keeps=_masks),
     *_of_the_same_name(
         selection.masked_fill, selection.masked_fill_, continuous=True, repeats=True, torch_keeps=_masks
     ),
-    *_of_the_same_name(selection.masked_select, selection.masked_scatter, selection.masked_scatter_),
+    *_of_the_same_name(selection.masked_select, selection.masked_scatter, selection.masked_scatter_, continuous=True),
     *_of_the_same_name(
         pooling.max_pool1d, pooling.max_pool2d, pooling.max_pool3d,
         continuous=True, products=_comparisons, torch_keeps=_input_and_indices,

@@ -25,18 +25,25 @@ DECLARATIONS = [
     ),
     Declaration(
         """
-        T mT H mH view view_as unflatten transpose permute t squeeze unsqueeze expand expand_as narrow chunk split
-        unbind detach __getitem__
+        T mT H mH real imag view view_as unflatten transpose permute t squeeze unsqueeze expand expand_as narrow chunk
+        split unbind detach
         """,
         Effect.VIEW,
     ),
+    Declaration("__getitem__", Effect.VIEW, smooth=True, work=1),  # by tensors it copies
+    Declaration("__setitem__", smooth=True, work=1),
     Declaration("Tensor.backward autograd.backward autograd.grad", Effect.BACKWARD),
-    # Methods that are not named after an ATen op, and whose results are not rebuilt.
+    # Methods that are not named after an ATen op, and whose results only a budget rebuilds.
     Declaration(
         """
-        int long short bool byte char cpu cuda new new_tensor __iter__ __setitem__ __contains__ __invert__ Tensor.__eq__
-        Tensor.__ne__ Tensor.__lt__ Tensor.__le__ Tensor.__gt__ Tensor.__ge__ __and__ __or__ __xor__
+        int long short bool byte char __invert__ Tensor.__eq__ Tensor.__ne__ Tensor.__lt__ Tensor.__le__ Tensor.__gt__
+        Tensor.__ge__ __and__ __or__ __xor__ __lshift__ __rshift__
         """
+    ),
+    Declaration("cpu cuda new new_tensor __iter__ __contains__ requires_grad_", pure=False),
+    Declaration(
+        "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full", saves=False, smooth=True,
+        reads_no_values=True,
     ),
     Declaration(
         "to type type_as float double half bfloat16 contiguous clone",

@@ -27,4 +27,5 @@ class Settings:
 
 OF_PRODUCTS = Settings(*_torch.PRODUCT_SWITCHES)
 OF_CONVOLUTIONS = Settings(*_torch.CONVOLUTION_SWITCHES)
+ALL = Settings(*dict.fromkeys((*_torch.PRODUCT_SWITCHES, *_torch.CONVOLUTION_SWITCHES, *_torch.ATTENTION_SWITCHES)))
 OF_ATTENTION = Settings(*_torch.PRODUCT_SWITCHES, *_torch.ATTENTION_SWITCHES)

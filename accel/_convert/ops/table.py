@@ -18,7 +18,7 @@ _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itr
 # For each function of a declaration: its answer to a call whose keywords it does not know.
 _PASSED_OVER = {
     "smooth": False, "continuous": False, "reads_only_shape": False, "route": None, "composite": None, "formula": None,
-    "draws": True,
+    "draws": True, "pure": False, "varies": True,
 }  # fmt: skip
 
 

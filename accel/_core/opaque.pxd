@@ -1,0 +1,21 @@
+from .calls cimport Call, CompiledDeclaration
+from .policy cimport Policy
+
+
+cdef class OpaqueCall:
+    cdef Policy policy
+    cdef Call call
+    cdef list guards, suspended  # the latter are Wires
+    cdef set known  # the addresses of the storages that it was given, has allocated, or has a Guard for
+    cdef set born, written  # of those: allocated, and written to, by calls that were seen
+    cdef object caller, random_state, traffic  # as it began
+    cdef long newest_node
+
+    cdef begin(self)
+    cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs)
+    cdef end(self)
+    cdef resume_wires(self)
+    cdef guard(self, tensor, bint is_given)
+    cdef note_use(self, tensor, bint is_written)
+    cdef collect_saved(self)
+    cdef settle_storages(self, bint has_talked)

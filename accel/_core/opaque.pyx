@@ -1,0 +1,262 @@
+"""Watches a call of unknown code, such as a custom Function, to learn whether it can be made again, and from what.
+
+Its kernels take pointers to all that they read, so tripwires cannot tell whether they write. Hashes do (invariant 8).
+The calls to torch inside it show what else it reads, writes to, and draws from.
+"""
+
+cimport cython
+from cpython.object cimport PyObject_Call
+from cpython.weakref cimport PyWeakref_NewRef
+from libc.stdint cimport int64_t
+
+from .._host.dlpack cimport View, ask
+from .._host.tensors cimport (
+    TensorMeta, copy_of_storage, detach, has_storage, is_inference, is_ordinary, is_weight, meta_of, read_large,
+    read_plain, shares_storage, storage_address, storage_nbytes, tensors_in, untyped_storage, version_of,
+)
+from .._host.tripwires cimport Wire, wire_at
+from .calls cimport WRITES, Findings
+from .graph cimport ESCAPED, KEPT, Slot, Value, deref
+
+import sys
+
+import torch
+
+from .. import _torch
+from .._runtime import fingerprints
+from .._runtime.random_state import RandomState
+from . import arguments, effects, repeat
+from .nodes import unpack
+
+cdef object Tensor = torch.Tensor, HOST = torch.device("cpu")
+cdef dict writes_on_device = {}  # by kind of call and place of the tensor: whether its first call wrote to that
+cdef str WROTE = (
+    "{} wrote to an argument through a raw pointer, which it had not done at first. With a budget, accel must know: "
+    "mark the tensor with ctx.mark_dirty, or list it in mutates_args."
+)
+
+
+@cython.no_gc
+cdef class Guard:
+    """A tensor as it was before the call could write to it."""
+
+    cdef object tensor  # weakly, unless it was given: unseen code may have allocated it inside the call
+    cdef bint is_given, needs_gradient
+    cdef object address, fingerprint, backup
+    cdef TensorMeta meta
+    cdef int64_t version, nbytes, users
+    cdef bint was_resizable
+    cdef Value value
+
+    cdef bint has_moved(self, tensor) except -1:
+        is_there = storage_address(tensor) == <size_t>self.address and storage_nbytes(tensor) == self.nbytes
+        return not (is_there and self.meta.describes(tensor))
+
+    cdef bint was_written(self, tensor, kind) except -1:
+        """Only the first call of a kind waits for a GPU. Later ones go by that, and fail there if they differ."""
+        if not ask(is_inference, tensor) and version_of(tensor) != self.version:
+            return True
+        differs = fingerprints.take(tensor) != self.fingerprint
+        if type(differs) is bool:
+            return differs
+        if kind not in writes_on_device:
+            writes_on_device[kind] = bool(differs)
+        elif not writes_on_device[kind]:
+            _torch.assert_on_device(differs.logical_not(), WROTE.format(kind[0]))
+        return writes_on_device[kind]
+
+
+cdef class OpaqueCall:
+    """Call `begin` and `end` as a known call, outside torch's functions. In between, `pass_on` each call that is seen."""
+
+    def __init__(self, Policy policy, Call call, function):
+        cdef Findings findings = Findings.__new__(Findings)
+        self.policy, self.call, call.findings, call.slots = policy, call, findings, []
+        self.guards, self.suspended, self.known, self.born, self.written = [], [], set(), set(), set()
+        findings.function, findings.had_subclasses = function, _torch.subclasses_are_on()
+        findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
+        findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
+        self.caller = sys._getframe()
+
+    cdef begin(self):
+        cdef Call call = self.call
+        cdef Guard guard
+        cdef list given = tensors_in((call.args, call.kwargs))
+        for tensor in given:
+            for part in (tensor,) if is_ordinary(tensor) else arguments.parts_of(tensor):
+                self.guard(part, True)
+                if part is not tensor:
+                    call.findings.found.append(part)
+        for guard in self.guards:
+            guard.users = _torch.users_of(ask(untyped_storage, guard.tensor))
+            # Without gradients a weight may be dequantised, but a teacher's layers are not worth their replay.
+            call.refused |= not call.has_gradients and guard.value is not None and guard.value.is_ours
+        self.random_state = RandomState({HOST, *[tensor.device for tensor in given]}, beyond_torch=True)
+        self.random_state.add_generators((*call.args, *call.kwargs.values()))
+        self.traffic, self.newest_node = effects.traffic(), _torch.newest_node()
+
+    cdef guard(self, tensor, bint is_given):
+        cdef View view
+        cdef Guard guard = Guard.__new__(Guard)
+        cdef Wire wire
+        if not read_plain(tensor, &view):
+            self.known.add(storage_address(tensor))
+            self.call.refused |= bool(tensor.numel())
+            return
+        guard.address = storage_address(tensor)
+        self.known.add(guard.address)
+        if is_given and read_large(tensor, &view) and not is_weight(tensor):
+            self.policy.value_of(tensor, &view)
+        guard.value = self.policy.ledger.find(tensor)
+        if guard.value is not None and guard.value.state == ESCAPED and guard.value.is_ours:
+            self.call.refused = True  # and another stream may be writing to it
+            return
+        if is_given and (wire := wire_at(guard.address)) is not None and wire.suspend():
+            self.suspended.append(wire)
+        guard.backup = copy_of_storage(tensor) if is_given and needs_old_values(guard.value) else None
+        storage = ask(untyped_storage, tensor)
+        guard.tensor, guard.is_given = tensor if is_given else PyWeakref_NewRef(tensor, None), is_given
+        guard.meta, guard.nbytes, guard.was_resizable = meta_of(tensor, &view), storage.nbytes(), storage.resizable()
+        guard.version, guard.needs_gradient = 0 if ask(is_inference, tensor) else version_of(tensor), tensor.requires_grad
+        guard.fingerprint = self.call.findings.fingerprints[id(tensor)] = fingerprints.take(tensor)
+        self.guards.append(guard)
+
+    cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs):
+        """Makes a call inside it."""
+        cdef list given = tensors_in((args, kwargs)), written = tensors_in(kwargs.get("out"))
+        if declared.effect == WRITES or kwargs.get("inplace"):
+            written += tensors_in(args[:1])
+        self.call.refused |= effects.is_in_a_module(self.caller)
+        self.random_state.add_generators((*args, *kwargs.values()))
+        cdef void* outer = self.policy.ledger.wires.enter(())
+        try:
+            with _torch.outside_torch_function():
+                for tensor in given:
+                    self.note_use(tensor, any([each is tensor for each in written]))
+        finally:
+            self.policy.ledger.wires.leave(outer)
+        result = PyObject_Call(func, args, kwargs)
+        for tensor in tensors_in(result):
+            if is_ordinary(tensor) and not any([has_storage(each) and shares_storage(tensor, each) for each in given]):
+                self.known.add(address := <object>storage_address(tensor))
+                self.born.add(address)
+                self.call.findings.computed.discard(address)  # an earlier storage may have had it
+                if declared.effect <= WRITES and "empty" not in declared.name and declared.name != "new":
+                    self.call.findings.computed.add(address)
+        return result
+
+    cdef note_use(self, tensor, bint is_written):
+        for part in (tensor,) if is_ordinary(tensor) else arguments.parts_of(tensor):
+            address = <object>storage_address(part)
+            if address not in self.known:
+                self.guard(_torch.base_of(part), False)
+            if is_written and address not in self.born:
+                self.written.add(address)
+                self.policy.ledger.before_write(part, False)
+
+    cdef end(self):
+        cdef Call call = self.call
+        cdef bint has_talked = effects.traffic() != self.traffic
+        call.random_state = self.random_state.settle()
+        call.refused |= has_talked
+        self.collect_saved()
+        self.settle_storages(has_talked)
+
+    cdef resume_wires(self):
+        cdef Wire wire
+        for wire in self.suspended:
+            wire.resume()
+        self.caller = self.guards = None
+
+    cdef collect_saved(self):
+        """Hooks round a Function would hand it its weights without their attributes, so each tensor gets its own."""
+        cdef Call call = self.call
+        cdef list held = call.findings.held, nodes = repeat.function_nodes(tensors_in(call.result), self.newest_node)
+        for node in nodes if call.findings.function is not None else ():
+            for saved in _torch.saved_by_function(node):
+                tensor = saved.data
+                if type(tensor) is Tensor and is_ordinary(tensor) and not (is_weight(tensor) or vars(tensor)):
+                    saved.register_hooks(call, unpack)
+                else:
+                    held.append(call(as_ordinary(tensor)))
+        for node in nodes:
+            held += [call(as_ordinary(tensor)) for tensor in tensors_in(vars(node)) if not tensor.is_inference()]
+            node.metadata["accel"] = held
+
+    cdef settle_storages(self, bint has_talked):
+        """Tells the ledger of the writes, and finds the storages that nobody else can reach."""
+        cdef Call call = self.call
+        cdef Guard guard
+        cdef dict holders = holders_among(call)
+        cdef list escaping = []
+        switches = tuple([each for each in call.args if type(each) is bool or each is None])
+        for place, guard in enumerate(self.guards):
+            tensor = guard.tensor if guard.is_given else guard.tensor()
+            if tensor is None or (has_talked and (is_weight(tensor) or not guard.is_given)):
+                continue
+            if has_talked or guard.has_moved(tensor):
+                note_write(self.policy, call, guard, tensor)
+                escaping.append(tensor)
+            elif guard.address in self.written or guard.was_written(tensor, (call.declared.name, switches, place)):
+                note_write(self.policy, call, guard, tensor)
+            elif not guard.is_given:
+                if guard.address not in holders:  # else unseen code is likely to have allocated it
+                    call.findings.found.append(tensor)
+            elif guard.value is not None and is_retained(guard, len(holders.get(guard.address, ()))):
+                escaping.append(tensor)
+        call.refused |= bool(escaping)
+        for tensor in tensors_in((call.result, [(<Slot>slot).tensor for slot in call.slots])):
+            if not is_ordinary(tensor) or is_weight(tensor):
+                continue
+            address = <object>storage_address(tensor)
+            if has_talked:  # it may still be on its way
+                escaping.append(tensor)
+            elif _torch.users_of(ask(untyped_storage, tensor)) <= len(holders[address]):
+                call.findings.private.add(address)
+        call.findings.private -= {guard.address for guard in self.guards if guard.is_given}
+        for tensor in escaping:
+            if not is_weight(tensor):
+                self.policy.ledger.before_write(tensor, True)
+
+
+cdef note_write(Policy policy, Call call, Guard guard, tensor):
+    """The call is replayed on a copy of an activation. One that writes to a buffer is never replayed."""
+    if guard.value is None or not (guard.value.is_ours and guard.is_given):
+        call.refused = True
+    elif call.rewritten is None:
+        call.rewritten = {guard.address: (guard.value, tensor, guard.needs_gradient)}
+    else:
+        call.rewritten.setdefault(guard.address, (guard.value, tensor, guard.needs_gradient))
+    policy.ledger.after_write(tensor, None if guard.backup is None else ask(untyped_storage, guard.backup))
+
+
+cdef bint needs_old_values(Value value) except -1:
+    cdef Slot slot
+    if value is None:
+        return False
+    return (value.state == KEPT and value.readers) or any(
+        [slot.is_substitute or slot.on_escape is not None for slot in value.linked_slots()]
+    )
+
+
+cdef bint is_retained(Guard guard, int holders) except -1:
+    """Whether the call has left a way to an argument's memory behind, such as a numpy array."""
+    storage = ask(untyped_storage, guard.tensor)
+    return storage.resizable() != guard.was_resizable or _torch.users_of(storage) > guard.users + holders
+
+
+cdef dict holders_among(Call call):
+    """By storage: the tensors in it that the call returns, or that its node has, and their bases."""
+    cdef dict holders = {}
+    for tensor in tensors_in((call.result, [(<Slot>slot).tensor for slot in call.slots])):
+        if is_ordinary(tensor):
+            found = holders.setdefault(storage_address(tensor), set())
+            found.update((_torch.tensor_address(tensor), _torch.tensor_address(_torch.base_of(tensor))))
+    return holders
+
+
+cdef as_ordinary(tensor):
+    """For the accounts. It has no history, which could lead back to the node that holds it."""
+    if is_weight(tensor) or not arguments.has_own_memory(tensor):
+        return tensor
+    return ask(detach, tensor if is_ordinary(tensor) else tensor.as_subclass(Tensor))
