@@ -191,6 +191,11 @@ def tensor_address(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def is_compiled_graph(function: type) -> bool:
+    """Whether a Function is the one through which `torch.compile` runs a graph."""
+    return function.__module__.startswith("torch._functorch._aot_autograd.")
+
+
 def saved_by_function(node: Any) -> list[Any]:
     """The SavedTensors of a Function's node that are not None."""
     return [saved for saved in node._raw_saved_tensors if saved.data is not None]

@@ -14,7 +14,7 @@ _LEAST_GROWTH = 1 / 32  # of torch's bytes between two plans: all of them togeth
 _LEAST_PEAK = 5
 # The same, times the share: the looser that is, the likelier that later layers meet it with no heavy replay.
 _BENEFIT_OF_DOUBT = 5
-_MOST_SMALL = 0.01  # of a peak above the limit: if small tensors may hold more, later steps follow them too
+_MOST_SMALL = 0.03  # of the peak: if small tensors may hold more, later steps follow them too
 _FIRST_LAYERS = 6  # of the largest tensor: once torch would hold more, that benefit fades
 
 
@@ -111,8 +111,11 @@ class _ForwardPlanner:
         if is_over := forecast.held > held or forecast.peak > peak:
             forecast = budget.search(trace, held, peak).forecast
             policy.carry_out()
-        budget.last = PastStep(trace, held, peak, needs_plan=is_over or policy.has_acted)
-        if forecast.peak > peak and accounts.small > _MOST_SMALL * forecast.peak and not budget.follows_small:
+        trace.counts_forward = True
+        needs_plan = is_over or policy.has_acted or Solver(trace).as_it_stands().peak > peak
+        budget.last = PastStep(trace, held, peak, needs_plan)
+        small = accounts.small + (accounts.joined if forecast.peak > peak else 0)
+        if needs_plan and small > _MOST_SMALL * forecast.peak and not budget.follows_small:
             budget.follows_small, budget.last = True, None
         elif budget.size is not None and forecast.peak > peak and not budget.floor:
             budget.plan_again(budget.last)

@@ -78,6 +78,8 @@ class Search:
             offer = self._find_floor(offer)
         if self.forecast.peak > self._peak:
             self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
+            if self._whole:  # a node frees a rebuilt tensor sooner than a kept one, which no forecast shows
+                self._held = 0
             if not self._attempt_peak(offer):
                 self._attempt(offer := offer._replace(peak=self._peak))
         if self.forecast.held > self._held:

@@ -14,7 +14,9 @@ cdef class Accounts:
     cdef uint64_t signature  # of all calls so far
     cdef readonly double torch_held, torch_peak  # what plain torch would need so far
     cdef double unfollowed  # the bytes that are held, and are in no Value's own storage
-    cdef readonly double small  # the bytes that following small tensors might free
+    cdef readonly double small  # the bytes of small tensors that nodes may have saved
+    cdef readonly double joined  # those of large ones that have no Op, since they are joined from small ones
+    cdef set small_saved  # the addresses of those that are saved
     cdef readonly double largest, recent  # results
     # Of the current call.
     cdef list saved

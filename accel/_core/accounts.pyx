@@ -4,11 +4,11 @@ from libc.math cimport INFINITY
 
 from .._host.dlpack cimport ask, count_of, is_discrete, is_real
 from .._host.tensors cimport (
-    all_of_storage, are_many, are_worth_following, get_base, is_inference, is_leaf, is_weight, nbytes_of,
+    all_of_storage, are_many, are_worth_following, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of,
     read_any_large, read_large, read_view, requires_grad, storage_address, tensors_in, untyped_storage,
 )
 from .calls cimport mixed
-from .graph cimport External, Op, Operand, Slot, deref
+from .graph cimport KEPT, External, Op, Operand, Slot, deref
 from .solver cimport FLOPS_PER_BYTE, NEVER, ValueRecord
 
 import math
@@ -21,6 +21,7 @@ cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
 cdef class Accounts:
     def __init__(self, Ledger ledger):
         self.ledger, self.trace, self.values, self.saved = ledger, Trace(), [], []
+        self.small_saved = set()
 
     cdef Value value_of(self, tensor, View* view):
         """The ledger's, for a tensor that the current call uses."""
@@ -46,6 +47,7 @@ cdef class Accounts:
     cdef begin_call(self, Call call):
         self.signature = mixed(self.signature, call.declared.number)
         self.gradients = self.weight_gradients = 0
+        self.ledger.clock = self.trace.call_count + 1
         del self.saved[:]
         meet_arguments(self, call.args)
         if call.kwargs:
@@ -94,17 +96,20 @@ cdef class Accounts:
         cdef View view
         cdef Slot slot
         for slot in call.slots:  # those with no Value of their own
-            if (slot.value is None or slot.read_mask) and read_view(slot.tensor, &view):
-                if (is_mask(call, &view) or not are_many(count_of(&view), &view)) and not is_weight(slot.tensor):
-                    self.note_bytes(nbytes_of(&view), 0 if is_mask(call, &view) else nbytes_of(&view), 0)
-                    if are_worth_following(count_of(&view), &view) and not is_mask(call, &view) and slot.is_argument:
-                        self.small += nbytes_of(&view)
+            if slot.value is None or slot.read_mask:
+                note_unfollowed(self, call, slot.tensor, slot.is_argument or call.op is None)
+        if call.declared.saves_factors and not call.slots and len(call.args) == 2:  # it ran without hooks
+            for factor, other in ((call.args[0], call.args[1]), (call.args[1], call.args[0])):
+                if is_tensor(factor) and is_tensor(other) and ask(requires_grad, other):
+                    note_unfollowed(self, call, factor, True)
         note_spared(self, call.spared)
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
         if not made:
             self.gradients += bytes_of_gradients(call.result if call.written is None else call.written)
         elif ask(requires_grad, call.result):
             self.gradients += made if call.args else 2 * made
+            if call.declared.saves_factors and len(call.slots) == 2:  # a broadcast factor's is summed only afterwards
+                self.gradients = max(self.gradients, 3 * made)
             if call.routed and call.declared.torch_keeps is not None:
                 note_replaced(self, call, &view)
         # A weight's gradient is outside the budget. But it is first made apart, which is noticed in a tight one.
@@ -132,6 +137,7 @@ cdef class Accounts:
                     record.torch_keeps = False
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
+            record.last_alive = last_alive(self, value, record)
             record.overwritten = value.storage is None and not value.slots  # an in-place op may have saved a copy
             record.need, record.dropped, record.in_use = value.need, value.is_dropped(), False
             record.gone, record.fidelity = False, value.fidelity
@@ -141,6 +147,23 @@ cdef class Accounts:
                 record.gone = not value.slots and value.obtainable() is None
                 if value.tensor is not None and deref(value.storage) is None:
                     self.unfollowed += value.nbytes
+
+
+cdef int last_alive(Accounts accounts, Value value, ValueRecord* record) except -2:
+    """Of a tensor that accel has held too, it is only known that the model had it until its last use."""
+    if not value.is_ours:
+        return NEVER
+    if value.storage is None:  # a write has made it another Value
+        return record.last_read - 1
+    cdef int position = max(record.last_read, value.left_at - 1)
+    cdef Value other
+    if value.storage() is not None and value.state != KEPT:
+        return accounts.trace.call_count
+    if value.is_returned:  # results that are unpacked into variables mostly go together
+        for index in range(accounts.trace.calls[record.born].first_value, accounts.trace.calls[record.born + 1].first_value):
+            other = accounts.values[index]
+            position = max(position, other.left_at - 1) if other.is_returned else position
+    return position
 
 
 cdef update_dropped(Trace trace, Value value, ValueRecord* record):
@@ -214,14 +237,31 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
             trace.add_read(value.index)
     for external in op.externals or ():
         moved += 3 * external.meta.nbytes  # and twice for its fingerprint
-        if len(external.meta.shape) > 1:  # unknown code is taken to multiply by each matrix
+        if rows and len(external.meta.shape) > 1:  # unknown code is taken to multiply by each matrix
             flops += 2 * rows * math.prod(external.meta.shape)
     if call.declared.products is not None:
-        flops = 2.0 * math.prod((<Value>call.made[0][0]).meta.shape) * (call.consult(call.declared.products) or 1)
+        value = call.made[0][0]
+        flops = 2.0 * (value.meta.nbytes // <int>value.dtype.itemsize) * <double>(call.consult(call.declared.products) or 1)
     moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied
     accounts.unfollowed += op.copied
+
+
+cdef note_unfollowed(Accounts accounts, Call call, saved, bint could_be_dropped):
+    """A mask, or a small tensor."""
+    cdef View view
+    if not read_view(saved, &view) or is_weight(saved):
+        return
+    if is_mask(call, &view):
+        accounts.note_bytes(nbytes_of(&view), 0, 0)
+    elif not are_many(count_of(&view), &view):
+        if could_be_dropped and are_worth_following(count_of(&view), &view):
+            if (address := <object><size_t>view.data) in accounts.small_saved:  # as rotary angles are, by each layer
+                return
+            accounts.small_saved.add(address)
+            accounts.small += nbytes_of(&view)
+        accounts.note_bytes(nbytes_of(&view), nbytes_of(&view), 0)
 
 
 cdef note_replaced(Accounts accounts, Call call, View* result):

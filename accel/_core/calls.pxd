@@ -12,6 +12,12 @@ cpdef enum Effect:  # what a callable may do to its arguments
     OPAQUE  # unknown code that computes: a Function or a custom op. Without a budget it counts as UNKNOWN
     UNKNOWN  # may write to any argument, now or later, unseen
 
+cpdef enum SignRule:  # how a result's Sign follows from those of the float tensors that the call reads
+    NO_RULE
+    OF_OPERANDS  # it is the least of them, as in a copy or a mean
+    OF_PRODUCT  # the same, but a number is an operand too
+    OF_SUM  # of two operands that are not negative, one may be a number
+
 cdef enum Detail:  # how much of a call is recorded
     NOTHING
     SAVES  # what its nodes save
@@ -29,7 +35,8 @@ cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:
 
 cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef object source, name, smooth, continuous, reads_only_shape, autocast, route, composite, formula, formula_holds
-    cdef object products, draws, settings, torch_keeps, result_bytes, pure, varies
+    cdef object products, draws, settings, torch_keeps, result_bytes, pure, varies, sign
+    cdef int sign_rule, pole_in
     cdef uint64_t number  # a hash of its name
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves

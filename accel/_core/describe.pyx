@@ -12,6 +12,7 @@ from .calls cimport ANY_OP, CHEAP_OP, SAVES
 from .graph cimport ROUNDED, SAME_BITS, SAME_CALLS, Op, Slot, Value, deref
 from .ledger cimport copy_in_place_of
 from .results cimport add_lone_result, add_results, group_slots, has_lone_result
+from .signs cimport is_clear_of_its_pole
 
 from functools import partial
 
@@ -39,12 +40,14 @@ cdef describe(Policy policy, Call call, replayer):
     cdef bint has_masks = formula is not None and formula.masked is not None
     cdef bint is_lone = has_lone_result(policy.ledger, call, &made), is_any = call.detail == ANY_OP
     call.needs = need_of(call, formula) if is_lone or is_any or call.slots else SAME_BITS
+    if is_any and call.needs == SAME_BITS and is_clear_of_its_pole(policy.ledger, call):
+        call.needs = SAME_CALLS
     cdef bint is_grouped = is_any and call.needs == SAME_BITS and call.declared.from_one_run and not has_masks
     call.needs = SAME_CALLS if is_grouped else call.needs
     for slot in () if has_masks else call.slots:
         tensor = slot.tensor
         if not read_large(tensor, &view):
-            if is_any and not (is_lone and is_grouped):
+            if is_any and not (is_lone and (is_grouped or is_weight(tensor) or not slot.differentiable)):
                 small.append(slot)
         elif is_weight(tensor) or version_of(tensor) != slot.version:
             continue

@@ -10,6 +10,11 @@ cpdef enum Fidelity:  # of a rebuilt tensor to that of forward (invariant 1)
     LIKELY_SAME_BITS  # as from a matrix product: nothing is known to vary, and a fingerprint will tell if it has
     SAME_BITS
 
+cpdef enum Sign:  # of all elements
+    UNSIGNED  # or unknown
+    NOT_NEGATIVE
+    POSITIVE
+
 cpdef enum State:
     UNUSED  # nothing in backward needs it
     KEPT  # its tensor is held, for a node or a replay
@@ -49,6 +54,7 @@ cdef class Value:
     cdef object storage, live  # weakly, until it is overwritten: the storage, and a tensor in it
     cdef object dtype
     cdef int64_t version
+    cdef int left_at  # the ledger's clock when the storage died or was overwritten
     cdef uintptr_t stream
     cdef Wire wire
     cdef bint is_activation  # it needs a gradient, or a recorded call made it
@@ -57,6 +63,8 @@ cdef class Value:
     cdef bint is_snapshot  # `tensor` is a copy from the start
     cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
+    cdef int sign
+    cdef bint is_returned  # by its call, beside other tensors
     cdef bint is_order  # indices or the like, which its op has read off floats: a fingerprint is taken once it is read
     cdef list orphans  # it joins these when its last node is discarded, so that only replays hold it
     # The policy's notes.

@@ -35,7 +35,9 @@ cdef class Ledger:
 
     cpdef leave(self, address, reference=None):
         cdef Value value = self.values.pop(address, None)
-        self.ours -= value.nbytes if value is not None and value.is_ours else 0
+        if value is not None:
+            value.left_at = self.clock
+            self.ours -= value.nbytes if value.is_ours else 0
 
     def set_inputs(self, arguments):
         cdef View view

@@ -9,6 +9,7 @@ cdef class OpaqueCall:
     cdef set known  # the addresses of the storages that it was given, has allocated, or has a Guard for
     cdef set born, written  # of those: allocated, and written to, by calls that were seen
     cdef object caller, random_state, traffic  # as it began
+    cdef bint is_compiled
     cdef long newest_node
 
     cdef begin(self)

@@ -30,6 +30,7 @@ from .nodes import unpack
 
 cdef object Tensor = torch.Tensor, HOST = torch.device("cpu")
 cdef dict writes_on_device = {}  # by kind of call and place of the tensor: whether its first call wrote to that
+cdef set draw_beyond_torch = set()  # the names of such calls
 cdef str WROTE = (
     "{} wrote to an argument through a raw pointer, which it had not done at first. With a budget, accel must know: "
     "mark the tensor with ctx.mark_dirty, or list it in mutates_args."
@@ -76,7 +77,7 @@ cdef class OpaqueCall:
         findings.function, findings.had_subclasses = function, _torch.subclasses_are_on()
         findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
         findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
-        self.caller = sys._getframe()
+        self.caller, self.is_compiled = sys._getframe(), function is not None and _torch.is_compiled_graph(function)
 
     cdef begin(self):
         cdef Call call = self.call
@@ -91,7 +92,9 @@ cdef class OpaqueCall:
             guard.users = _torch.users_of(ask(untyped_storage, guard.tensor))
             # Without gradients a weight may be dequantised, but a teacher's layers are not worth their replay.
             call.refused |= not call.has_gradients and guard.value is not None and guard.value.is_ours
-        self.random_state = RandomState({HOST, *[tensor.device for tensor in given]}, beyond_torch=True)
+        # Reading Python's and numpy's state takes long. If a call only begins to draw there, its replay raises.
+        beyond_torch = not self.policy.repeats_a_step() or call.declared.name in draw_beyond_torch
+        self.random_state = RandomState({HOST, *[tensor.device for tensor in given]}, beyond_torch)
         self.random_state.add_generators((*call.args, *call.kwargs.values()))
         self.traffic, self.newest_node = effects.traffic(), _torch.newest_node()
 
@@ -123,6 +126,8 @@ cdef class OpaqueCall:
 
     cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs):
         """Makes a call inside it."""
+        if self.is_compiled:  # a graph is given all that it touches, and is a module only in name
+            return PyObject_Call(func, args, kwargs)
         cdef list given = tensors_in((args, kwargs)), written = tensors_in(kwargs.get("out"))
         if declared.effect == WRITES or kwargs.get("inplace"):
             written += tensors_in(args[:1])
@@ -158,6 +163,8 @@ cdef class OpaqueCall:
         cdef Call call = self.call
         cdef bint has_talked = effects.traffic() != self.traffic
         call.random_state = self.random_state.settle()
+        if call.random_state is not None and call.random_state.is_beyond_torch():
+            draw_beyond_torch.add(call.declared.name)
         call.refused |= has_talked
         self.collect_saved()
         self.settle_storages(has_talked)
@@ -202,7 +209,7 @@ cdef class OpaqueCall:
             elif not guard.is_given:
                 if guard.address not in holders:  # else unseen code is likely to have allocated it
                     call.findings.found.append(tensor)
-            elif guard.value is not None and is_retained(guard, len(holders.get(guard.address, ()))):
+            elif guard.value is not None and guard.value.is_ours and is_retained(guard, len(holders.get(guard.address, ()))):
                 escaping.append(tensor)
         call.refused |= bool(escaping)
         for tensor in tensors_in((call.result, [(<Slot>slot).tensor for slot in call.slots])):

@@ -97,6 +97,9 @@ cdef class OpBuilder:
                 self.looks_cheap(argument)
             elif read_view(argument, &view):
                 self.tensors += 1
+                if self.call.detail == ANY_OP and is_discrete(&view) and are_many(span_of(&view), &view):
+                    if self.is_small(&view):  # a graph's edges are not to be copied for each layer
+                        self.missing = self.sliced = True
                 if not self.is_small(&view):
                     value = self.call.overwritten if argument is self.result else self.policy.ledger.find(argument)
                     if value is None or not (value.slots or (value.op is not None and value.op.is_cheap)):
@@ -314,7 +317,7 @@ cdef class OpBuilder:
         """Where all calls are recorded, less is copied: tiny tensors, and vectors such as running statistics."""
         if self.op.is_cheap:
             return self.is_small(view)
-        if view.ndim == 1 and self.view.ndim > 1:
+        if view.ndim == 1 and self.view.ndim > 1 and not is_discrete(view):
             return True
         return not are_many(span_of(view), view) and (self.is_small(view) or not self.can_read_in_place(tensor))
 

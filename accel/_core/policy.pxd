@@ -21,6 +21,7 @@ cdef class Policy:
     # At any time.
     cdef Value value_of(self, tensor, View* view)
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients)  # see `Accounts`
-    cdef note_small(self, int64_t nbytes)  # a result that is not followed, and that a node may save
+    cdef note_small(self, int64_t saved, int64_t joined)  # see `Accounts`
+    cdef bint repeats_a_step(self) noexcept  # so far
     cdef forget_ops(self)  # before code whose writes go unseen
     cdef finish(self)

@@ -44,7 +44,8 @@ cdef class Policy:
     cdef end_call(self, Call call): pass
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients): pass
     cdef note_bypass(self, bint by_other_hooks): pass
-    cdef note_small(self, int64_t nbytes): pass
+    cdef note_small(self, int64_t saved, int64_t joined): pass
+    cdef bint repeats_a_step(self) noexcept: return False
     cdef finish(self): pass
 
 
@@ -288,8 +289,12 @@ cdef class FollowPlan(DropCheap):
     cdef note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients):
         self.accounts.note_bytes(ours, torchs, torchs_gradients)
 
-    cdef note_small(self, int64_t nbytes):
-        self.accounts.small += nbytes
+    cdef bint repeats_a_step(self) noexcept:
+        return self.plan is not None
+
+    cdef note_small(self, int64_t saved, int64_t joined):
+        self.accounts.small += saved
+        self.accounts.joined += joined
 
     cdef note_bypass(self, bint by_other_hooks):
         if by_other_hooks:
@@ -305,6 +310,7 @@ cdef class FollowPlan(DropCheap):
             if self.looks_ahead:
                 headroom = max(headroom, <double>(call.consult(call.declared.result_bytes) or 0))
             if used + headroom > self.alarm:
+                self.ledger.clock = 0
                 self.alarm = self.planner.make_room(self, used, headroom)
         self.accounts.begin_call(call)
 
@@ -356,6 +362,7 @@ cdef class FollowPlan(DropCheap):
 
     cdef finish(self):
         cdef Value value
+        self.ledger.clock = 0
         try:
             DropCheap.finish(self)
             if (calls := self.accounts.trace.call_count) and (self.plan is None or calls != self.plan.call_count):

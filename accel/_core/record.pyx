@@ -338,10 +338,13 @@ cdef class Recorder:
         take_random_state(call)
         call.result = PyObject_Call(call.func, call.args, call.kwargs)
         if not (find_large(call.result, &view) if type(call.result) is tuple else read_any_large(call.result, &view)):
-            if read_view(call.result, &view) and are_worth_following(count_of(&view), &view):
-                self.policy.note_small(nbytes_of(&view) if ask(requires_grad, call.result) else 0)
+            if call.declared.saves and read_view(call.result, &view) and are_worth_following(count_of(&view), &view):
+                self.policy.note_small(nbytes_of(&view) if ask(requires_grad, call.result) else 0, 0)
             return call.result
-        if call.written is not None or why_intercepted() is not None or is_inference_mode():
+        cdef bint is_hardly_larger = call.declared.moves and 2 * bytes_in(call.args) > nbytes_of(&view)
+        if is_hardly_larger:  # than the copies that its replay would read
+            self.policy.note_small(0, nbytes_of(&view))
+        if is_hardly_larger or call.written is not None or why_intercepted() is not None or is_inference_mode():
             self.policy.note_results(call)
             return call.result
         call.detail, call.slots = self.policy.detail_for(call, &view), []
@@ -479,6 +482,17 @@ cdef bint has_unusual(values) except -1:
         if has_unusual(value) if type(value) is tuple or type(value) is list else is_tensor(value) and not is_ordinary(value):
             return True
     return False
+
+
+cdef int64_t bytes_in(values) except -1:
+    cdef View view
+    cdef int64_t total = 0
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            total += bytes_in(value)
+        elif read_view(value, &view):
+            total += nbytes_of(&view)
+    return total
 
 
 cdef bint gathers(index) except -1:

@@ -101,11 +101,15 @@ def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
 
 def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Any:
     is_plain = op.autocast is None and op.random_state is None and op.threads == torch.get_num_threads()
-    is_plain = is_plain and op.device_modes is None
+    is_plain = is_plain and (op.device_modes is None or _has_the_same_modes(op))
     if is_plain and (op.settings is None or op.settings == op.declaration.settings.read()):  # type: ignore[union-attr]
         return op.func(*args, **kwargs)
     with _settings_of(op):
         return op.func(*args, **kwargs)
+
+
+def _has_the_same_modes(op: Op) -> bool:
+    return not (op.device_modes or _torch.count_function_modes()) and op.had_subclasses == _torch.subclasses_are_on()
 
 
 def _laid_out_as_before(op: Op, result: Tensor) -> Tensor:

@@ -16,7 +16,9 @@ from .calls cimport ANY_OP, CHEAP_OP
 from .graph cimport LIKELY_SAME_BITS, SAME_BITS, External, Operand, Slot, Value
 from .nodes cimport SlotGroup
 from .operands cimport any_op_of, lone_op_of
+from .signs cimport sign_of_result
 
+from .. import _torch
 from .._runtime import summaries
 
 cdef enum:
@@ -47,7 +49,7 @@ cdef Op add_lone_result(Policy policy, Call call, View* view, list slots):
     value.op, value.meta, value.live, value.is_activation = op, op.result, PyWeakref_NewRef(call.result, None), True
     call.op = op
     if call.detail == ANY_OP:
-        call.made = [(value, call.result)]
+        call.made, value.sign = [(value, call.result)], sign_of_result(call, op)
         if slots and not (op.is_cheap or op.rule is not None or call.routed or op.in_place):
             add_values(policy.ledger, call, op, saved_anew(policy.ledger, call, slots, 1, set()))
             if len(call.made) > 1:
@@ -64,6 +66,7 @@ cdef Op add_results(Policy policy, Call call, list slots, list small, bint is_gr
     cdef list written = [tensor for _, tensor, _ in call.rewritten.values()] if call.rewritten else []
     cdef list returned = tensors_in(call.result), found = []
     cdef set addresses = set()
+    cdef Value value
     cdef View view
     if call.refused or not (call.args or call.findings is not None):
         return None
@@ -87,10 +90,13 @@ cdef Op add_results(Policy policy, Call call, list slots, list small, bint is_gr
         add_summaries(call, op, found, shown)
     found = [each for position, each in enumerate(found) if position >= shown or may_be_dropped(call, op, each[1])]
     add_values(ledger, call, op, found)
-    for value, tensor in call.made:
-        (<Value>value).is_order = op.needs == LIKELY_SAME_BITS and (<Value>value).output_nr < len(written) + len(returned)
-        if (<Value>value).output_nr < len(written):  # the flat view is about to go
-            (<Value>value).live = PyWeakref_NewRef(root_of(written[(<Value>value).output_nr]), None)
+    for value, _ in call.made:
+        value.is_returned = len(written) <= value.output_nr < len(written) + len(returned)
+        value.is_order = op.needs == LIKELY_SAME_BITS and value.output_nr < len(written) + len(returned)
+        if value.output_nr < len(written):  # the flat view is about to go
+            value.live = PyWeakref_NewRef(_torch.base_of(written[value.output_nr]), None)
+        if value.output_nr == 0 and (not written or call.overwritten is not None):
+            value.sign = sign_of_result(call, op)
     op.results = [PyWeakref_NewRef(value, None) for value, _ in call.made]
     call.op = op if call.made else None
     return op
@@ -100,18 +106,13 @@ def size_of(tensor):
     return storage_nbytes(tensor)
 
 
-cdef root_of(tensor):
-    """The tensor that is likely to live as long as the storage."""
-    return tensor if tensor._base is None else tensor._base
-
-
 cdef bint can_be_replayed(Call call) except -1:
     if call.written is not None and not call.rewritten:  # its old values are not to be had
         return False
     for value, tensor, _ in call.rewritten.values() if call.rewritten else ():
         if storage_nbytes(tensor) != (<Value>value).nbytes:  # `out=` may grow
             return False
-    if call.routed and (call.declared.keeps_input_instead or call.declared.draws):  # the state was not taken
+    if call.routed and (call.declared.keeps_input_instead or call.consult(call.declared.draws)):  # the state was not taken
         return False
     return call.consult(call.declared.pure) and not call.declared.updates_others
 

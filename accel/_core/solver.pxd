@@ -8,6 +8,7 @@ cdef enum:
 cdef struct ValueRecord:
     int64_t nbytes
     int born, last_read  # positions; its gradient lives between them
+    int last_alive  # the last position at which the model itself holds it, if the forward pass has allocated it
     int maker  # the position of the call that could make it again
     int first_saved, last_saved
     int readers  # calls that could be replayed from it
@@ -52,6 +53,7 @@ cdef class Trace:
     cdef CallRecord* calls  # and one more: the call that is being recorded
     cdef int* reads  # the inputs of replayable calls
     cdef readonly int value_count, call_count, read_count
+    cdef public bint counts_forward  # its peak too, which a plan can lower only in a step that is yet to come
     cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
 
     cpdef int add_value(self, int64_t nbytes, bint differentiable, bint made) except -1

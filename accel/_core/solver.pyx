@@ -51,7 +51,7 @@ cdef class Trace:
         value.nbytes, value.differentiable, value.fidelity = nbytes, differentiable, PERFECT
         value.born = value.last_read = self.call_count
         value.maker = self.call_count if made else NEVER
-        value.first_saved = value.last_saved = NEVER
+        value.first_saved = value.last_saved = value.last_alive = NEVER
         self.value_count += 1
         return self.value_count - 1
 
@@ -84,6 +84,7 @@ cdef class Trace:
 
     def rewind(self):
         """Forgets what was done to the Values, so that a plan for the next step is free to choose."""
+        self.counts_forward = True
         for index in range(self.value_count):
             value = &self.values[index]
             value.gone, value.fidelity, value.need, value.in_use = value.overwritten, PERFECT, value.nodes_need, False
@@ -235,26 +236,32 @@ cdef class Solver:
         cdef Trace trace = self.trace
         cdef int need, next_checkpoint = self.count
         cdef double freed
-        cdef bint must, in_use, pays
+        cdef bint must, forced, pays
         self.need_what_is_saved()
         for at in reversed(range(self.count)):
             call = &trace.calls[at]
-            call.replayed_at, freed, must, need, in_use = NEVER, 0, False, 0, False
+            call.replayed_at, freed, must, need = NEVER, 0, False, 0
             if with_checkpoints and call.checkpoint:
                 next_checkpoint = at
             for index in range(call.first_value, call[1].first_value):
                 value = &trace.values[index]
-                if value.maker == at and value.needed_at != NEVER:
+                value.replayed = value.maker == at
+                if not value.replayed or value.needed_at == NEVER:
+                    continue
+                # One result may be kept while others come back, as a compiled block's output is.
+                forced = value.gone or value.planned_need > value.fidelity
+                if forced or not (value.in_use or value.needed_at > next_checkpoint or value.planned_need > call.best):
                     call.replayed_at, freed = max(call.replayed_at, value.needed_at), freed + value.nbytes
-                    must |= value.gone or value.planned_need > value.fidelity
-                    need, in_use = max(need, value.planned_need), in_use or value.in_use
+                    must, need = must or forced, max(need, value.planned_need)
+                else:
+                    value.replayed = False
             pays = call.price <= self.offer(at) * freed or call.light_price <= LIGHT_PRICE * freed
-            pays &= freed > 0 and not in_use
-            call.replayed = must or (pays and call.replayed_at <= next_checkpoint and need <= call.best)
+            call.replayed = must or (pays and freed > 0)
             if call.replayed:
-                for index in range(call.first_value, call[1].first_value):
-                    trace.values[index].replayed = trace.values[index].maker == at
                 self.need_inputs(at, need)
+            else:
+                for index in range(call.first_value, call[1].first_value):
+                    trace.values[index].replayed = False
 
     cdef void need_what_is_saved(self) noexcept:
         for index in range(self.trace.value_count):
@@ -302,7 +309,28 @@ cdef class Solver:
             if now > forecast.peak:
                 forecast.peak, forecast.top = now, at
         forecast.held = level + positions[self.count].change
+        if trace.counts_forward:
+            self.measure_forward(forecast)
         return forecast
+
+    cdef void measure_forward(self, Forecast forecast) noexcept:
+        """What is kept so far, and what the model's variables hold. Any call's copies stay until forward ends."""
+        cdef Trace trace = self.trace
+        cdef double level = 0
+        for at in range(self.count + 1):
+            self.positions[at].change = 0
+        for index in range(trace.value_count):
+            value = &trace.values[index]
+            if value.held_anyway or (value.needed_at != NEVER and not value.replayed):
+                self.positions[value.born].change += value.nbytes
+            elif value.last_alive != NEVER:
+                self.positions[value.born].change += value.nbytes
+                self.positions[min(value.last_alive + 1, self.count)].change -= value.nbytes
+        for at in range(self.count):
+            call = &trace.calls[at]
+            level += call.fixed + call.copies + self.positions[at].change
+            if level > forecast.peak:
+                forecast.peak, forecast.top = level, at
 
     cdef inline void add_replay(self, CallRecord* call, Position* there) noexcept:
         for index in range(call.first_value, call[1].first_value):
@@ -330,7 +358,7 @@ cdef class Solver:
                 total += value.nbytes
         for index in range(call.first_value, call[1].first_value):
             value = &self.trace.values[index]
-            if value.replayed and (value.needed_at == NEVER or self.is_temporary(value)):
+            if value.maker != NEVER and (value.needed_at == NEVER or not value.replayed or self.is_temporary(value)):
                 total += value.nbytes
         return total
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._host import views
+from .._host import hashes, views
 from .._host.launch import Launcher, backends, thread_count
 from .._kernels.checksums import checksum
 from .._lanes.kernel import SPAN
@@ -24,6 +24,7 @@ Fingerprint = int | Tensor  # on a GPU it stays there, as reading it would synch
 _CPU_TILE = 256  # bytes. At 512, the keys no longer fit the registers of AVX2, which costs 8%
 _GATHERED_LANES = 32
 _MOST_WARPS = 16384  # more than a GPU runs at once
+_MOST_WITHOUT_A_LAUNCH = 32 << 10  # bytes, which the host hashes in the 5 µs that a launch would take
 _ROW = 1021  # words. It is odd, so that a bit which flips in each word of a row changes the row's sum
 _ODD = -0x61C8864680B583EB  # 2^64 over the golden ratio
 
@@ -38,6 +39,8 @@ def take(tensor: Tensor) -> Fingerprint:
     if memory is None:
         return _take_unusual(tensor)
     device, address, itemsize, length, dense = memory
+    if dense and device == gate.CPU and length * itemsize <= _MOST_WITHOUT_A_LAUNCH:
+        return hashes.of_bytes(address, length * itemsize)
     if itemsize > 8:
         return take(torch.view_as_real(tensor.detach()))
     if not gate.has_kernels(device):

@@ -19,12 +19,15 @@ class _Source(NamedTuple):
     equal: Callable[[Any, Any], bool] = torch.equal
 
 
-def _are_equal_for_numpy(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    return all(map(np.array_equal, first, second))
+def _are_equal_for_numpy(first: object, second: object) -> bool:
+    """Nested dicts, which may have arrays."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return all(map(_are_equal_for_numpy, first.values(), second.values()))
+    return first.tobytes() == np.asarray(second).tobytes() if isinstance(first, np.ndarray) else first == second
 
 
 _PYTHONS = _Source(random.getstate, random.setstate, operator.eq)
-_NUMPYS = _Source(np.random.get_state, np.random.set_state, _are_equal_for_numpy)
+_NUMPYS = _Source(functools.partial(np.random.get_state, legacy=False), np.random.set_state, _are_equal_for_numpy)
 
 
 @functools.cache
@@ -64,6 +67,9 @@ class RandomState:
         """Forgets the sources that were not drawn from. None if that is all of them."""
         self._states = {each: state for each, state in self._states.items() if not each.equal(state, each.get())}
         return self if self._states else None
+
+    def is_beyond_torch(self) -> bool:
+        return _PYTHONS in self._states or _NUMPYS in self._states
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

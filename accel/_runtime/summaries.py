@@ -1,9 +1,10 @@
 """Telling whether a tensor that was computed again has the values of the first time, to rounding.
 
 A fingerprint cannot, since it changes with any bit. A summary is a sample of the elements, which shows a change to
-many of them, and sums over all of them, which show a large change to a few.
+many of them, and sums over the rest, which show a large change to a few.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,46 +18,57 @@ _LENGTH = 251  # a prime, so that rows which change places change the sums
 
 
 class Summary(NamedTuple):
-    numbers: Tensor  # the sample, and for floats a second row with the sums
+    parts: list[Tensor]  # the sample, and for floats the sums
     tolerance: float  # relative
 
 
 def take(tensor: Tensor, precision: float) -> Summary:
     """Of a tensor that was computed with rounding errors of that relative size."""
-    return Summary(_numbers_of(tensor), math.sqrt(precision))
+    return Summary(_parts_of(tensor), math.sqrt(precision))
 
 
 def verify(tensor: Tensor, summary: Summary, message: str) -> None:
     """Raises RuntimeError(message) if the tensor has other values. On a GPU, a device-side assertion fails instead."""
-    found = _numbers_of(tensor)
-    if found.shape != summary.numbers.shape:
+    found, expected = _parts_of(tensor), summary.parts
+    if tensor.is_cpu and all(map(torch.equal, found, expected)):
+        return
+    if [part.shape for part in found] != [part.shape for part in expected]:
         raise RuntimeError(message)
-    error, size = torch.linalg.vector_norm(torch.stack([found - summary.numbers, summary.numbers]), dim=2)
-    differs = error > summary.tolerance * torch.maximum(size, size[0])  # the sums may have cancelled
-    if not differs.is_cpu:
-        _torch.assert_on_device(differs.any().logical_not(), message)
-    elif differs.any():
+    wide = torch.float64 if found[0].dtype == torch.float64 else torch.float32
+    numbers = torch.stack([*found, *expected]).to(wide).nan_to_num_(0, 0, 0).unflatten(0, (2, -1))
+    numbers[0] -= numbers[1]
+    error, size = torch.linalg.vector_norm(numbers, dim=2)
+    size[1:].clamp_(min=size[0] * math.sqrt(tensor.numel() / _LENGTH))  # the sums may have cancelled
+    is_near = (error > summary.tolerance * size).any().logical_not()
+    if not tensor.is_cpu:
+        _torch.assert_on_device(is_near, message)
+    elif not is_near:
         raise RuntimeError(message)
 
 
 def precision_of(tensors: list[Tensor]) -> float:
     """The coarsest that a computation with these tensors may have had."""
-    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
-    for tensor in tensors:
-        dtypes.add(_torch.autocast_dtype(tensor.device) or torch.float64)
-        if not tensor.is_cpu and tensor.dtype in (torch.float32, torch.complex64):
-            dtypes.add(torch.float16)  # TF32 has as many digits
-    return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1), default=0)
+    precision = max([_precision(tensor.dtype, tensor.is_cpu) for tensor in tensors], default=0)
+    if _torch.any_autocast():
+        precision = max(precision, _precision(torch.bfloat16, True))
+    return precision
 
 
-def _numbers_of(tensor: Tensor) -> Tensor:
-    flat = in_order_of_memory(tensor.resolve_conj())
-    flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    wide = torch.float64 if flat.dtype == torch.float64 else torch.float32
-    count = len(flat) // _LENGTH
-    rows = [flat[:: max(0, count - 1) | 1][:_LENGTH]]
-    if count and flat.is_floating_point() and flat.itemsize > 1:
-        sums = flat[: count * _LENGTH].view(count, _LENGTH).sum(0)
-        rows.append((sums + flat[-_LENGTH:]) / math.sqrt(count))
-    with _torch.outside_autocast():
-        return torch.stack([row.to(wide) for row in rows]).nan_to_num_(0, 0, 0)
+@functools.cache
+def _precision(dtype: torch.dtype, is_cpu: bool) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
+        return 0
+    may_be_tf32 = not is_cpu and dtype in (torch.float32, torch.complex64)
+    return torch.finfo(torch.float16 if may_be_tf32 else dtype).eps
+
+
+def _parts_of(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.detach().resolve_conj())
+    flat = tensor.detach() if tensor.is_contiguous() else in_order_of_memory(tensor)
+    total = flat.numel()
+    count = total // _LENGTH
+    sample = flat.as_strided((min(total, _LENGTH),), (max(0, count - 1) | 1,)).clone()
+    if not count or not flat.is_floating_point() or flat.itemsize == 1:
+        return [sample]
+    return [sample, flat.as_strided((count, _LENGTH), (_LENGTH, 1)).sum(0, dtype=flat.dtype)]  # but for the last few

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._core.calls import Effect
+from ..._core.calls import Effect, SignRule
+from ..._core.graph import Sign
 from ..._core.replay import Expression
 from ..._runtime import autocast, broadcast, gate
 from .settings import Settings
@@ -68,6 +69,11 @@ class Declaration:
     flattens_batches: bool = False  # it copies a factor whose batch dims cannot be viewed as one
     # What torch's node keeps where the route's does not: tensors, or counts of bytes. It takes the result first.
     torch_keeps: Callable[..., Iterable[object]] | None = None
+
+    # A pole needs the very bits of its operand, unless that is known to be positive. `signs.py` sets these by name.
+    pole_in: int | None = None  # the position of that operand
+    sign: Callable[..., Sign] | None = None  # of its result, whatever the tensors hold
+    sign_rule: SignRule = SignRule.NO_RULE
 
     # Set by the table: the keywords that all its functions know, and the declaration for a call with any other.
     keywords: frozenset[str] | None = None

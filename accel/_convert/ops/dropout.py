@@ -98,6 +98,10 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return _by_torch(lambda: TF.dropout(input, p, training, inplace), input, float(p))
 
 
+def _drops(input: Tensor, p: float = 0.5, *_: object, training: bool = True, **__: object) -> bool:
+    return bool(training and p)
+
+
 def _channel_dropout(name: str) -> Declaration:
     def route(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         """torch multiplies by one number for each channel of each sample, and saves those."""
@@ -107,7 +111,7 @@ def _channel_dropout(name: str) -> Declaration:
         noise = _torch.saved(result.grad_fn, "other")
         return watch.announce(result, watch.Formula(arithmetic.product, (input, noise), private=True))
 
-    return Declaration(f"F.{name}", continuous=True, route=route, draws=True)
+    return Declaration(f"F.{name}", continuous=True, route=route, draws=_drops)
 
 
 def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tuple[int]:
@@ -115,7 +119,7 @@ def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tup
     return (result.numel() if is_fused else result.nbytes,)
 
 
-_DROPOUT = Declaration("F.dropout", saves=False, continuous=True, route=_dropout, draws=True, torch_keeps=_noise_bytes)
+_DROPOUT = Declaration("F.dropout", saves=False, continuous=True, route=_dropout, draws=_drops, torch_keeps=_noise_bytes)
 
 DECLARATIONS = [
     _DROPOUT,

@@ -7,7 +7,7 @@ import torch
 from ... import _torch
 from ..._core.calls import Effect
 from ..._host.tensors import tensors_in
-from . import settings
+from . import settings, signs
 from .declaration import Declaration, to_float_like
 from .table import effect_by_name
 
@@ -24,12 +24,13 @@ _CONTINUOUS = {
     "tanh", "neg", "square", "addcmul",  # in place
 }  # fmt: skip
 _ATOMIC = "scatter", "index_add", "index_put", "index_reduce", "put", "bincount", "histc", "cum", "embedding_bag", "ctc"
+_UNKNOWN_WORKSPACE = 1.5  # a backward that is written with torch's ops has a few temporaries
 _ALIASING = "unsafe", "foreach", "lazy_clone", "alias", "make_"  # in the names of private ops
 
 
 def opaque(name: str) -> Declaration:
     """For unknown code that a budget may run again: a custom op or Function."""
-    return Declaration(name, Effect.OPAQUE, from_one_run=True, work=4, settings=settings.ALL)
+    return Declaration(name, Effect.OPAQUE, from_one_run=True, work=4, workspace=_UNKNOWN_WORKSPACE, settings=settings.ALL)
 
 
 def infer(func: object) -> Declaration | None:
@@ -42,14 +43,16 @@ def infer(func: object) -> Declaration | None:
     tags = _torch.tags_of(base) | _torch.tags_of(base.removeprefix("special_"))
     repeats = bool(tags & _CHEAP) and not tags & _UNREPEATABLE
     autocast = to_float_like(func) if repeats and "pointwise" in tags else None  # type: ignore[arg-type]
+    is_untagged = home in _PYTHON_HOMES and not (repeats or name.startswith("embedding"))  # its Python may draw
     return Declaration(
         name, effect_by_name(name), _torch.updates_other_arguments(name),
         continuous=base.removeprefix("special_") in _CONTINUOUS or name.startswith("fft_"),
         from_one_run="pointwise" not in tags, autocast=autocast, repeats=repeats, work=1 if repeats else 8,
         pure=_renorms_nothing if name.startswith("embedding") else "inplace_view" not in _torch.tags_of(name),
         varies=_is_off_the_host if any(part in name for part in _ATOMIC) else False,
-        draws="nondeterministic_seeded" in tags | _torch.tags_of(name) or (home in _PYTHON_HOMES and not repeats),
-        settings=None if repeats else settings.ALL,
+        draws="nondeterministic_seeded" in tags | _torch.tags_of(name) or is_untagged,
+        workspace=3.5 if base.endswith("_reduce") else 0,  # the backward of a scatter's maximum counts its ties
+        settings=None if repeats else settings.ALL, **signs.traits_of(name),
     )  # fmt: skip
 
 

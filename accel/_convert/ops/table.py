@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..._core.calls import Effect
+from . import signs
 from .declaration import Declaration
 
 _OWNERS = {
@@ -40,7 +41,7 @@ class DeclarationTable:
             if any(func in self.entries for func in found):
                 self.mistakes.append(f"{full_name} is declared twice")
             effect = effect_by_name(name) if declaration.effect is None else declaration.effect
-            entry = _for_known_keywords(declaration.but(name, effect=effect))
+            entry = _for_known_keywords(declaration.but(name, effect=effect, **signs.traits_of(name)))
             entries |= dict.fromkeys(found, entry)
         self.entries |= entries
 

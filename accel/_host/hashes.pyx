@@ -1,0 +1,27 @@
+"""The fingerprint of a tensor that is too small to be worth a launch."""
+
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL
+
+
+cdef inline uint64_t stirred(uint64_t state, uint64_t word) noexcept nogil:
+    """One to one in each of the two, so a change to a single word always shows."""
+    state = (state ^ word) * ODD
+    return state ^ (state >> 32)
+
+
+def of_bytes(uintptr_t address, size_t count):
+    cdef uint64_t[4] states = [1, 2, 3, 4]  # four chains hide the time of a multiplication
+    cdef uint64_t[4] words
+    cdef size_t start, lane
+    for start in range(0, count, 32):
+        if count - start < sizeof(words):
+            words = [0, 0, 0, 0]
+            memcpy(words, <char*>address + start, count - start)
+        else:
+            memcpy(words, <char*>address + start, sizeof(words))
+        for lane in range(4):
+            states[lane] = stirred(states[lane], words[lane])
+    return <int64_t>stirred(stirred(stirred(stirred(0, states[0]), states[1]), states[2]), states[3])
