@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .._core.accounts import Accounts
 from .._core.ledger import Ledger
 from .._core.policy import FollowPlan
 from .._core.solver import Solver, Trace
@@ -25,6 +26,7 @@ class PastStep:
     peak: float
     needs_plan: bool  # dropping what is cheap did not meet them
     is_planned: bool = False  # the trace has the plan for a step like it
+    is_out_of_reach: bool = False  # even for that
 
 
 class Budget:
@@ -50,6 +52,7 @@ class Budget:
         """With the whole of the step in view, and free of what was done during it."""
         step.trace.rewind()
         floor, step.is_planned = self.search(step.trace, step.held, step.peak).floor, True
+        step.is_out_of_reach = floor > NEAR_ENOUGH * step.peak
         if self.size is not None and floor:
             self.floor = int(NEAR_ENOUGH * floor)
 
@@ -114,8 +117,15 @@ class _ForwardPlanner:
         trace.counts_forward = True
         needs_plan = is_over or policy.has_acted or Solver(trace).as_it_stands().peak > peak
         budget.last = PastStep(trace, held, peak, needs_plan)
-        small = accounts.small + (accounts.joined if forecast.peak > peak else 0)
-        if needs_plan and small > _MOST_SMALL * forecast.peak and not budget.follows_small:
-            budget.follows_small, budget.last = True, None
+        if needs_plan and not budget.follows_small and self._should_follow_small(accounts, forecast.peak):
+            budget.follows_small, budget.last, budget.floor = True, None, 0
         elif budget.size is not None and forecast.peak > peak and not budget.floor:
             budget.plan_again(budget.last)
+
+    def _should_follow_small(self, accounts: Accounts, peak: float) -> bool:
+        if accounts.small > _MOST_SMALL * peak:
+            return True
+        if accounts.small + accounts.joined <= _MOST_SMALL * peak or (step := self._budget.last) is None:
+            return False
+        self._budget.plan_again(step)
+        return step.is_out_of_reach

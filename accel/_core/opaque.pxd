@@ -5,7 +5,7 @@ from .policy cimport Policy
 cdef class OpaqueCall:
     cdef Policy policy
     cdef Call call
-    cdef list guards, suspended  # the latter are Wires
+    cdef list guards, borrowed  # the latter are Wires
     cdef set known  # the addresses of the storages that it was given, has allocated, or has a Guard for
     cdef set born, written  # of those: allocated, and written to, by calls that were seen
     cdef object caller, random_state, traffic  # as it began

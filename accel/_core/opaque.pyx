@@ -1,6 +1,7 @@
 """Watches a call of unknown code, such as a custom Function, to learn whether it can be made again, and from what.
 
-Its kernels take pointers to all that they read, so tripwires cannot tell whether they write. Hashes do (invariant 8).
+Its kernels take pointers to all that they read, so a tripwire tells only that they may write. Hashes tell whether they
+have (invariant 8).
 The calls to torch inside it show what else it reads, writes to, and draws from.
 """
 
@@ -15,7 +16,7 @@ from .._host.tensors cimport (
     read_plain, shares_storage, storage_address, storage_nbytes, tensors_in, untyped_storage, version_of,
 )
 from .._host.tripwires cimport Wire, wire_at
-from .calls cimport WRITES, Findings
+from .calls cimport OPAQUE, WRITES, Findings
 from .graph cimport ESCAPED, KEPT, Slot, Value, deref
 
 import sys
@@ -49,6 +50,12 @@ cdef class Guard:
     cdef bint was_resizable
     cdef Value value
 
+    def __call__(self):
+        """Code may write to it from now on. With a tripwire, that is only once it has taken a pointer."""
+        tensor = self.tensor if self.is_given else self.tensor()
+        self.fingerprint = fingerprints.take(tensor)
+        self.backup = copy_of_storage(tensor) if self.is_given and needs_old_values(self.value) else None
+
     cdef bint has_moved(self, tensor) except -1:
         is_there = storage_address(tensor) == <size_t>self.address and storage_nbytes(tensor) == self.nbytes
         return not (is_there and self.meta.describes(tensor))
@@ -57,6 +64,8 @@ cdef class Guard:
         """Only the first call of a kind waits for a GPU. Later ones go by that, and fail there if they differ."""
         if not ask(is_inference, tensor) and version_of(tensor) != self.version:
             return True
+        if self.fingerprint is None:
+            return False
         differs = fingerprints.take(tensor) != self.fingerprint
         if type(differs) is bool:
             return differs
@@ -73,7 +82,7 @@ cdef class OpaqueCall:
     def __init__(self, Policy policy, Call call, function):
         cdef Findings findings = Findings.__new__(Findings)
         self.policy, self.call, call.findings, call.slots = policy, call, findings, []
-        self.guards, self.suspended, self.known, self.born, self.written = [], [], set(), set(), set()
+        self.guards, self.borrowed, self.known, self.born, self.written = [], [], set(), set(), set()
         findings.function, findings.had_subclasses = function, _torch.subclasses_are_on()
         findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
         findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
@@ -114,32 +123,36 @@ cdef class OpaqueCall:
         if guard.value is not None and guard.value.state == ESCAPED and guard.value.is_ours:
             self.call.refused = True  # and another stream may be writing to it
             return
-        if is_given and (wire := wire_at(guard.address)) is not None and wire.suspend():
-            self.suspended.append(wire)
-        guard.backup = copy_of_storage(tensor) if is_given and needs_old_values(guard.value) else None
         storage = ask(untyped_storage, tensor)
         guard.tensor, guard.is_given = tensor if is_given else PyWeakref_NewRef(tensor, None), is_given
         guard.meta, guard.nbytes, guard.was_resizable = meta_of(tensor, &view), storage.nbytes(), storage.resizable()
         guard.version, guard.needs_gradient = 0 if ask(is_inference, tensor) else version_of(tensor), tensor.requires_grad
-        guard.fingerprint = self.call.findings.fingerprints[id(tensor)] = fingerprints.take(tensor)
         self.guards.append(guard)
+        if is_given and (wire := wire_at(guard.address)) is not None and wire.lend(guard):
+            self.borrowed.append(wire)
+        else:
+            guard()
+            self.call.findings.fingerprints[id(tensor)] = guard.fingerprint
 
     cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs):
         """Makes a call inside it."""
         if self.is_compiled:  # a graph is given all that it touches, and is a module only in name
             return PyObject_Call(func, args, kwargs)
         cdef list given = tensors_in((args, kwargs)), written = tensors_in(kwargs.get("out"))
+        cdef void* outer
         if declared.effect == WRITES or kwargs.get("inplace"):
             written += tensors_in(args[:1])
         self.call.refused |= effects.is_in_a_module(self.caller)
-        self.random_state.add_generators((*args, *kwargs.values()))
-        cdef void* outer = self.policy.ledger.wires.enter(())
-        try:
-            with _torch.outside_torch_function():
-                for tensor in given:
-                    self.note_use(tensor, any([each is tensor for each in written]))
-        finally:
-            self.policy.ledger.wires.leave(outer)
+        if kwargs or declared.effect >= OPAQUE:
+            self.random_state.add_generators((*args, *kwargs.values()))
+        if written or not all([is_ordinary(tensor) and storage_address(tensor) in self.known for tensor in given]):
+            outer = self.policy.ledger.wires.enter(())
+            try:
+                with _torch.outside_torch_function():
+                    for tensor in given:
+                        self.note_use(tensor, any([each is tensor for each in written]))
+            finally:
+                self.policy.ledger.wires.leave(outer)
         result = PyObject_Call(func, args, kwargs)
         for tensor in tensors_in(result):
             if is_ordinary(tensor) and not any([has_storage(each) and shares_storage(tensor, each) for each in given]):
@@ -171,8 +184,8 @@ cdef class OpaqueCall:
 
     cdef resume_wires(self):
         cdef Wire wire
-        for wire in self.suspended:
-            wire.resume()
+        for wire in self.borrowed:
+            wire.take_back()
         self.caller = self.guards = None
 
     cdef collect_saved(self):
@@ -188,7 +201,8 @@ cdef class OpaqueCall:
                     held.append(call(as_ordinary(tensor)))
         for node in nodes:
             held += [call(as_ordinary(tensor)) for tensor in tensors_in(vars(node)) if not tensor.is_inference()]
-            node.metadata["accel"] = held
+            if any([not is_weight((<Slot>slot).tensor) for slot in held]):
+                node.metadata["accel"] = held
 
     cdef settle_storages(self, bint has_talked):
         """Tells the ledger of the writes, and finds the storages that nobody else can reach."""
@@ -201,7 +215,11 @@ cdef class OpaqueCall:
             tensor = guard.tensor if guard.is_given else guard.tensor()
             if tensor is None or (has_talked and (is_weight(tensor) or not guard.is_given)):
                 continue
-            if has_talked or guard.has_moved(tensor):
+            if guard.has_moved(tensor):
+                escaping.append(tensor)
+            elif has_talked:
+                if guard.fingerprint is None:
+                    guard()
                 note_write(self.policy, call, guard, tensor)
                 escaping.append(tensor)
             elif guard.address in self.written or guard.was_written(tensor, (call.declared.name, switches, place)):

@@ -3,7 +3,6 @@
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
 from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_discrete, is_real, span_of
 from .._host.formulas cimport Formula
@@ -31,7 +30,6 @@ cdef tuple CONSTANTS = (
     int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Number, type(Ellipsis)
 )
 cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
-cdef object new_empty_strided = torch.Tensor.new_empty_strided
 cdef dict NO_KEYWORDS = {}
 cdef int64_t ops_so_far = 0
 trusted_formulas = set()  # the kinds of call whose formula has been seen to give torch's result
@@ -354,7 +352,7 @@ cdef class OpBuilder:
         cdef int64_t offset = 0
         if self.beside and getattr(backends.get(device_of(&self.view)), "on_host", False):
             for operand in self.small:
-                operand.copy, operand.meta = copy_on_host(operand.copy, operand.meta), operand.meta.at(0)
+                self.policy.ledger.host_copies.add(operand)
             return
         _torch.set_grad_enabled(False)
         try:
@@ -391,14 +389,6 @@ cdef bint are_alike_vectors(list operands) except -1:
         if operand.meta.dtype is not first.dtype or operand.meta.device is not first.device:
             return False
     return True
-
-
-cdef copy_on_host(tensor, TensorMeta meta):
-    cdef View source, target
-    copy = new_empty_strided(tensor, meta.shape, meta.strides)  # keywords would take half as long again
-    if read_view(tensor, &source) and read_view(copy, &target):
-        memcpy(target.data, source.data, span_of(&target) * (target.bits // 8))
-    return copy
 
 
 cdef list statistics_of(Call call, int64_t elements):

@@ -44,7 +44,10 @@ def _saving_into(saved: list[Tensor]) -> Any:
 def _apply_again(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:
     """Under no hooks, as in forward: `torch.func` refuses them, and some Functions use it."""
     newest = _torch.newest_node()
-    with torch.set_grad_enabled(op.had_gradients), _torch.outside_saved_hooks():
+    if _torch.top_saved_hooks(False) is not None:
+        with _torch.outside_saved_hooks():
+            return _apply_again(op, args, kwargs)
+    with torch.set_grad_enabled(op.had_gradients):
         made = tensors_in(_call(op, args, kwargs))
     for node in function_nodes(made, newest):
         made += [saved.data for saved in _torch.saved_by_function(node)]

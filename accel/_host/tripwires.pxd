@@ -14,7 +14,8 @@ cdef class Wire:
     cdef void* pointer  # the address
     cdef Tripwires owner
     cdef list kept_for  # weakly: who else is told of a trip
-    cdef bint is_armed, is_cut, is_suspended, tells_of_death
+    cdef bint is_armed, is_cut, tells_of_death
+    cdef list borrowers  # while it is lent: callables that hear of a pointer in place of its listeners
     cdef object failure  # of one who was told
     cdef object clone  # without hooks: the old values
 
@@ -27,8 +28,9 @@ cdef class Wire:
     cdef set_may_vanish(self, bint may_vanish)
     cdef arm(self, tensor)
     cdef disarm(self)
-    cdef bint suspend(self) except -1
-    cdef resume(self)
+    cdef bint lend(self, borrower) except -1
+    cdef tell_borrowers(self)
+    cdef take_back(self)
     cdef reference(self)
     cdef tensor(self)
 

@@ -97,7 +97,7 @@ cdef class Wire:
             return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
     cdef arm(self, tensor):
-        if self.is_cut or self.is_armed or self.is_suspended:
+        if self.is_cut or self.is_armed or self.borrowers is not None:
             return
         if by_hooks:
             if hook_of(self.pointer) != NULL:  # it is copy-on-write, for someone else
@@ -118,18 +118,32 @@ cdef class Wire:
                 set_hook(self.pointer, NULL)
         self.is_armed = False
 
-    cdef bint suspend(self) except -1:
-        """For a caller who watches for writes in another way, until `resume`. Not if others rely on it too."""
+    cdef bint lend(self, borrower) except -1:
+        """Until `take_back`, a pointer trips nothing, but calls `borrower()` first. Not if an earlier pass relies on it.
+
+        A wire that cannot tell in time calls it at once.
+        """
         if self.is_broken():
             self.trip()
         if self.is_cut or self.kept_for:
             return False
-        self.disarm()
-        self.is_suspended = True
+        self.borrowers = [*(self.borrowers or ()), borrower]
+        if not (by_hooks and self.is_armed):
+            self.disarm()
+            self.tell_borrowers()
         return True
 
-    cdef resume(self):
-        self.is_suspended = False
+    cdef tell_borrowers(self):
+        try:
+            with _torch.outside_all_modes():
+                while self.borrowers:
+                    self.borrowers.pop()()
+        except BaseException as error:  # no exception may pass through torch's hook
+            self.owner.failure = error.with_traceback(None)
+        self.disarm()
+
+    cdef take_back(self):
+        self.borrowers = None
         self.arm(None)
 
     cdef bint is_broken(self, tensor=None) except -1:
@@ -375,7 +389,9 @@ cdef void notice(void* storage) noexcept with gil:
     cdef Wire wire = all_wires.get(<uintptr_t>storage)
     if wire is None or not wire.is_armed:
         return
-    if in_known_call == NULL:
+    if wire.borrowers is not None:
+        wire.tell_borrowers()
+    elif in_known_call == NULL:
         wire.trip()
     else:
         wire.is_armed = False
