@@ -186,11 +186,6 @@ def sparse_parts_of(tensor: Tensor) -> list[Tensor]:
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
-def tensor_address(tensor: Tensor) -> int:
-    """Of its C++ object. Each of those counts among the `users_of` a storage."""
-    return tensor._cdata
-
-
 def is_compiled_graph(function: type) -> bool:
     """Whether a Function is the one through which `torch.compile` runs a graph."""
     return function.__module__.startswith("torch._functorch._aot_autograd.")
@@ -286,9 +281,9 @@ def release_saved(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether C++ refers to it too, as a view does to its base. That adds one to Python's count of references."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+def references_to(tensor: Tensor) -> int:
+    """From C++, such as a view's to its base. All of them together add one to Python's count of references."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
 class Switch(NamedTuple):

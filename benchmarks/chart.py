@@ -23,8 +23,11 @@ def table(text: str, header: str) -> list[list[str]]:
 def draw_steps(rows: list[list[str]], path: Path) -> None:
     """Peak memory against time, in a panel for each job. Each of accel's points adds an option to the one before."""
     names = list(dict.fromkeys(row[0] for row in rows))
-    figure, panels = pyplot.subplots(1, len(names), figsize=(11, 4), sharex=True, layout="constrained")
-    for axes, name in zip(panels, names, strict=True):
+    width = min(3, len(names))
+    height = -(-len(names) // width)
+    figure = pyplot.figure(figsize=(11, 3.5 * height), layout="constrained")
+    for place, name in enumerate(names):
+        axes = figure.add_subplot(height, width, place + 1)
         points = [
             (way.partition(" (")[0], float(time), float(peak) / 1024)
             for job, way, peak, _, time, *_ in rows
@@ -40,7 +43,8 @@ def draw_steps(rows: list[list[str]], path: Path) -> None:
         axes.set(title=name, xlim=(0.4, 1.95), ylim=(0, 1.1 * points[0][2]), xlabel="time of the step / torch's")
         axes.set_xticks([1, 1.25, 1.5])
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("peak memory, GiB")
+        if place % width == 0:
+            axes.set_ylabel("peak memory, GiB")
     figure.savefig(path, dpi=100)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,7 @@ class Training:
     def lasting_bytes(self) -> int:
         state = [each for entry in self.optimizer.state.values() for each in entry.values()]
         tensors = *self.model.parameters(), *self.model.buffers(), *state, *self.batch.values()
+        tensors += tuple(each for name, each in self.model.state_dict().items() if ".weight." in name)  # 4-bit scales
         return sum(each.nbytes for each in tensors if isinstance(each, Tensor))
 
 
@@ -85,6 +87,44 @@ def smol_lm_with_lora() -> nn.Module:
     return peft.get_peft_model(smol_lm(), peft.LoraConfig(r=16, target_modules="all-linear"))
 
 
+def smol_lm_with_qlora() -> nn.Module:
+    """As `load_in_4bit` makes it. A layer is quantised when it is first moved to a device."""
+    import bitsandbytes as bnb
+    import peft
+
+    model = smol_lm()
+    for parent in list(model.get_submodule("model.layers").modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, nn.Linear):
+                small = bnb.nn.Linear4bit(layer.in_features, layer.out_features, False, torch.float32, quant_type="nf4")
+                small.load_state_dict(layer.state_dict())
+                setattr(parent, name, small.to("cpu"))
+    vars(model)["is_loaded_in_4bit"] = True
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+class Denoiser(nn.Module):
+    """DiT-B/2 with LoRA on its attention, and the loss on the noise that it predicts."""
+
+    def __init__(self) -> None:
+        import diffusers
+        import peft
+
+        super().__init__()
+        dit = diffusers.DiTTransformer2DModel(num_layers=12, num_attention_heads=12, attention_head_dim=64)
+        adapters = peft.LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+        self.dit = peft.get_peft_model(dit, adapters)
+
+    def forward(self, noise: Tensor, **inputs: Tensor) -> SimpleNamespace:
+        return SimpleNamespace(loss=nn.functional.mse_loss(self.dit(**inputs).sample, noise))
+
+
+def latents() -> dict[str, Tensor]:
+    noisy, noise = torch.randn(2, 4, 4, 32, 32)
+    timestep, class_labels = torch.randint(1000, (2, 4))
+    return {"hidden_states": noisy, "noise": noise, "timestep": timestep, "class_labels": class_labels}
+
+
 def images() -> dict[str, Tensor]:
     return {"pixel_values": torch.randn(16, 3, 224, 224), "labels": torch.randint(1000, (16,))}
 
@@ -104,6 +144,9 @@ def jobs() -> Iterator[Job]:
         "SmolLM2-135M, AdamW", smol_lm, ways=[*ways, Way("+ step_in_backward", tight, steps_in_backward=True)]
     )
     yield language("SmolLM2-135M, LoRA", smol_lm_with_lora, ways=ways)
+    yield language("SmolLM2-135M, QLoRA", smol_lm_with_qlora, ways=ways)
+    limited = Way("+ budget=0.15", {"budget": 0.15})
+    yield Job("DiT-B/2, LoRA", Denoiser, latents, "BasicTransformerBlock", "AdamW", ADAMW, [*usual, limited])
 
 
 def run(device: torch.device, only: str, rounds: int) -> None:

@@ -158,7 +158,7 @@ cdef int last_alive(Accounts accounts, Value value, ValueRecord* record) except 
     cdef int position = max(record.last_read, value.left_at - 1)
     cdef Value other
     if value.storage() is not None and value.state != KEPT:
-        return accounts.trace.call_count
+        return NEVER  # it outlives forward, whatever a plan does
     if value.is_returned:  # results that are unpacked into variables mostly go together
         for index in range(accounts.trace.calls[record.born].first_value, accounts.trace.calls[record.born + 1].first_value):
             other = accounts.values[index]
@@ -233,7 +233,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
         value = operand.value
         if op.device_modes is not None and len(operand.meta.shape) > 1:
             rows = max(rows, math.prod(operand.meta.shape) / operand.meta.shape[len(operand.meta.shape) - 1])
-        if value.is_ours or value.needs_copy or value.is_snapshot or not value.slots:  # else it costs us nothing
+        if value.is_ours or operand.needs_copy or value.is_snapshot or not value.slots:  # else it costs us nothing
             trace.add_read(value.index)
     for external in op.externals or ():
         moved += 3 * external.meta.nbytes  # and twice for its fingerprint

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from .._host.dlpack cimport View
 from .graph cimport Op, Value
@@ -26,7 +26,10 @@ cdef enum Detail:  # how much of a call is recorded
     ANY_OP  # and an Op, whatever a replay costs
 
 cpdef why_bypassed()
-cdef why_intercepted()
+cdef why_intercepted()  # the same, but for the grad mode
+cdef bint has_unusual(values) except -1
+cdef int64_t bytes_in(values) except -1
+cdef bint gathers(index) except -1
 
 
 cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:

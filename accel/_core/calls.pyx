@@ -4,7 +4,9 @@ cimport cython
 from cpython.object cimport PyObject_Call
 
 from .._host.dlpack cimport ask
-from .._host.tensors cimport detach, is_leaf, is_tensor, requires_grad, shares_storage, version_of
+from .._host.tensors cimport (
+    detach, is_leaf, is_ordinary, is_tensor, nbytes_of, read_view, requires_grad, shares_storage, version_of,
+)
 from .._host.tripwires cimport birth_of
 from .graph cimport Slot
 
@@ -100,3 +102,35 @@ cdef inline uint64_t kind_of(argument) except? 1:
     if type(argument) is float:  # such as the rate of dropout
         return <double>argument != 0
     return argument is True
+
+
+cdef bint has_unusual(values) except -1:
+    """Whether one of these arguments is a tensor that is sparse or of a subclass."""
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            if has_unusual(value):
+                return True
+        elif is_tensor(value) and not is_ordinary(value):
+            return True
+    return False
+
+
+cdef int64_t bytes_in(values) except -1:
+    cdef View view
+    cdef int64_t total = 0
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            total += bytes_in(value)
+        elif read_view(value, &view):
+            total += nbytes_of(&view)
+    return total
+
+
+cdef bint gathers(index) except -1:
+    """Whether an index has a tensor or a list, so that the result is no view."""
+    if type(index) is not tuple:
+        return is_tensor(index) or type(index) is list
+    for each in index:
+        if is_tensor(each) or type(each) is list or type(each) is tuple:
+            return True
+    return False

@@ -147,7 +147,7 @@ cdef link_masks(Policy policy, Call call, Formula formula):
     if value is None:
         return
     call.spared = tensor
-    cdef TensorMeta result = meta_of(call.result) if call.op is None else call.op.result
+    cdef TensorMeta result = call.op.result if call.op is not None and call.op.has_lone_result else meta_of(call.result)
     for plane, slot in enumerate(call.slots):
         slot.read_mask = partial(stand_ins.read_mask, formula.masked, formula.operands[1:], result, plane)
         slot.meta = meta_of(tensor) if is_argument else result

@@ -59,7 +59,7 @@ cdef class Value:
     cdef Wire wire
     cdef bint is_activation  # it needs a gradient, or a recorded call made it
     cdef bint is_ours  # this forward pass has allocated it
-    cdef bint needs_copy  # it is not ours, and a replay reads it though that call's own node does not
+    cdef bint needs_copy  # a reader's Operand says so
     cdef bint is_snapshot  # `tensor` is a copy from the start
     cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
@@ -139,6 +139,7 @@ cdef class Operand:
     cdef int64_t nbytes  # that the op reads
     cdef bint whole  # it is all of the Value, in the layout of the op's result
     cdef bint differentiable
+    cdef bint needs_copy  # the Value is not ours, and the call's own node does not read it
     cdef object fingerprint  # if someone may have a pointer to the Value that its tripwire knows nothing of
 
 
@@ -147,7 +148,7 @@ cdef class Op:
     cdef list results  # weakly: its Values, unless it only returns one
     cdef list overwritten  # the Values that it writes to, unless it is `in_place`
     cdef list found  # the Externals that it reaches by itself, as through a closure or inside a subclass
-    cdef list checks  # of its results: (output_nr, Summary or fingerprint)
+    cdef list checks  # of its results: (output_nr, TensorSummary or fingerprint)
     cdef object group  # weakly: the SlotGroup that may want what a replay saves
     cdef int64_t position, sequence_nr  # of its call; of this among all Ops
     # What a replay costs and gives.

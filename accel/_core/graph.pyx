@@ -192,6 +192,7 @@ cdef bint drop(list dropping, list roots) except -1:
             value.state, value.tensor, value.fidelity = DROPPED, None, SAME_BITS
             for operand in value.op.inputs:
                 add_reader(operand.value, value)
+                operand.value.needs_copy |= operand.needs_copy
         watch_for_vanishing(value)  # while its Slots still keep the storage alive
         for slot in value.linked_slots():
             let_go(slot)

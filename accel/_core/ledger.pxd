@@ -2,7 +2,6 @@ from libc.stdint cimport int64_t
 
 from .._host.dlpack cimport View
 from .._host.tripwires cimport Tripwires
-from .copies cimport HostCopies
 from .graph cimport External, Slot, Value
 
 cdef copy_in_place_of(Slot slot, alias)
@@ -16,7 +15,6 @@ cdef class Ledger:
     cdef list orphans
     cdef list substituted  # weakly: the Values with a Slot that is a substitute
     cdef Tripwires wires
-    cdef HostCopies host_copies
     cdef int64_t position  # counts the calls with a large tensor
     cdef int clock  # the policy's own count of calls; 0 while it is the one that lets go of tensors
     cdef int64_t ours  # the bytes that were claimed for this forward pass, and are still alive

@@ -29,7 +29,6 @@ cdef class Ledger:
     def __init__(self, list orphans):
         self.values, self.externals, self.inputs, self.substituted = {}, {}, set(), []
         self.orphans, self.wires = orphans, Tripwires(self.expose, expose, self.leave)
-        self.host_copies = HostCopies()
 
     def at(self, address):
         return self.values.get(address)

@@ -12,11 +12,13 @@ cdef class OpaqueCall:
     cdef bint is_compiled
     cdef long newest_node
 
-    cdef begin(self)
+    cdef make(self, mode, replayer)
     cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs)
-    cdef end(self)
-    cdef resume_wires(self)
-    cdef guard(self, tensor, bint is_given)
     cdef note_use(self, tensor, bint is_written)
+
+    cdef begin(self)
+    cdef guard(self, tensor, bint is_given)
+    cdef run(self, mode, tuple args, dict kwargs)
+    cdef end(self)
     cdef collect_saved(self)
     cdef settle_storages(self, bint has_talked)

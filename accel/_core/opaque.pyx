@@ -17,6 +17,7 @@ from .._host.tensors cimport (
 )
 from .._host.tripwires cimport Wire, wire_at
 from .calls cimport OPAQUE, WRITES, Findings
+from .describe cimport describe
 from .graph cimport ESCAPED, KEPT, Slot, Value, deref
 
 import sys
@@ -29,8 +30,8 @@ from .._runtime.random_state import RandomState
 from . import arguments, effects, repeat
 from .nodes import unpack
 
-cdef object Tensor = torch.Tensor, HOST = torch.device("cpu")
-cdef dict writes_on_device = {}  # by kind of call and place of the tensor: whether its first call wrote to that
+cdef object Tensor = torch.Tensor, HOST = torch.device("cpu"), references_to = _torch.references_to
+writes_on_device = {}  # by kind of call and place of the tensor: whether its first call wrote to that
 cdef set draw_beyond_torch = set()  # the names of such calls
 cdef str WROTE = (
     "{} wrote to an argument through a raw pointer, which it had not done at first. With a budget, accel must know: "
@@ -46,7 +47,7 @@ cdef class Guard:
     cdef bint is_given, needs_gradient
     cdef object address, fingerprint, backup
     cdef TensorMeta meta
-    cdef int64_t version, nbytes, users
+    cdef int64_t version, nbytes, users, references
     cdef bint was_resizable
     cdef Value value
 
@@ -77,7 +78,7 @@ cdef class Guard:
 
 
 cdef class OpaqueCall:
-    """Call `begin` and `end` as a known call, outside torch's functions. In between, `pass_on` each call that is seen."""
+    """While `make` runs, the recorder must `pass_on` each call that it sees."""
 
     def __init__(self, Policy policy, Call call, function):
         cdef Findings findings = Findings.__new__(Findings)
@@ -87,6 +88,46 @@ cdef class OpaqueCall:
         findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
         findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
         self.caller, self.is_compiled = sys._getframe(), function is not None and _torch.is_compiled_graph(function)
+
+    cdef make(self, mode, replayer):
+        """`mode` is the one that is handling the call, or None for a Function."""
+        cdef Call call = self.call
+        cdef Wire wire
+        cdef tuple args = call.args
+        cdef dict kwargs = call.kwargs
+        cdef void* outer = self.policy.ledger.wires.enter(args, kwargs)
+        try:
+            with _torch.outside_torch_function():
+                call.detail = self.policy.detail_for(call, NULL)
+                call.args, call.kwargs = arguments.snapshot(args), arguments.snapshot(kwargs)
+                self.policy.begin_call(call)
+                self.begin()
+            call.result = self.run(mode, args, kwargs)
+            with _torch.outside_torch_function():
+                self.end()
+                describe(self.policy, call, replayer)
+                self.policy.end_call(call)
+            return call.result
+        finally:
+            for wire in self.borrowed:
+                wire.take_back()
+            self.caller = self.guards = None
+            call.clear()
+            self.policy.ledger.wires.leave(outer)
+
+    cdef run(self, mode, tuple args, dict kwargs):
+        cdef void* outer = self.policy.ledger.wires.distrust()
+        self.policy.ledger.wires.leave(NULL)  # arms what has been lifted so far
+        if mode is not None:
+            _torch.push_saved_hooks(self.call, unpack)
+        try:
+            if mode is None:
+                return PyObject_Call(self.call.func, args, kwargs)
+            return _torch.call_under(mode, self.call.func, args, kwargs)
+        finally:
+            if mode is not None:
+                _torch.pop_saved_hooks()
+            self.policy.ledger.wires.leave(outer)
 
     cdef begin(self):
         cdef Call call = self.call
@@ -98,7 +139,7 @@ cdef class OpaqueCall:
                 if part is not tensor:
                     call.findings.found.append(part)
         for guard in self.guards:
-            guard.users = _torch.users_of(ask(untyped_storage, guard.tensor))
+            guard.users, guard.references = _torch.users_of(ask(untyped_storage, guard.tensor)), references_to(guard.tensor)
             # Without gradients a weight may be dequantised, but a teacher's layers are not worth their replay.
             call.refused |= not call.has_gradients and guard.value is not None and guard.value.is_ours
         # Reading Python's and numpy's state takes long. If a call only begins to draw there, its replay raises.
@@ -182,12 +223,6 @@ cdef class OpaqueCall:
         self.collect_saved()
         self.settle_storages(has_talked)
 
-    cdef resume_wires(self):
-        cdef Wire wire
-        for wire in self.borrowed:
-            wire.take_back()
-        self.caller = self.guards = None
-
     cdef collect_saved(self):
         """Hooks round a Function would hand it its weights without their attributes, so each tensor gets its own."""
         cdef Call call = self.call
@@ -236,7 +271,7 @@ cdef class OpaqueCall:
             address = <object>storage_address(tensor)
             if has_talked:  # it may still be on its way
                 escaping.append(tensor)
-            elif _torch.users_of(ask(untyped_storage, tensor)) <= len(holders[address]):
+            elif is_private(holders[address]):
                 call.findings.private.add(address)
         call.findings.private -= {guard.address for guard in self.guards if guard.is_given}
         for tensor in escaping:
@@ -267,16 +302,27 @@ cdef bint needs_old_values(Value value) except -1:
 cdef bint is_retained(Guard guard, int holders) except -1:
     """Whether the call has left a way to an argument's memory behind, such as a numpy array."""
     storage = ask(untyped_storage, guard.tensor)
-    return storage.resizable() != guard.was_resizable or _torch.users_of(storage) > guard.users + holders
+    if storage.resizable() != guard.was_resizable or _torch.users_of(storage) > guard.users + holders:
+        return True
+    return references_to(guard.tensor) > guard.references + holders
+
+
+cdef bint is_private(dict holders) except -1:
+    """Whether these are all the tensors in their storage, and nothing in C++ refers to them, as a DLPack capsule would."""
+    cdef list tensors = list(holders.values())
+    cdef int views = sum([_torch.base_of(tensor) is not tensor for tensor in tensors])
+    if _torch.users_of(ask(untyped_storage, tensors[0])) > len(tensors):
+        return False
+    return sum([references_to(tensor) for tensor in tensors]) <= views
 
 
 cdef dict holders_among(Call call):
-    """By storage: the tensors in it that the call returns, or that its node has, and their bases."""
+    """By storage: the tensors in it that the call returns, or that its node has, and their bases, by id."""
     cdef dict holders = {}
     for tensor in tensors_in((call.result, [(<Slot>slot).tensor for slot in call.slots])):
         if is_ordinary(tensor):
-            found = holders.setdefault(storage_address(tensor), set())
-            found.update((_torch.tensor_address(tensor), _torch.tensor_address(_torch.base_of(tensor))))
+            found = holders.setdefault(storage_address(tensor), {})
+            found |= {id(each): each for each in (tensor, _torch.base_of(tensor))}
     return holders
 
 

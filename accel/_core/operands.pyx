@@ -3,6 +3,7 @@
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
 from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_discrete, is_real, span_of
 from .._host.formulas cimport Formula
@@ -30,6 +31,7 @@ cdef tuple CONSTANTS = (
     int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout, numbers.Number, type(Ellipsis)
 )
 cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
+cdef object new_empty_strided = torch.Tensor.new_empty_strided
 cdef dict NO_KEYWORDS = {}
 cdef int64_t ops_so_far = 0
 trusted_formulas = set()  # the kinds of call whose formula has been seen to give torch's result
@@ -226,13 +228,13 @@ cdef class OpBuilder:
             if not op.is_cheap and self.can_read_in_place(tensor):
                 operand.external = self.external(tensor, self.is_saved(tensor))
                 return operand
-            value = None if op.is_cheap and is_weight(tensor) else self.source_of(tensor, &view)
+            value = None if op.is_cheap and is_weight(tensor) else self.source_of(operand, tensor, &view)
         if value is None:
             self.refused = True
             return None
         if value.is_deep and value.op is None and value.storage is not None and not value.is_snapshot:
             value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
-        if not is_written and may_be_written_unnoticed(value, tensor):
+        if not is_written and may_be_written_unnoticed(operand, value, tensor):
             self.unwired.append((operand, tensor))
         operand.whole = value.op is not None and op.result.fits(tensor, &view) and value.meta.fits(tensor, &view)
         operand.value, operand.meta = value, value.meta if operand.whole else meta_of(tensor, &view)
@@ -269,7 +271,7 @@ cdef class OpBuilder:
         self.op.externals = [*(self.op.externals or ()), external]
         return external
 
-    cdef Value source_of(self, tensor, View* view):
+    cdef Value source_of(self, Operand operand, tensor, View* view):
         cdef Value value = self.policy.value_of(tensor, view)
         if value is None:
             return None
@@ -283,7 +285,7 @@ cdef class OpBuilder:
         if value.is_deep and not value.is_ours and not (self.op.is_cheap and self.is_saved(tensor)):
             if not ask(untyped_storage, tensor).resizable():
                 return self.snapshot(value, tensor, view)
-            value.needs_copy |= not value.slots  # else a write spoils torch's gradient too, and a fingerprint will do
+            operand.needs_copy = True
         return value
 
     cdef Value snapshot(self, Value value, tensor, View* view):
@@ -352,7 +354,7 @@ cdef class OpBuilder:
         cdef int64_t offset = 0
         if self.beside and getattr(backends.get(device_of(&self.view)), "on_host", False):
             for operand in self.small:
-                self.policy.ledger.host_copies.add(operand)
+                operand.copy, operand.meta = copy_on_host(operand.copy, operand.meta), operand.meta.at(0)
             return
         _torch.set_grad_enabled(False)
         try:
@@ -373,11 +375,11 @@ cdef bint is_foreign(Policy policy, tensor) except -1:
     return value is None or not value.is_ours
 
 
-cdef bint may_be_written_unnoticed(Value value, tensor) except -1:
+cdef bint may_be_written_unnoticed(Operand operand, Value value, tensor) except -1:
     """Through a pointer that is older than its tripwire (invariant 8)."""
     if value.op is not None or value.is_snapshot or (value.wire is not None and value.wire.is_since_birth):
         return False
-    return not value.needs_copy or (ask(requires_grad, tensor) and not is_weight(tensor))
+    return not operand.needs_copy or (ask(requires_grad, tensor) and not is_weight(tensor))
 
 
 cdef bint are_alike_vectors(list operands) except -1:
@@ -389,6 +391,14 @@ cdef bint are_alike_vectors(list operands) except -1:
         if operand.meta.dtype is not first.dtype or operand.meta.device is not first.device:
             return False
     return True
+
+
+cdef copy_on_host(tensor, TensorMeta meta):
+    cdef View source, target
+    copy = new_empty_strided(tensor, meta.shape, meta.strides)  # keywords would take half as long again
+    if read_view(tensor, &source) and read_view(copy, &target):
+        memcpy(target.data, source.data, span_of(&target) * (target.bits // 8))
+    return copy
 
 
 cdef list statistics_of(Call call, int64_t elements):

@@ -390,7 +390,7 @@ cdef class FollowPlan(DropCheap):
         for value in self.accounts.values:
             if value.slots and (original := deref(value.live)) is not None:
                 in_slots = sum([slot.tensor is original for slot in value.linked_slots()])
-                if Py_REFCNT(original) > 1 + _torch.is_held_by_torch(original) + in_slots:
+                if Py_REFCNT(original) > 1 + (_torch.references_to(original) > 0) + in_slots:
                     self.accounts.trace.values[value.index].in_use, total = True, total + value.nbytes
         return total
 

@@ -13,8 +13,8 @@ from .._host.tensors cimport (
 )
 from .._host.tripwires cimport is_in_known_call
 from .calls cimport (
-    ANY_OP, BACKWARD, CHEAP_OP, NOTHING, OPAQUE, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration, why_bypassed,
-    why_intercepted,
+    ANY_OP, BACKWARD, CHEAP_OP, NOTHING, OPAQUE, QUERY, UNKNOWN, VIEW, WRITES, Call, CompiledDeclaration, bytes_in,
+    gathers, has_unusual, why_bypassed, why_intercepted,
 )
 from .describe cimport describe, narrowed
 from .graph cimport ESCAPED, Value
@@ -234,42 +234,11 @@ cdef class Recorder:
 
     cdef call_opaque(self, mode, Call call, function):
         cdef OpaqueCall opaque = OpaqueCall(self.policy, call, function)
-        cdef tuple args = call.args
-        cdef dict kwargs = call.kwargs
-        cdef void* outer = self.ledger.wires.enter(args, kwargs)
         try:
-            with _torch.outside_torch_function():
-                call.detail = self.policy.detail_for(call, NULL)
-                call.args, call.kwargs = arguments.snapshot(args), arguments.snapshot(kwargs)
-                self.policy.begin_call(call)
-                opaque.begin()
-            call.result = self.run_opaque(mode, opaque, args, kwargs)
-            with _torch.outside_torch_function():
-                opaque.end()
-                describe(self.policy, call, self.replayer)
-                self.policy.end_call(call)
-            return call.result
-        finally:
-            opaque.resume_wires()
-            call.clear()
-            self.ledger.wires.leave(outer)
-
-    cdef run_opaque(self, mode, OpaqueCall opaque, tuple args, dict kwargs):
-        cdef Call call = opaque.call
-        cdef void* outer = self.ledger.wires.distrust()
-        self.ledger.wires.leave(NULL)
-        if mode is not None:
-            push_saved_hooks(call, unpack)
-        self.opaque = opaque
-        try:
-            if mode is None:
-                return PyObject_Call(call.func, args, kwargs)
-            return _torch.call_under(mode, call.func, args, kwargs)
+            self.opaque = opaque
+            return opaque.make(mode, self.replayer)
         finally:
             self.opaque = None
-            if mode is not None:
-                pop_saved_hooks()
-            self.ledger.wires.leave(outer)
 
     cdef call_blindly(self, Call call):
         cdef bint was_blind = self.blind
@@ -475,34 +444,6 @@ cdef inline take_random_state(Call call):
         if not call.refused:
             call.random_state = random_state.RandomState(arguments.devices_of(call.args, call.kwargs))
             call.random_state.add_generators(call.kwargs.values())
-
-
-cdef bint has_unusual(values) except -1:
-    for value in values:
-        if has_unusual(value) if type(value) is tuple or type(value) is list else is_tensor(value) and not is_ordinary(value):
-            return True
-    return False
-
-
-cdef int64_t bytes_in(values) except -1:
-    cdef View view
-    cdef int64_t total = 0
-    for value in values:
-        if type(value) is tuple or type(value) is list:
-            total += bytes_in(value)
-        elif read_view(value, &view):
-            total += nbytes_of(&view)
-    return total
-
-
-cdef bint gathers(index) except -1:
-    """Whether an index has a tensor or a list, so that the result is no view."""
-    if type(index) is not tuple:
-        return is_tensor(index) or type(index) is list
-    for each in index:
-        if is_tensor(each) or type(each) is list or type(each) is tuple:
-            return True
-    return False
 
 
 cdef bint is_followed(Ledger ledger, tensor, View* view) except -1:

@@ -326,7 +326,7 @@ cdef list checked(Op op, list made):
         message = DIFFERS.format(op.declaration.name)
         if output_nr >= len(made):
             raise RuntimeError(message)
-        if type(check) is summaries.Summary:
+        if type(check) is summaries.TensorSummary:
             summaries.verify(made[output_nr], check, message)
         else:
             fingerprints.verify(all_of_storage(made[output_nr]), check, message)

@@ -16,7 +16,7 @@ cdef int sign_of_result(Call call, Op op) except -1:
     if call.declared.sign is not None:
         if not op.result.dtype.is_floating_point:
             return UNSIGNED
-        return call.declared.sign(*call.args, **call.kwargs)
+        return call.declared.sign(*call.args, **call.kwargs) if callable(call.declared.sign) else call.declared.sign
     if not call.declared.sign_rule:
         return UNSIGNED
     if call.declared.sign_rule == OF_PRODUCT and len(call.args) == 2 and call.args[0] is call.args[1]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._convert import ops
+from .._core.calls import Effect
 from .._runtime import devices
 from .op_profile import Allocation, OpProfile
 
@@ -43,10 +44,10 @@ def op_of(tensor: Allocation) -> str:
 
 
 def _can_be_replayed(tensor: Allocation) -> bool:
-    if op_of(tensor) == "custom ops":  # accel's own have a formula
+    if op_of(tensor) == "custom ops":  # if they have no effects
         return tensor.keeper is not None and tensor.dtype.is_floating_point
     declared = ops.declaration_of(tensor.function)
-    return tensor.is_differentiable and any((declared.repeats, declared.products, declared.route, declared.composite))
+    return declared.effect not in (Effect.UNKNOWN, Effect.BACKWARD) and declared.pure is not False
 
 
 def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
@@ -67,9 +68,10 @@ def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
     if not devices.is_large(math.prod(tensor.shape), tensor.dtype.itemsize, tensor.device):
         return Advice("too small to be worth recomputing", _NOTHING)
     if tensor.has_escaped:
-        return Advice("it went to code that may change it unseen: .data, numpy or a custom op", _NOTHING)
+        remedy = _NOTHING if has_budget else "a budget, if it was a custom op"
+        return Advice("it went to code that may change it unseen: .data, numpy or a custom op", remedy)
     if tensor.keeper is None and not has_budget:
-        return Advice("kept where accel cannot see, as by a custom autograd Function", _NOTHING)
+        return Advice("kept where only a budget looks, as by a custom autograd Function", "a budget")
     cause = "the budget keeps it" if tensor.keeper is None else f"needed by {_plainer(tensor.keeper)}"
     if not _can_be_replayed(tensor):
         return Advice(f"{cause}, and cannot be recomputed", _NOTHING)

@@ -14,16 +14,16 @@ _OVERSHOOT = 1.05
 def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
     if found.is_compiled:
         yield (
-            "The model is compiled, in whole or in part, and convert saves nothing in compiled code. The figures are "
-            "the real ones, so any saving comes from the other parts. For those of each part, pass it uncompiled."
+            "The model is compiled, in whole or in part, and convert saves nothing in compiled code, except that a "
+            "budget replays compiled parts whole. The figures are the real ones. For those of each part, pass it uncompiled."
         )
     for device in sorted(found.profile.devices, key=str):
         if device.type == "meta":
             yield "The model is on the meta device, where convert does nothing. To see its saving, use a real device."
         elif (name := devices.foreign_name(device)) is not None:
-            yield f"convert saves nothing on {name}."
+            yield f"convert saves nothing on {name} without a budget."
         elif device.type == "cuda" and device.index in gate.refusals:
-            yield f"convert saves nothing on {device}. {gate.refusals[device.index]}"
+            yield f"convert saves nothing on {device} without a budget. {gate.refusals[device.index]}"
     places = collections.defaultdict(list)
     for module, reason in found.profile.bypasses.items():
         places[reason].append(module or "(model)")

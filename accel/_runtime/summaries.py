@@ -17,17 +17,17 @@ from .fingerprints import in_order_of_memory
 _LENGTH = 251  # a prime, so that rows which change places change the sums
 
 
-class Summary(NamedTuple):
+class TensorSummary(NamedTuple):
     parts: list[Tensor]  # the sample, and for floats the sums
     tolerance: float  # relative
 
 
-def take(tensor: Tensor, precision: float) -> Summary:
+def take(tensor: Tensor, precision: float) -> TensorSummary:
     """Of a tensor that was computed with rounding errors of that relative size."""
-    return Summary(_parts_of(tensor), math.sqrt(precision))
+    return TensorSummary(_parts_of(tensor), math.sqrt(precision))
 
 
-def verify(tensor: Tensor, summary: Summary, message: str) -> None:
+def verify(tensor: Tensor, summary: TensorSummary, message: str) -> None:
     """Raises RuntimeError(message) if the tensor has other values. On a GPU, a device-side assertion fails instead."""
     found, expected = _parts_of(tensor), summary.parts
     if tensor.is_cpu and all(map(torch.equal, found, expected)):

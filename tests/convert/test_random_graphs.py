@@ -10,8 +10,9 @@ from accel._core import fusion
 
 from .. import as_cuda
 from .budget_support import OtherAlgorithms, assert_replays_and_follows
+from .odd_calls import FUNCTIONS, OF_TORCH, KeepsOnCtx
 from .support import assert_follows, image_model, images, loss_of
-from .unseen import by_capsule, scripts
+from .unseen import MarksNothing, by_capsule, scripts
 
 
 def edit_data(m, a, b):
@@ -109,15 +110,29 @@ OPS = {
     "constant_alone": lambda m, a, b: a + m.conv(m.constant.cos()),
     "detached": lambda m, a, b: a + m.conv(b.detach() * 2),
 }
+ODD_OPS = {
+    **{f"odd_{name}": lambda m, a, b, call=call: call(a + b).tanh() for name, call in (FUNCTIONS | OF_TORCH).items()},
+    "keeps_on_ctx": lambda m, a, b: a + KeepsOnCtx.apply(b),
+    "function_on_an_older_one": lambda m, a, b: a * FUNCTIONS["draws"](b),
+    "function_that_writes": unseen(MarksNothing.apply, True),
+    "function_that_writes_to_an_older_one": unseen(MarksNothing.apply, False),
+    "widened": lambda m, a, b: a + TF.linear(b.flatten(2), m.codes.to(b.dtype) / 2000).view(a.shape),
+    "recurrent": lambda m, a, b: a + m.lstm(b.flatten(0, 1))[0].view(a.shape),
+}
 
 
-programs = st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 8)), min_size=4, max_size=9)
+def programs_of(*tables):
+    names = st.one_of(*(st.sampled_from(sorted(table)) for table in tables))
+    return st.lists(st.tuples(names, st.integers(0, 8)), min_size=4, max_size=9)
+
+
+programs, odd_programs = programs_of(OPS), programs_of(OPS, ODD_OPS)
 
 
 def run(m, x, program):
     values = [m.bn2(m.first(x))]
     for name, other in program:
-        values.append(OPS[name](m, values[-1], values[other % len(values)]))
+        values.append((OPS | ODD_OPS)[name](m, values[-1], values[other % len(values)]))
     return m.last(TF.silu(m.conv(values[-1])))  # so that each graph has something to save
 
 
@@ -127,6 +142,8 @@ def model_of(forward):
     model.first.bias = None  # before a batch norm, its gradient is nothing but rounding
     model.matrix = torch.nn.Parameter(torch.randn(12, 12, dtype=torch.float64) / 3)
     model.register_buffer("constant", images())
+    model.register_buffer("codes", torch.randint(-127, 128, (13 * 12, 13 * 12), dtype=torch.int8))
+    model.lstm = torch.nn.LSTM(12, 12).double()
     return model
 
 
@@ -231,6 +248,21 @@ def test_random_graphs_follow_torch_under_a_budget(budget, program):
         assert_steps_follow([(program, 4)] * 2, budget)
 
 
+@budgets
+@settings(max_examples=25)
+@given(odd_programs)
+def test_random_graphs_with_odd_calls_follow_torch_under_a_budget(budget, program):
+    with without_new_kernels():
+        assert_steps_follow([(program, 4)] * 2, budget)
+
+
+@settings(max_examples=20)
+@given(odd_programs)
+def test_random_graphs_with_odd_calls_follow_torch(program):
+    with without_new_kernels():
+        test_random_graphs_follow_torch.hypothesis.inner_test(program)
+
+
 @settings(max_examples=4)
 @given(programs)
 def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(either_way, program):
@@ -239,7 +271,7 @@ def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(either_way
 
 @budgets
 @settings(max_examples=8, phases=[Phase.generate])  # shrinking two programs takes over a minute
-@given(programs, programs, st.integers(0, 8))
+@given(odd_programs, odd_programs, st.integers(0, 8))
 def test_random_graphs_follow_torch_where_they_leave_a_stored_plan(budget, program, other, shared):
     branched = program[:shared] + other
     with without_new_kernels():

@@ -29,6 +29,11 @@ VIEWS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def always_by_kernel(monkeypatch):
+    monkeypatch.setattr(fingerprints, "_MOST_WITHOUT_A_LAUNCH", 0)
+
+
 def number(tensor):
     with kernels_run(1, 1):
         return int(take(tensor))
@@ -183,3 +188,42 @@ def test_nothing_is_copied(device):
     views = x, x.T, x[:, 1:], x[:, ::2]
     peak = peak_bytes(lambda: [verify(each, take(each), "changed") for each in views], device)
     assert peak < (8 * 512 if x.is_cuda else 256)  # a few scalars
+
+
+@pytest.fixture(params=["small", "no_kernels"])
+def without_a_launch(request, monkeypatch):
+    monkeypatch.undo()
+    if request.param == "no_kernels":
+        monkeypatch.setattr(fingerprints, "_MOST_WITHOUT_A_LAUNCH", 0)
+        monkeypatch.setitem(gate._usable, gate.CPU, False)
+    with kernels_run(0, 0):
+        yield
+
+
+@pytest.mark.parametrize("count", [1, 37, 3 * 8168 + 5])
+def test_without_a_launch_every_place_counts(without_a_launch, count):
+    x = noise(count + 1, torch.uint8, "cpu")[1:]
+    before, seen = take(x), set()
+    for place in range(0, count, 1 + count // 200):
+        x[place] ^= 1 << place % 8
+        seen.add(take(x))
+        x[place] ^= 1 << place % 8
+    assert len(seen - {before}) == len(range(0, count, 1 + count // 200)) and take(x.clone()) == before
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_without_a_launch_signs_and_order_count(without_a_launch, dtype):
+    x = torch.randn(64, 64, dtype=dtype)
+    others = x, -x, x.flip(0), x.flip(1), x.roll(1, 0), torch.zeros_like(x), -torch.zeros_like(x)
+    assert len({take(each) for each in others}) == len(others)
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_without_kernels_the_elements_count_and_the_gaps_do_not(view, monkeypatch):
+    monkeypatch.setitem(gate._usable, gate.CPU, False)
+    base = torch.zeros(3, 3, 7)
+    before, inside = take(view(base)), set(view(torch.arange(63).view(3, 3, 7)).flatten().tolist())
+    for place in range(63):
+        base.view(-1)[place] = 1
+        assert (take(view(base)) != before) == (place in inside)
+        base.zero_()

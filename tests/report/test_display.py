@@ -107,17 +107,23 @@ class Opaque(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("middle", "op", "cause"),
     [
-        (Opaque.apply, "linear", "custom autograd Function"),
         (lambda h: (h.data.clamp_(-1, 1), h.sin())[1], "linear", "change it unseen"),
         (torch.relu, "relu", "packed bits"),
-        (lambda h: h.sort().values, "sort", "cannot"),
     ],
 )
 def test_no_remedy_is_advised_where_none_helps(middle, op, cause):
     model = Lambda(lambda m, x: middle(m.fc(x)), fc=nn.Linear(32, 256))
+    report, limited = accel.memory_report(model, rows()), accel.memory_report(accel.convert(model, budget=0), rows())
+    assert cause in line_of(report, op) and line_of(limited, op).endswith("  nothing")
+    assert held_by(limited, op) >= held_by(report, op) > 0
+
+
+@pytest.mark.parametrize(("middle", "op"), [(Opaque.apply, "linear"), (lambda h: h.sort().values, "sort")])
+def test_a_budget_is_advised_for_calls_that_only_it_replays(middle, op):
+    model = nn.Sequential(*(Lambda(lambda m, x: middle(m.fc(x))[:, :32] * 1, fc=nn.Linear(32, 256)) for _ in range(6)))
     report = accel.memory_report(model, rows())
-    assert cause in (line := line_of(report, op)) and line.endswith("  nothing")
-    assert held_by(accel.memory_report(accel.convert(model, budget=0), rows()), op) >= held_by(report, op) > 0
+    assert line_of(report, op).endswith("  a budget")
+    assert held_by(accel.memory_report(accel.convert(model, budget=0), rows()), op) < 0.5 * held_by(report, op)
 
 
 def test_logits_are_told_with_a_loss_outside_and_without_one():

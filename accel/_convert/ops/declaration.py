@@ -72,7 +72,7 @@ class Declaration:
 
     # A pole needs the very bits of its operand, unless that is known to be positive. `signs.py` sets these by name.
     pole_in: int | None = None  # the position of that operand
-    sign: Callable[..., Sign] | None = None  # of its result, whatever the tensors hold
+    sign: Sign | Callable[..., Sign] | None = None  # of its result, whatever the tensors hold
     sign_rule: SignRule = SignRule.NO_RULE
 
     # Set by the table: the keywords that all its functions know, and the declaration for a call with any other.

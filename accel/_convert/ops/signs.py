@@ -21,8 +21,8 @@ def _of_power(input: Any, exponent: object = None, **_: object) -> Sign:
 
 
 _TRAITS: dict[str, dict[str, Any]] = {
-    "exp exp2 sigmoid softplus softmax cosh": {"sign": lambda *_, **__: Sign.POSITIVE},
-    "square abs relu relu6 norm vector_norm var std zeros_like new_zeros": {"sign": lambda *_, **__: Sign.NOT_NEGATIVE},
+    "exp exp2 sigmoid softplus softmax cosh": {"sign": Sign.POSITIVE},
+    "square abs relu relu6 norm vector_norm var std zeros_like new_zeros": {"sign": Sign.NOT_NEGATIVE},
     "clamp clamp_min clip": {"sign": _of_clamp},
     "pow": {"sign": _of_power, "pole_in": 0},
     "to type_as float double half bfloat16 contiguous clone reshape flatten cat stack sum mean getitem index_select "
