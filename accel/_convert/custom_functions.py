@@ -25,7 +25,10 @@ _undo = contextlib.ExitStack()
 def watch_for(scope: object) -> None:
     with _lock:
         if not _watchers:
-            for owner, name, method in ((_torch.FunctionBase, "apply", classmethod(_apply)), *effects.counted_messages()):
+            for owner, name, method in (
+                (_torch.FunctionBase, "apply", classmethod(_apply)),
+                *effects.counted_messages(),
+            ):
                 before = vars(owner).get(name)
                 _undo.callback(_put_back, owner, name, before)
                 setattr(owner, name, method)

@@ -44,12 +44,13 @@ class Search:
         return found.peak <= self._peak and found.held <= self._held
 
     def _try(self, offer: Offer) -> Forecast:
-        found, best, peak, held = self._solver.plan(offer), self.forecast, self._peak, self._held
-        self.trials += 1
-        rank = max(found.peak, peak), max(found.held, held), found.cost
-        if rank < (max(best.peak, peak), max(best.held, held), best.cost):
+        found, self.trials = self._solver.plan(offer), self.trials + 1
+        if self._rank(found) < self._rank(self.forecast):
             self._best, self.forecast = offer, found
         return found
+
+    def _rank(self, forecast: Forecast) -> tuple[float, float, float]:
+        return max(forecast.peak, self._peak), max(forecast.held, self._held), forecast.cost
 
     def _economise(self, offer: Offer) -> None:
         offer = self._lowered(offer, "price")
@@ -75,33 +76,35 @@ class Search:
     def _raise_limits(self, offer: Offer) -> Offer:
         """Returns the offer with the aim for its checkpoints."""
         if self.forecast.peak > self._peak:
-            offer = self._find_floor(offer)
+            self._find_floor(offer)
+        aimed = [self._lowest_aim(offer)] if self._whole and self.forecast.peak > self._peak else []
         if self.forecast.peak > self._peak:
             self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
             if self._whole:  # a node frees a rebuilt tensor sooner than a kept one, which no forecast shows
                 self._held = 0
-            if not self._attempt_peak(offer):
-                self._attempt(offer := offer._replace(peak=self._peak))
+            offers = offer._replace(peak=self._peak), *aimed
+            offer = min(offers, key=lambda each: self._rank(self._try(each)))
         if self.forecast.held > self._held:
             self._held = NEAR_ENOUGH * self.forecast.held
         if self.floor and not self._whole:
             self._peak = math.inf
         return offer
 
-    def _attempt_peak(self, offer: Offer) -> bool:
-        return self._try(offer).peak <= self._peak
-
-    def _find_floor(self, offer: Offer) -> Offer:
-        """Returns the offer with the lowest aim that checkpoints can have. Below that they keep far too much.
-
-        They go by an estimate that errs on the high side, so that aim may be above the floor.
-        """
-        low, high = max(self._peak, self.forecast.peak / 1024), 1.5 * self.forecast.peak
+    def _lowest_aim(self, offer: Offer) -> Offer:
+        """Checkpoints go by an estimate that errs on the high side, so the lowest aim that suits it may be above the floor."""
+        low, high = max(self._peak, self.forecast.peak / 2), 1.5 * self.forecast.peak
         while high > 1.01 * low:
             aim = math.sqrt(low * high)
             low, high = (aim, high) if self._try(offer._replace(peak=aim)).is_aim_too_low else (low, aim)
+        return offer._replace(peak=high)
+
+    def _find_floor(self, offer: Offer) -> None:
+        """Checkpoints that aim too low keep too much, so their aim is found by halving too."""
+        low = max(self._peak, self.forecast.peak / 1024)
+        while self.forecast.peak > 1.01 * low:
+            self._attempt(offer._replace(peak=(aim := math.sqrt(low * self.forecast.peak))))
+            low = aim if self.forecast.peak > aim else low
         # Where none helps, as among DenseNet's shortcuts, it is better to replay only the cheap or the early calls.
         for step in range(1, 7):
             self._attempt(offer._replace(peak=low, price=LOWEST_PRICE * 4**step))
             self._attempt(offer._replace(peak=low, split=self._calls * step // 7))
-        return offer._replace(peak=high)

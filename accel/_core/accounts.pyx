@@ -8,7 +8,7 @@ from .._host.tensors cimport (
     read_any_large, read_large, read_view, requires_grad, storage_address, tensors_in, untyped_storage,
 )
 from .calls cimport mixed
-from .graph cimport KEPT, External, Op, Operand, Slot, deref
+from .graph cimport KEPT, External, Op, Operand, Slot, deref, is_made_from_nothing
 from .solver cimport FLOPS_PER_BYTE, NEVER, ValueRecord
 
 import math
@@ -169,7 +169,7 @@ cdef int last_alive(Accounts accounts, Value value, ValueRecord* record) except 
 cdef update_dropped(Trace trace, Value value, ValueRecord* record):
     """A cheap Value can be rebuilt now and kept after all, so that dearer ones before it can go."""
     cdef Operand operand
-    cdef bint is_dear = not value.op.is_cheap
+    cdef bint is_dear = not (value.op.is_cheap or is_made_from_nothing(value.op))
     cdef int best = value.op.gives
     for operand in value.op.inputs:
         is_dear |= operand.value.is_dropped() and operand.value.traffic == INFINITY
@@ -246,6 +246,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied
     accounts.unfollowed += op.copied
+    accounts.small += 0 if op.has_lone_result else op.copied
 
 
 cdef note_unfollowed(Accounts accounts, Call call, saved, bint could_be_dropped):

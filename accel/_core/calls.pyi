@@ -10,3 +10,9 @@ class Effect(enum.IntEnum):
     BACKWARD = 4
     OPAQUE = 5
     UNKNOWN = 6
+
+class SignRule(enum.IntEnum):
+    NO_RULE = 0
+    OF_OPERANDS = 1
+    OF_PRODUCT = 2
+    OF_SUM = 3

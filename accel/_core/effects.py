@@ -19,7 +19,11 @@ def is_in_a_module(outside: FrameType) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outside:
         code = frame.f_code
-        if code.co_argcount and code.co_varnames[0] == "self" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+        if (
+            code.co_argcount
+            and code.co_varnames[0] == "self"
+            and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        ):
             return True
         frame = frame.f_back
     return False

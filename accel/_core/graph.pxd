@@ -32,6 +32,11 @@ cdef inline deref(reference):
     return None if reference is None else reference()
 
 
+cdef inline bint is_made_from_nothing(Op op) except -1:
+    """As zeros are."""
+    return not (op.inputs or op.externals or op.is_heavy or op.is_cheap or op.rule or op.declaration.copies)
+
+
 cdef class Value:
     cdef object __weakref__
     # Only the transitions below write these.

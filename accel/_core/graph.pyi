@@ -6,11 +6,18 @@ from torch import Tensor
 
 from .._convert.ops.declaration import Declaration
 from .._host.tensors import TensorMeta
+from .._runtime.random_state import RandomState
 
 class Fidelity(enum.IntEnum):
     ROUNDED = 0
     SAME_CALLS = 1
-    SAME_BITS = 2
+    LIKELY_SAME_BITS = 2
+    SAME_BITS = 3
+
+class Sign(enum.IntEnum):
+    UNSIGNED = 0
+    NOT_NEGATIVE = 1
+    POSITIVE = 2
 
 class State(enum.IntEnum):
     UNUSED = 0
@@ -44,5 +51,10 @@ class Op:
     in_place: bool
     threads: int
     settings: list[object] | None
-    random_state: Tensor | None
+    random_state: RandomState | None
+    function: type | None
+    device_modes: list[object] | None
+    had_gradients: bool
+    had_subclasses: bool
+    has_lone_result: bool
     def __init__(self, inputs: list[Operand], *, fusable: bool = False, gives: int = ..., needs: int = ...) -> None: ...

@@ -9,7 +9,7 @@ from .ledger cimport Ledger
 cdef class Policy:
     cdef Ledger ledger
     cdef bint replays_all  # it wants an Op for every call that can have one
-    cdef readonly bint follows_small  # tensors too
+    cdef bint follows_small  # tensors too
 
     # For each call with a large tensor, in this order.
     cdef Detail detail_for(self, Call call, View* large) except *

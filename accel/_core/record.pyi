@@ -35,6 +35,9 @@ class Recorder:
         args: tuple[object, ...],
         kwargs: dict[str, object] | None,
     ) -> object: ...
+    def apply(
+        self, function: type, apply: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object: ...
     def watch(
         self, run: Callable[[], Tensor], written: Tensor | None = None, formula: Describe | None = None
     ) -> Tensor: ...

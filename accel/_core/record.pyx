@@ -290,7 +290,7 @@ cdef class Recorder:
                 call.has_kernels = self.has_kernels(device_of(&view))
                 if call.has_gradients and (call.has_kernels or replays_all):
                     self.copy_first(call)
-                    return self.record(call, hooks)
+                    return self.record(call, hooks or (declared.route is not None and not call.has_kernels))
                 # Without gradients a weight may be dequantised, but a teacher's products are not worth their replay.
                 if replays_all and declared.products is None and not is_inference_mode():
                     return self.record(call, False)

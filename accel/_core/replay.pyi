@@ -1,16 +1,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from torch import Tensor
-
 from .._host.tensors import TensorMeta
 from .._lanes.values import Rule
 from .._runtime import broadcast
 from .fusion import Fuser
-from .graph import Slot
-
-def unpack(slot: Slot) -> Tensor: ...
-def marks_behind(slot: Slot, marks_of: Callable[[Tensor | None], int], known: dict[object, int]) -> int: ...
 
 class Expression:
     rule: Rule

@@ -13,7 +13,7 @@ from .._host.tensors cimport (
     read_large, read_plain, read_view, storage_address, storage_nbytes, tensors_in, untyped_storage,
 )
 from .calls cimport ANY_OP, CHEAP_OP
-from .graph cimport LIKELY_SAME_BITS, SAME_BITS, External, Operand, Slot, Value
+from .graph cimport LIKELY_SAME_BITS, SAME_BITS, External, Operand, Slot, Value, is_made_from_nothing
 from .nodes cimport SlotGroup
 from .operands cimport any_op_of, lone_op_of
 from .signs cimport sign_of_result
@@ -218,7 +218,7 @@ cdef bint group_slots(Ledger ledger, Call call, Op op) except -1:
     for operand in op.inputs:
         if operand.value in readable:
             inputs[readable.index(operand.value)] = operand.value
-        elif is_constant(operand.value):
+        elif operand.value.op is not None and is_made_from_nothing(operand.value.op):
             constants[operand.value] = operand.value.op
         else:
             return False
@@ -238,9 +238,3 @@ cdef bint is_made_by(Call call, saved) except -1:
         if has_storage(tensor) and storage_address(tensor) == storage_address(saved):
             return False
     return True
-
-
-cdef bint is_constant(Value value) except -1:
-    """As the zeros are that a scatter starts from."""
-    cdef Op op = value.op
-    return op is not None and not (op.inputs or op.externals) and (op.results is not None or op.declaration.reads_no_values)

@@ -5,6 +5,7 @@ LOWEST_PRICE: float
 class Trace:
     value_count: int
     call_count: int
+    counts_forward: bool
     read_count: int
     def add_value(self, nbytes: int, differentiable: bool, made: bool) -> int: ...
     def add_read(self, index: int) -> None: ...
@@ -19,6 +20,7 @@ class Forecast:
     peak: float
     cost: float
     top: int
+    is_aim_too_low: bool
 
 @final
 class Solver:

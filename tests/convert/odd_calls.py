@@ -296,9 +296,9 @@ def peak_of(model):
     return peak_bytes(lambda: loss_of(model(x)).backward())
 
 
-def assert_as_lean_as_checkpointing(model):
+def assert_as_lean_as_checkpointing(model, beside=0):
     peer = copy.deepcopy(model)
     for block in peer:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     ours, theirs = peak_of(accel.convert(copy.deepcopy(model), budget=0)), peak_of(peer)
-    assert ours <= 1.03 * theirs, f"{ours} bytes against {theirs}"
+    assert ours - beside <= 1.03 * theirs, f"{ours} bytes against {theirs}"

@@ -50,7 +50,9 @@ def test_nothing_heavy_or_custom_runs_twice_without_a_budget(name):
         with torch.profiler.profile() as profile:
             backward_from(model(rows()))
         names = [event.name for event in profile.events()]
-        return [sum(part in each for each in names) for part in ("addmm", "rand", "sort", "fft", "accel_tests::", "Cube")]
+        return [
+            sum(part in each for each in names) for part in ("addmm", "rand", "sort", "fft", "accel_tests::", "Cube")
+        ]
 
     model = with_call(name)
     assert calls_of(accel.convert(copy.deepcopy(model))) == calls_of(model)
@@ -94,7 +96,7 @@ def test_recurrent_layers_in_a_row(kind):
 
     model = nn.Sequential(*(layer() for _ in range(6))).double()
     assert_replays_and_follows(model)
-    assert_as_lean_as_checkpointing(model)
+    assert_as_lean_as_checkpointing(model, beside=2 * rows().nbytes)  # checkpointing stops before the output is joined
 
 
 def test_compiled_blocks():

@@ -70,7 +70,9 @@ EFFECTS = {
     "through_data": lambda m, h: Runs.apply(h, discarding(lambda x: m.large.data.add_(1))),
     "with_out": lambda m, h: Runs.apply(h, discarding(lambda x: torch.add(m.small, 1, out=m.small))),
     "through_numpy": lambda m, h: Runs.apply(h, discarding(lambda x: m.small.numpy().__iadd__(1))),
-    "updates_statistics": lambda m, h: Runs.apply(h, discarding(lambda x: TF.batch_norm(x, *m.large[:2], training=True))),
+    "updates_statistics": lambda m, h: Runs.apply(
+        h, discarding(lambda x: TF.batch_norm(x, *m.large[:2], training=True))
+    ),
     "to_a_small_argument": lambda m, h: Runs.apply(h, lambda x, buffer: by_address(buffer), m.small),
     "to_a_large_argument": lambda m, h: Runs.apply(h, lambda x, buffer: by_address(buffer), m.large),
 }
@@ -112,7 +114,7 @@ def test_nor_one_that_does_not_say_so():
     model = accel.convert(blocks(lambda m, h: h * secretly_counted(h.detach())), budget=0)
     SECRET.zero_()
     backward_from(model(rows()))
-    assert SECRET == len(model)
+    assert len(model) == SECRET
 
 
 def test_statistics_inside_a_reentrant_checkpoint_move_as_torchs_do():
@@ -321,7 +323,8 @@ def test_a_kept_tensor_that_others_are_rebuilt_from_may_be_written_to(either_det
 
 
 @pytest.mark.parametrize(
-    "way_in", [lambda x: x.detach().numpy(), lambda x: torch.from_dlpack(x.detach()), lambda x: torch.from_dlpack(to_dlpack(x))]
+    "way_in",
+    [lambda x: x.detach().numpy(), lambda x: torch.from_dlpack(x.detach()), lambda x: torch.from_dlpack(to_dlpack(x))],
 )
 def test_an_array_that_it_leaves_behind_may_be_written_to_later(way_in):
     def middle(m, h):
@@ -360,7 +363,9 @@ def test_it_runs_again_under_autocast_and_on_the_default_device():
 @pytest.mark.parametrize("writes", [False, True])
 def test_only_the_first_call_of_a_kind_waits_for_a_gpu(writes, monkeypatch):
     asserted, first = [], set(opaque.writes_on_device)
-    monkeypatch.setattr(_torch, "assert_on_device", lambda condition, message: asserted.append((bool(condition), message)))
+    monkeypatch.setattr(
+        _torch, "assert_on_device", lambda condition, message: asserted.append((bool(condition), message))
+    )
     write = by_capsule if writes else lambda x: torch.from_dlpack(x.detach())
     model = accel.convert(blocks(lambda m, h: ScalesInPlace.apply(h, write, False), depth=3), budget=1.0)
     with emulator.emulating():

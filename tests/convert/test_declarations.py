@@ -39,7 +39,9 @@ def test_heavy_random_and_impure_ops_never_repeat(func):
     assert not ops.declaration_of(func).repeats
 
 
-@pytest.mark.parametrize("func", [Tensor.data.__get__, Tensor.numpy, Tensor.set_, torch.unsafe_split, len, torch.nn.init.normal_])
+@pytest.mark.parametrize(
+    "func", [Tensor.data.__get__, Tensor.numpy, Tensor.set_, torch.unsafe_split, len, torch.nn.init.normal_]
+)
 def test_anything_else_may_write_unseen(func):
     assert ops.declaration_of(func).effect == Effect.UNKNOWN
 

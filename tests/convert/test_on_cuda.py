@@ -204,4 +204,6 @@ def test_a_device_without_kernels_warns_once(name, hip, said, monkeypatch):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             model(2)
-    assert [f"saves no memory on {said} without a budget:" in str(each.message) for each in caught] == [True] * bool(said)
+    assert [f"saves no memory on {said} without a budget:" in str(each.message) for each in caught] == [True] * bool(
+        said
+    )

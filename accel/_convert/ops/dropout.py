@@ -119,7 +119,9 @@ def _noise_bytes(result: Tensor, input: Tensor, *_: object, **__: object) -> tup
     return (result.numel() if is_fused else result.nbytes,)
 
 
-_DROPOUT = Declaration("F.dropout", saves=False, continuous=True, route=_dropout, draws=_drops, torch_keeps=_noise_bytes)
+_DROPOUT = Declaration(
+    "F.dropout", saves=False, continuous=True, route=_dropout, draws=_drops, torch_keeps=_noise_bytes
+)
 
 DECLARATIONS = [
     _DROPOUT,

@@ -30,7 +30,9 @@ _ALIASING = "unsafe", "foreach", "lazy_clone", "alias", "make_"  # in the names 
 
 def opaque(name: str) -> Declaration:
     """For unknown code that a budget may run again: a custom op or Function."""
-    return Declaration(name, Effect.OPAQUE, from_one_run=True, work=4, workspace=_UNKNOWN_WORKSPACE, settings=settings.ALL)
+    return Declaration(
+        name, Effect.OPAQUE, from_one_run=True, work=4, workspace=_UNKNOWN_WORKSPACE, settings=settings.ALL
+    )
 
 
 def infer(func: object) -> Declaration | None:

@@ -19,14 +19,14 @@ DECLARATIONS = [
         _base _backward_hooks size dim ndimension numel nelement stride storage_offset element_size get_device
         is_contiguous is_floating_point is_complex is_neg is_conj is_inference dim_order register_hook retain_grad item
         tolist __len__ Tensor.__hash__ Tensor.__repr__ Tensor.__format__ __bool__ __int__ __float__ __index__
-        _C._set_grad_enabled
+        _C._set_grad_enabled _backward_hooks= requires_grad=
         """,
         Effect.QUERY,
     ),
     Declaration(
         """
         T mT H mH real imag view view_as unflatten transpose permute t squeeze unsqueeze expand expand_as narrow chunk
-        split unbind detach
+        split unbind detach requires_grad_
         """,
         Effect.VIEW,
     ),
@@ -40,7 +40,7 @@ DECLARATIONS = [
         Tensor.__ge__ __and__ __or__ __xor__ __lshift__ __rshift__
         """
     ),
-    Declaration("cpu cuda new new_tensor __iter__ __contains__ requires_grad_", pure=False),
+    Declaration("cpu cuda new new_tensor __iter__ __contains__", pure=False),
     Declaration(
         "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full", saves=False, smooth=True,
         reads_no_values=True,

@@ -52,10 +52,11 @@ def effect_by_name(name: str) -> Effect:
 
 
 def _callables(name: str, owners: Iterable[str]) -> list[object]:
-    """What a mode is shown. For a property that is its getter."""
-    found = [getattr(_OWNERS[owner], name, None) for owner in owners]
-    getters = [each.__get__ for each in found if isinstance(each, types.GetSetDescriptorType)]
-    return [*getters, *(each for each in found if inspect.isroutine(each))]
+    """What a mode is shown. For a property that is its getter, or with a `=` after the name its setter."""
+    found = [getattr(_OWNERS[owner], name.removesuffix("="), None) for owner in owners]
+    properties = [each for each in found if isinstance(each, types.GetSetDescriptorType)]
+    accessors = [each.__set__ if name.endswith("=") else each.__get__ for each in properties]
+    return [*accessors, *(each for each in found if inspect.isroutine(each))]
 
 
 def _for_known_keywords(declaration: Declaration) -> Declaration:

@@ -1,0 +1,1 @@
+writes_on_device: dict[object, bool]
