@@ -91,7 +91,7 @@ class Search:
         return offer
 
     def _lowest_aim(self, offer: Offer) -> Offer:
-        """Checkpoints go by an estimate that errs on the high side, so the lowest aim that suits it may be above the floor."""
+        """Checkpoints go by an estimate that errs on the high side, so their best aim may be above the floor."""
         low, high = max(self._peak, self.forecast.peak / 2), 1.5 * self.forecast.peak
         while high > 1.01 * low:
             aim = math.sqrt(low * high)

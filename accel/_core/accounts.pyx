@@ -9,7 +9,7 @@ from .._host.tensors cimport (
 )
 from .calls cimport mixed
 from .graph cimport KEPT, External, Op, Operand, Slot, deref, is_made_from_nothing
-from .solver cimport FLOPS_PER_BYTE, NEVER, ValueRecord
+from .solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
 
 import math
 
@@ -41,7 +41,8 @@ cdef class Accounts:
         if value.is_order and value.op is not None and self.trace.values[value.index].born != self.trace.call_count:
             value.is_order = False
             if is_discrete(view):
-                value.op.checks = [*(value.op.checks or ()), (value.output_nr, fingerprints.take(all_of_storage(tensor)))]
+                check = value.output_nr, fingerprints.take(all_of_storage(tensor))
+                value.op.checks = [*(value.op.checks or ()), check]
         return value
 
     cdef begin_call(self, Call call):
@@ -157,10 +158,12 @@ cdef int last_alive(Accounts accounts, Value value, ValueRecord* record) except 
         return record.last_read - 1
     cdef int position = max(record.last_read, value.left_at - 1)
     cdef Value other
+    cdef CallRecord* maker
     if value.storage() is not None and value.state != KEPT:
         return NEVER  # it outlives forward, whatever a plan does
     if value.is_returned:  # results that are unpacked into variables mostly go together
-        for index in range(accounts.trace.calls[record.born].first_value, accounts.trace.calls[record.born + 1].first_value):
+        maker = &accounts.trace.calls[record.born]
+        for index in range(maker.first_value, maker[1].first_value):
             other = accounts.values[index]
             position = max(position, other.left_at - 1) if other.is_returned else position
     return position
@@ -241,7 +244,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
             flops += 2 * rows * math.prod(external.meta.shape)
     if call.declared.products is not None:
         value = call.made[0][0]
-        flops = 2.0 * (value.meta.nbytes // <int>value.dtype.itemsize) * <double>(call.consult(call.declared.products) or 1)
+        flops = 2.0 * (value.meta.nbytes // <int>value.dtype.itemsize) * (call.consult(call.declared.products) or 1)
     moved = moved * (1 + call.declared.workspace) + op.work * op.result.nbytes
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied

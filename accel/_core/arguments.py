@@ -19,7 +19,8 @@ Keywords = dict[str, Any]
 def by_position(func: Callable[..., object], kwargs: Keywords) -> tuple[tuple[object, ...], Keywords]:
     """For a call of one of torch's ops with keywords alone: its first argument and the tensors after it come first."""
     names = _positional_names(getattr(func, "__name__", ""), frozenset(kwargs))
-    args, kwargs = [], dict(kwargs)
+    args: list[object] = []
+    kwargs = dict(kwargs)
     for name in names:
         if name not in kwargs or (args and not isinstance(kwargs[name], Tensor)):
             break

@@ -115,7 +115,7 @@ cdef class Ledger:
                 wire.abandon()
 
     cdef after_write(self, tensor, old_storage):
-        """For a write that was found only afterwards. `old_storage` is a copy from before it, or None if none is needed."""
+        """For a write that was found only afterwards. `old_storage` is a copy from before it, if one is needed."""
         cdef object address = storage_address(tensor)
         cdef Value value = self.values.get(address)
         cdef External external

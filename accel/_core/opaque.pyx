@@ -139,7 +139,8 @@ cdef class OpaqueCall:
                 if part is not tensor:
                     call.findings.found.append(part)
         for guard in self.guards:
-            guard.users, guard.references = _torch.users_of(ask(untyped_storage, guard.tensor)), references_to(guard.tensor)
+            guard.users = _torch.users_of(ask(untyped_storage, guard.tensor))
+            guard.references = references_to(guard.tensor)
             # Without gradients a weight may be dequantised, but a teacher's layers are not worth their replay.
             call.refused |= not call.has_gradients and guard.value is not None and guard.value.is_ours
         # Reading Python's and numpy's state takes long. If a call only begins to draw there, its replay raises.
@@ -167,7 +168,8 @@ cdef class OpaqueCall:
         storage = ask(untyped_storage, tensor)
         guard.tensor, guard.is_given = tensor if is_given else PyWeakref_NewRef(tensor, None), is_given
         guard.meta, guard.nbytes, guard.was_resizable = meta_of(tensor, &view), storage.nbytes(), storage.resizable()
-        guard.version, guard.needs_gradient = 0 if ask(is_inference, tensor) else version_of(tensor), tensor.requires_grad
+        guard.version = 0 if ask(is_inference, tensor) else version_of(tensor)
+        guard.needs_gradient = tensor.requires_grad
         self.guards.append(guard)
         if is_given and (wire := wire_at(guard.address)) is not None and wire.lend(guard):
             self.borrowed.append(wire)
@@ -262,7 +264,7 @@ cdef class OpaqueCall:
             elif not guard.is_given:
                 if guard.address not in holders:  # else unseen code is likely to have allocated it
                     call.findings.found.append(tensor)
-            elif guard.value is not None and guard.value.is_ours and is_retained(guard, len(holders.get(guard.address, ()))):
+            elif is_retained(guard, len(holders.get(guard.address, ()))):
                 escaping.append(tensor)
         call.refused |= bool(escaping)
         for tensor in tensors_in((call.result, [(<Slot>slot).tensor for slot in call.slots])):
@@ -300,7 +302,9 @@ cdef bint needs_old_values(Value value) except -1:
 
 
 cdef bint is_retained(Guard guard, int holders) except -1:
-    """Whether the call has left a way to an argument's memory behind, such as a numpy array."""
+    """Whether the call has left a way to an activation's memory behind, such as a numpy array."""
+    if guard.value is None or not guard.value.is_ours:
+        return False
     storage = ask(untyped_storage, guard.tensor)
     if storage.resizable() != guard.was_resizable or _torch.users_of(storage) > guard.users + holders:
         return True
@@ -308,7 +312,7 @@ cdef bint is_retained(Guard guard, int holders) except -1:
 
 
 cdef bint is_private(dict holders) except -1:
-    """Whether these are all the tensors in their storage, and nothing in C++ refers to them, as a DLPack capsule would."""
+    """Whether these are all the tensors in their storage, and no DLPack capsule or other C++ refers to them."""
     cdef list tensors = list(holders.values())
     cdef int views = sum([_torch.base_of(tensor) is not tensor for tensor in tensors])
     if _torch.users_of(ask(untyped_storage, tensors[0])) > len(tensors):

@@ -47,7 +47,8 @@ cdef Op lone_op_of(Policy policy, Call call, View* view):
     """For a call with one result: an Op that is cheap to replay; or else any, if its Detail asks for that; or None."""
     cdef Formula formula = call.formula
     cdef OpBuilder builder = OpBuilder.__new__(OpBuilder)
-    builder.policy, builder.call, builder.result, builder.view, builder.is_lone = policy, call, call.result, view[0], True
+    builder.policy, builder.call, builder.result, builder.view = policy, call, call.result, view[0]
+    builder.is_lone = True
     arguments = call.args if formula is None else formula.operands
     arguments = arguments[:1] if (call.declared.copies if formula is None else formula.private) else arguments
     cdef dict keywords = NO_KEYWORDS if call.declared.copies or formula is not None else call.kwargs
@@ -130,8 +131,8 @@ cdef class OpBuilder:
                 op.depth += operand.value.op.depth
         if self.refused or (is_cheap and (op.depth > MOST_DEPTH or 2 * op.copied > op.result.nbytes)):
             return None
-        if (self.small or self.unwired) and not call.slots and why_intercepted() is not None:  # a tracer would see these
-            return None
+        if (self.small or self.unwired) and not call.slots and why_intercepted() is not None:
+            return None  # a tracer would see these
         if self.small:
             self.take_copies()
         for operand, tensor in self.unwired:
@@ -334,7 +335,9 @@ cdef class OpBuilder:
             return True
         if storage_address(tensor) in self.policy.ledger.inputs or not is_foreign(self.policy, tensor):
             return False
-        return self.call.findings is not None or (ask(untyped_storage, tensor).resizable() and self.prepares_a_weight(tensor))
+        if self.call.findings is not None:
+            return True
+        return ask(untyped_storage, tensor).resizable() and self.prepares_a_weight(tensor)
 
     cdef bint prepares_a_weight(self, tensor) except -1:
         """As a cast or a dequantisation does. Copies of all that those read could be half of a model's memory."""

@@ -36,7 +36,8 @@ from .policy import DropCheap
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, is_grad_enabled = torch.is_grad_enabled
 cdef object to = Tensor.to, contiguous = Tensor.contiguous, reshape = Tensor.reshape, get_item = Tensor.__getitem__
 cdef object push_saved_hooks = _torch.push_saved_hooks, pop_saved_hooks = _torch.pop_saved_hooks
-cdef object any_autocast = _torch.any_autocast, unpack = nodes.unpack, is_inference_mode = torch.is_inference_mode_enabled
+cdef object any_autocast = _torch.any_autocast, unpack = nodes.unpack
+cdef object is_inference_mode = torch.is_inference_mode_enabled
 cdef dict NO_KEYWORDS = {}
 cdef dict known_declarations = {}  # by callable
 cdef object of_functions = weakref.WeakKeyDictionary()  # the same by class, which a program may make without end
@@ -183,7 +184,7 @@ cdef class Recorder:
             declared = func = None
         if declared is None:
             declared = CompiledDeclaration(self.declaration_of(func))
-            if declared.effect < OPAQUE or isinstance(func, _torch.OP_TYPES):  # a program may make new functions without end
+            if declared.effect < OPAQUE or isinstance(func, _torch.OP_TYPES):  # programs may make functions without end
                 known_declarations[func] = declared
         return declared
 
@@ -275,9 +276,8 @@ cdef class Recorder:
             if read_any_large(argument, &view):  # small tensors are copied rather than followed
                 self.ledger.before_write(argument, False)
         call.written = args[0] if declared.effect == WRITES or (kwargs and kwargs.get("inplace")) else out
-        if find_large(args, &view) or (kwargs and find_large(kwargs.values(), &view)) or (
-            replays_all and call.written is not None and is_followed(self.ledger, call.written, &view)
-        ):
+        cdef bint has_large = find_large(args, &view) or (kwargs and find_large(kwargs.values(), &view))
+        if has_large or (replays_all and call.written is not None and is_followed(self.ledger, call.written, &view)):
             call.detail = max(self.policy.detail_for(call, &view), NOTHING if declared.route is None else CHEAP_OP)
         elif replays_all:
             return self.call_on_small(call)
@@ -287,7 +287,7 @@ cdef class Recorder:
             if hooks or declared.route is not None or self.was_bypassed:
                 self.was_bypassed = why_intercepted() is not None
             if not self.was_bypassed:
-                call.has_kernels = self.has_kernels(device_of(&view))
+                call.has_kernels = has_large and self.has_kernels(device_of(&view))  # a small part gets no mask
                 if call.has_gradients and (call.has_kernels or replays_all):
                     self.copy_first(call)
                     return self.record(call, hooks or (declared.route is not None and not call.has_kernels))
@@ -333,7 +333,8 @@ cdef class Recorder:
         cdef View view
         cdef Value value
         written = call.written
-        if read_large(written, &view) and fills_its_storage(written, &view) and (is_real(&view) or call.detail == ANY_OP):
+        cdef bint is_whole = read_large(written, &view) and fills_its_storage(written, &view)
+        if is_whole and (is_real(&view) or call.detail == ANY_OP):
             value = call.overwritten = self.policy.value_of(written, &view)
             if call.declared.repeats and "out" not in call.kwargs:
                 return

@@ -31,8 +31,8 @@ cdef str CHANGED = (
     "used it. With a budget, accel reads it again in backward: step the optimizer, or write to it, only after backward."
 )
 cdef str DIFFERS = (
-    "accel ran {} again for backward, and got other values than in forward. It must depend only on its arguments and on "
-    "torch's random state, and deterministically where it sorts. Change it so, or train without a budget."
+    "accel ran {} again for backward, and got other values than in forward. It must depend only on its arguments and "
+    "on torch's random state, and deterministically where it sorts. Change it so, or train without a budget."
 )
 cdef str OVERWRITTEN = (
     "an activation from which accel rebuilds others in backward was modified by an inplace operation that bumped no "
@@ -340,8 +340,8 @@ cdef result_for(Value value, list made):
         if storage_nbytes(made[value.output_nr]) >= value.nbytes:
             return made[value.output_nr]
     raise RuntimeError(
-        f"accel ran {value.op.declaration.name} again for backward, and it made or saved other tensors than in forward: "
-        "was a global setting changed in between?"
+        f"accel ran {value.op.declaration.name} again for backward, and it made or saved other tensors than in "
+        "forward: was a global setting changed in between?"
     )
 
 

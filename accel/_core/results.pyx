@@ -26,7 +26,7 @@ cdef enum:
 
 
 cdef bint has_lone_result(Ledger ledger, Call call, View* view) except -1:
-    """Whether an Op is wanted, and the call is pure and has filled a large storage with the one tensor that it returns."""
+    """Whether an Op is wanted, and the call is pure and has filled a large storage with its one result."""
     cdef bint is_pure = call.formula is not None or call.declared.repeats
     if call.detail == ANY_OP:
         is_pure |= call.declared.products is not None or call.declared.reads_no_values
@@ -112,8 +112,8 @@ cdef bint can_be_replayed(Call call) except -1:
     for value, tensor, _ in call.rewritten.values() if call.rewritten else ():
         if storage_nbytes(tensor) != (<Value>value).nbytes:  # `out=` may grow
             return False
-    if call.routed and (call.declared.keeps_input_instead or call.consult(call.declared.draws)):  # the state was not taken
-        return False
+    if call.routed and (call.declared.keeps_input_instead or call.consult(call.declared.draws)):
+        return False  # a route takes no random state
     return call.consult(call.declared.pure) and not call.declared.updates_others
 
 

@@ -119,9 +119,9 @@ cdef class Wire:
         self.is_armed = False
 
     cdef bint lend(self, borrower) except -1:
-        """Until `take_back`, a pointer trips nothing, but calls `borrower()` first. Not if an earlier pass relies on it.
+        """Until `take_back`, a pointer trips nothing, but calls `borrower()` first. Returns whether that is so.
 
-        A wire that cannot tell in time calls it at once.
+        A wire that cannot tell in time calls it at once. One that an earlier pass relies on is not lent.
         """
         if self.is_broken():
             self.trip()

@@ -15,7 +15,8 @@ def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
     if found.is_compiled:
         yield (
             "The model is compiled, in whole or in part, and convert saves nothing in compiled code, except that a "
-            "budget replays compiled parts whole. The figures are the real ones. For those of each part, pass it uncompiled."
+            "budget replays compiled parts whole. The figures are the real ones. For those of each part, pass it "
+            "uncompiled."
         )
     for device in sorted(found.profile.devices, key=str):
         if device.type == "meta":

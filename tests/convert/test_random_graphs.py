@@ -227,8 +227,9 @@ def assert_steps_follow(steps, budget):
         [("relu_", 8), ("hardswish", 5), ("sum", 8), ("product_", 3), ("threshold", 8), ("signs", 8),
          ("capsule_on_an_older_one", 7)],
         [("selu", 0), ("sum_", 1), ("signs", 2), ("log", 0), ("channel_dropout", 1), ("script_on_an_older_one", 0)],
+        [("leaky_on_view", 0), ("function_that_writes", 0)],
     ],
-    ids=["after_the_write", "with_its_earlier_version", "and_keeps_after_all"],
+    ids=["after_the_write", "with_its_earlier_version", "and_keeps_after_all", "after_a_small_part_of_it"],
 )  # fmt: skip
 @budgets
 def test_a_written_tensor_that_a_budget_drops(either_detector, program, budget):

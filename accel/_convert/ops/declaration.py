@@ -36,7 +36,7 @@ class Declaration:
     smooth: Trait = False  # its result and its gradients move by a rounding error if what it reads or saves does
     # It is not smooth, but compares no two tensors and has no pole, so a heavy op's replay may feed it.
     continuous: Trait = False
-    # Such a replay may feed it too, if its node gets all that it saved from one run. Any other gets forward's very bits.
+    # Such a replay may feed it too, if its node gets all that it saved from one run. Any other gets forward's bits.
     from_one_run: bool = False
     reads_only_shape: Trait = False  # of the tensors that it saves and that need a gradient
     saves_result: bool = False  # of a masked op: torch keeps its result, not its input
