@@ -46,7 +46,8 @@ cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef bint updates_others, flattens_batches, keeps_input_instead, from_one_run, reads_no_values
     cdef double work, workspace
     cdef frozenset keywords
-    cdef CompiledDeclaration otherwise
+    cdef CompiledDeclaration otherwise, as_opaque  # the latter where a subclass or a sparse layout serves it
+    cdef dict writes_on_device  # if it is opaque: by kind of call and place, whether the first one wrote to a tensor
 
 
 cdef class Findings:

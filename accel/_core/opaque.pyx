@@ -31,7 +31,6 @@ from . import arguments, effects, repeat
 from .nodes import unpack
 
 cdef object Tensor = torch.Tensor, HOST = torch.device("cpu"), references_to = _torch.references_to
-writes_on_device = {}  # by kind of call and place of the tensor: whether its first call wrote to that
 cdef set draw_beyond_torch = set()  # the names of such calls
 cdef str WROTE = (
     "{} wrote to an argument through a raw pointer, which it had not done at first. With a budget, accel must know: "
@@ -61,7 +60,7 @@ cdef class Guard:
         is_there = storage_address(tensor) == <size_t>self.address and storage_nbytes(tensor) == self.nbytes
         return not (is_there and self.meta.describes(tensor))
 
-    cdef bint was_written(self, tensor, kind) except -1:
+    cdef bint was_written(self, tensor, CompiledDeclaration declared, kind) except -1:
         """Only the first call of a kind waits for a GPU. Later ones go by that, and fail there if they differ."""
         if not ask(is_inference, tensor) and version_of(tensor) != self.version:
             return True
@@ -70,11 +69,11 @@ cdef class Guard:
         differs = fingerprints.take(tensor) != self.fingerprint
         if type(differs) is bool:
             return differs
-        if kind not in writes_on_device:
-            writes_on_device[kind] = bool(differs)
-        elif not writes_on_device[kind]:
-            _torch.assert_on_device(differs.logical_not(), WROTE.format(kind[0]))
-        return writes_on_device[kind]
+        if kind not in declared.writes_on_device:
+            declared.writes_on_device[kind] = bool(differs)
+        elif not declared.writes_on_device[kind]:
+            _torch.assert_on_device(differs.logical_not(), WROTE.format(declared.name))
+        return declared.writes_on_device[kind]
 
 
 cdef class OpaqueCall:
@@ -259,7 +258,7 @@ cdef class OpaqueCall:
                     guard()
                 note_write(self.policy, call, guard, tensor)
                 escaping.append(tensor)
-            elif guard.address in self.written or guard.was_written(tensor, (call.declared.name, switches, place)):
+            elif guard.address in self.written or guard.was_written(tensor, call.declared, (switches, place)):
                 note_write(self.policy, call, guard, tensor)
             elif not guard.is_given:
                 if guard.address not in holders:  # else unseen code is likely to have allocated it

@@ -25,6 +25,7 @@ from .replay cimport adopt_orphans
 
 import weakref
 from functools import partial
+from types import FunctionType
 
 import torch
 
@@ -40,7 +41,7 @@ cdef object any_autocast = _torch.any_autocast, unpack = nodes.unpack
 cdef object is_inference_mode = torch.is_inference_mode_enabled
 cdef dict NO_KEYWORDS = {}
 cdef dict known_declarations = {}  # by callable
-cdef object of_functions = weakref.WeakKeyDictionary()  # the same by class, which a program may make without end
+cdef object opaque_declarations = weakref.WeakKeyDictionary()  # a program may make functions and classes without end
 
 cdef enum:
     NO_DEVICE = -1000
@@ -120,10 +121,7 @@ cdef class Recorder:
             return PyObject_Call(apply, args, kwargs)
         if not (self.policy.replays_all and self.thread.is_wanted() and self.can_look_inside()):
             return PyObject_Call(apply, args, kwargs)
-        declared = of_functions.get(function)
-        if declared is None:
-            declared = of_functions[function] = CompiledDeclaration(self.declaration_of(function))
-        return self.call_opaque(None, new_call(declared, apply, args, kwargs), function)
+        return self.call_opaque(None, new_call(self.declared_of(function), apply, args, kwargs), function)
 
     # What accel's own ops tell it: see `accel._runtime.watch`.
 
@@ -182,11 +180,20 @@ cdef class Recorder:
             declared = known_declarations.get(func)
         except TypeError:  # it has no hash
             declared = func = None
-        if declared is None:
+        if declared is not None:
+            return declared
+        cdef bint is_python = isinstance(func, (type, FunctionType))
+        if not is_python or (declared := opaque_declarations.get(func)) is None:
             declared = CompiledDeclaration(self.declaration_of(func))
-            if declared.effect < OPAQUE or isinstance(func, _torch.OP_TYPES):  # programs may make functions without end
-                known_declarations[func] = declared
+            if declared.effect != UNKNOWN:
+                cache = opaque_declarations if declared.effect == OPAQUE and is_python else known_declarations
+                cache[func] = declared
         return declared
+
+    cdef CompiledDeclaration as_opaque(self, CompiledDeclaration declared):
+        if declared.as_opaque is None:
+            declared.as_opaque = CompiledDeclaration(self.declaration_of(OpaqueCall).but(declared.name))
+        return declared.as_opaque
 
     cdef inline make(self, mode, Call call, bint plain):
         cdef tuple args = call.args
@@ -225,7 +232,7 @@ cdef class Recorder:
         if call.declared.effect == VIEW and not (call.func is get_item and gathers(call.args[1])):
             return PyObject_Call(call.func, call.args, call.kwargs)
         if call.declared.effect == OPAQUE or not have_memory:
-            call.declared = call.declared if call.declared.effect == OPAQUE else as_opaque(self, call)
+            call.declared = call.declared if call.declared.effect == OPAQUE else self.as_opaque(call.declared)
             return self.call_opaque(mode, call, None)
         if not call.consult(call.declared.pure):  # it may change the tensor's shape, or whether it needs a gradient
             return self.make(mode, call, False)
@@ -428,11 +435,6 @@ cdef inline Call new_call(CompiledDeclaration declared, func, tuple args, dict k
         if declared.keywords is not None and name not in declared.keywords:
             call.declared = declared.otherwise
     return call
-
-
-cdef CompiledDeclaration as_opaque(Recorder recorder, Call call):
-    """One of torch's ops is unknown code where a subclass or a sparse layout serves it."""
-    return CompiledDeclaration(recorder.declaration_of(OpaqueCall).but(call.declared.name))
 
 
 cdef inline bint may_route(Call call) except -1:

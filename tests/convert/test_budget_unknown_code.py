@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from torch.utils.dlpack import to_dlpack
 
 import accel
 from accel import _torch
-from accel._core import opaque
 
 from .. import emulator
 from .budget_support import WIDTH, assert_replays_and_follows, backward_from, either_step, rows
@@ -361,21 +361,19 @@ def test_it_runs_again_under_autocast_and_on_the_default_device():
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("writes", [False, True])
-def test_only_the_first_call_of_a_kind_waits_for_a_gpu(writes, monkeypatch):
-    asserted, first = [], set(opaque.writes_on_device)
-    monkeypatch.setattr(
-        _torch, "assert_on_device", lambda condition, message: asserted.append((bool(condition), message))
-    )
+def test_only_the_first_call_of_a_kind_waits_for_a_gpu(writes):
+    def conditions():
+        with mock.patch.object(_torch, "assert_on_device") as assertion, emulator.emulating():
+            model(rows())
+        assert all("Kernel wrote to an argument" in call.args[1] for call in assertion.call_args_list)
+        return [bool(call.args[0]) for call in assertion.call_args_list]
+
+    kernel = type("Kernel", (ScalesInPlace,), {})
     write = by_capsule if writes else lambda x: torch.from_dlpack(x.detach())
-    model = accel.convert(blocks(lambda m, h: ScalesInPlace.apply(h, write, False), depth=3), budget=1.0)
-    with emulator.emulating():
-        model(rows())
-        (kind,) = set(opaque.writes_on_device) - first
-        assert opaque.writes_on_device[kind] == writes and len(asserted) == (0 if writes else 2)
-        write = by_capsule
-        model(rows())
-    del opaque.writes_on_device[kind]
-    assert writes or (asserted[-1][0] is False and "ScalesInPlace wrote to an argument" in asserted[-1][1])
+    model = accel.convert(blocks(lambda m, h: kernel.apply(h, write, False), depth=3), budget="1 TB")
+    assert conditions() == ([] if writes else [True, True])
+    write = by_capsule
+    assert conditions() == ([] if writes else [False] * 3)
 
 
 def is_hooked():

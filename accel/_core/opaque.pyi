@@ -1,1 +1,0 @@
-writes_on_device: dict[object, bool]
