@@ -302,6 +302,7 @@ def _precision(backend: str, op: str) -> Switch:
 
 
 _ONE_DNN = _switch("_get_mkldnn_enabled", "_set_mkldnn_enabled")
+DEFAULT_DTYPE = Switch(torch.get_default_dtype, torch.set_default_dtype)
 PRODUCT_SWITCHES = _precision("cuda", "matmul"), _precision("mkldnn", "matmul"), _ONE_DNN
 CONVOLUTION_SWITCHES = (
     _precision("cuda", "conv"), _precision("mkldnn", "conv"), _ONE_DNN,
@@ -415,6 +416,13 @@ def is_default_device_mode(mode: object) -> bool:
 def device_modes() -> list[Any]:
     """Those of `torch.set_default_device` and `with torch.device(...)`."""
     return [mode for mode in function_modes() if isinstance(mode, _device.DeviceContext)]
+
+
+# Those that run before any module's forward, and at each assignment to a buffer.
+GLOBAL_MODULE_HOOKS: tuple[dict[int, Any], ...] = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_buffer_registration_hooks,
+)
 
 
 def first_hooks_of(module: torch.nn.Module) -> dict[int, Any]:

@@ -1,7 +1,8 @@
 """Arguments as a budget has to take them: by keyword, of a subclass of Tensor, or sparse."""
 
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ from .._host.tensors import tensors_in
 
 _SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 
+_CODE = type, types.FunctionType, types.ModuleType
+
 Keywords = dict[str, Any]
+Attributes = tuple[dict[str, Any], dict[str, Any]]  # an object's own dict, and a copy of it
 
 
 def by_position(func: Callable[..., object], kwargs: Keywords) -> tuple[tuple[object, ...], Keywords]:
@@ -41,6 +45,13 @@ def snapshot(argument: Any) -> Any:
     if type(argument) in (tuple, list):
         return type(argument)(map(snapshot, argument))
     return {name: snapshot(each) for name, each in argument.items()} if type(argument) is dict else argument
+
+
+def attributes_of(arguments: Iterable[object]) -> list[Attributes]:
+    """Of the objects that unknown code is given, such as a quantiser's state, which may have others by backward."""
+    objects = [each.__self__ if isinstance(each, types.MethodType) else each for each in arguments]
+    kept = [each for each in objects if hasattr(each, "__dict__") and not isinstance(each, (Tensor, *_CODE))]
+    return [(vars(each), dict(vars(each))) for each in kept]
 
 
 def has_own_memory(tensor: Tensor) -> bool:

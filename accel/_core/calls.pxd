@@ -43,7 +43,7 @@ cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef uint64_t number  # a hash of its name
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves
-    cdef bint updates_others, flattens_batches, keeps_input_instead, from_one_run, reads_no_values
+    cdef bint updates_others, flattens_batches, keeps_input_instead, from_one_run, reads_no_values, leaves_empty
     cdef double work, workspace
     cdef frozenset keywords
     cdef CompiledDeclaration otherwise, as_opaque  # the latter where a subclass or a sparse layout serves it
@@ -53,12 +53,13 @@ cdef class CompiledDeclaration:  # `Declaration` explains the fields
 cdef class Findings:
     cdef object function  # its class, if it is a Function
     cdef bint had_subclasses
-    cdef list device_modes
+    cdef list device_modes, attributes
     cdef dict fingerprints  # from before the call, by the id of a tensor
     cdef list found  # the ordinary tensors that it reads apart from its arguments, or inside those
     cdef list held  # the Slots for what its node holds out of accel's reach
     cdef set private  # the addresses of the new storages that only its results and its node have
     cdef set computed  # those of the new storages that one of torch's ops has filled
+    cdef set padded  # those that began empty, and that such ops have written to only in part
 
 
 cdef class Call:

@@ -46,7 +46,7 @@ cdef class CompiledDeclaration:
         self.draws, self.otherwise = of.draws, of.otherwise and CompiledDeclaration(of.otherwise)
         self.pure, self.from_one_run, self.varies = of.pure, of.from_one_run, of.varies
         self.sign, self.sign_rule, self.pole_in = of.sign, of.sign_rule, -1 if of.pole_in is None else of.pole_in
-        self.writes_on_device = {}
+        self.writes_on_device, self.leaves_empty = {}, "empty" in of.name or of.name == "new"
         self.reads_no_values, self.number = of.reads_no_values, <uint64_t><Py_ssize_t>hash(of.name)
 
 

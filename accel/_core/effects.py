@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -14,8 +15,27 @@ _TO_ONE_RANK = "send", "recv", "recv_anysource"
 _messages = 0  # so far
 
 
+class ModuleWatch:
+    """Between `start` and `stop`, notes whether this thread calls a module, or assigns to one of its buffers."""
+
+    def __init__(self) -> None:
+        self.has_seen_one, self._thread = False, threading.get_ident()
+
+    def start(self) -> None:
+        for hooks in _torch.GLOBAL_MODULE_HOOKS:
+            hooks[id(self)] = self._note
+
+    def stop(self) -> None:
+        for hooks in _torch.GLOBAL_MODULE_HOOKS:
+            hooks.pop(id(self), None)
+
+    def _note(self, *_: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self.has_seen_one |= threading.get_ident() == self._thread
+
+
 def is_in_a_module(outside: FrameType) -> bool:
-    """Whether a method of a module is running, which that frame has called directly or not."""
+    """Whether that frame has called a method of a module, which is running. No hook sees `module.forward(x)`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outside:
         code = frame.f_code

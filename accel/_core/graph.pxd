@@ -69,6 +69,7 @@ cdef class Value:
     cdef object suspect  # its live tensor, if `tensor` is a copy that must be found equal to that
     cdef tuple widened_from  # if its values came from a half type: that dtype, and weakly the tensor and its Value
     cdef int sign
+    cdef bint has_gaps  # it began empty, so some of it may be any bits
     cdef bint is_returned  # by its call, beside other tensors
     cdef bint is_order  # indices or the like, which its op has read off floats: a fingerprint is taken once it is read
     cdef list orphans  # it joins these when its last node is discarded, so that only replays hold it
@@ -166,7 +167,8 @@ cdef class Op:
     cdef int gives, needs  # the best Fidelity that a replay can have; the least that its inputs must have
     # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.
     cdef readonly object declaration, func, autocast, settings, random_state
-    cdef readonly object function, device_modes  # for unknown code: its class if it is a Function; a list
+    # For unknown code: its class if it is a Function; a list; those that its other arguments had.
+    cdef readonly object function, device_modes, attributes
     cdef readonly bint had_gradients, had_subclasses  # turned on
     cdef readonly TensorMeta result  # the first
     cdef readonly list statistics

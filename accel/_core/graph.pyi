@@ -7,6 +7,7 @@ from torch import Tensor
 from .._convert.ops.declaration import Declaration
 from .._host.tensors import TensorMeta
 from .._runtime.random_state import RandomState
+from .arguments import Attributes
 
 class Fidelity(enum.IntEnum):
     ROUNDED = 0
@@ -54,6 +55,7 @@ class Op:
     random_state: RandomState | None
     function: type | None
     device_modes: list[object] | None
+    attributes: list[Attributes] | None
     had_gradients: bool
     had_subclasses: bool
     has_lone_result: bool

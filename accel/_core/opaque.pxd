@@ -9,13 +9,15 @@ cdef class OpaqueCall:
     cdef set known  # the addresses of the storages that it was given, has allocated, or has a Guard for
     cdef set born, written  # of those: allocated, and written to, by calls that were seen
     cdef object caller, random_state, traffic  # as it began
-    cdef bint is_compiled
+    cdef bint is_compiled, has_drawn
     cdef long newest_node
 
     cdef make(self, mode, replayer)
     cdef pass_on(self, CompiledDeclaration declared, func, tuple args, dict kwargs)
     cdef note_use(self, tensor, bint is_written)
 
+    cdef note_effects(self, CompiledDeclaration declared, func, tuple args, dict kwargs)
+    cdef note_filling(self, CompiledDeclaration declared, tensor, bint is_out)
     cdef begin(self)
     cdef guard(self, tensor, bint is_given)
     cdef run(self, mode, tuple args, dict kwargs)

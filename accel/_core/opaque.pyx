@@ -12,11 +12,11 @@ from libc.stdint cimport int64_t
 
 from .._host.dlpack cimport View, ask
 from .._host.tensors cimport (
-    TensorMeta, copy_of_storage, detach, has_storage, is_inference, is_ordinary, is_weight, meta_of, read_large,
-    read_plain, shares_storage, storage_address, storage_nbytes, tensors_in, untyped_storage, version_of,
+    TensorMeta, copy_of_storage, detach, fills_its_storage, has_storage, is_inference, is_ordinary, is_weight, meta_of,
+    read_large, read_plain, shares_storage, storage_address, storage_nbytes, tensors_in, untyped_storage, version_of,
 )
 from .._host.tripwires cimport Wire, wire_at
-from .calls cimport OPAQUE, WRITES, Findings
+from .calls cimport BACKWARD, OPAQUE, UNKNOWN, WRITES, Findings
 from .describe cimport describe
 from .graph cimport ESCAPED, KEPT, Slot, Value, deref
 
@@ -86,6 +86,7 @@ cdef class OpaqueCall:
         findings.function, findings.had_subclasses = function, _torch.subclasses_are_on()
         findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
         findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
+        findings.padded = set()
         self.caller, self.is_compiled = sys._getframe(), function is not None and _torch.is_compiled_graph(function)
 
     cdef make(self, mode, replayer):
@@ -117,13 +118,18 @@ cdef class OpaqueCall:
     cdef run(self, mode, tuple args, dict kwargs):
         cdef void* outer = self.policy.ledger.wires.distrust()
         self.policy.ledger.wires.leave(NULL)  # arms what has been lifted so far
+        modules = effects.ModuleWatch()
         if mode is not None:
             _torch.push_saved_hooks(self.call, unpack)
         try:
+            if not self.is_compiled:
+                modules.start()
             if mode is None:
                 return PyObject_Call(self.call.func, args, kwargs)
             return _torch.call_under(mode, self.call.func, args, kwargs)
         finally:
+            modules.stop()
+            self.call.refused |= modules.has_seen_one
             if mode is not None:
                 _torch.pop_saved_hooks()
             self.policy.ledger.wires.leave(outer)
@@ -142,6 +148,7 @@ cdef class OpaqueCall:
             guard.references = references_to(guard.tensor)
             # Without gradients a weight may be dequantised, but a teacher's layers are not worth their replay.
             call.refused |= not call.has_gradients and guard.value is not None and guard.value.is_ours
+        call.findings.attributes = arguments.attributes_of((*call.args, *call.kwargs.values()))
         # Reading Python's and numpy's state takes long. If a call only begins to draw there, its replay raises.
         beyond_torch = not self.policy.repeats_a_step() or call.declared.name in draw_beyond_torch
         self.random_state = RandomState({HOST, *[tensor.device for tensor in given]}, beyond_torch)
@@ -184,9 +191,7 @@ cdef class OpaqueCall:
         cdef void* outer
         if declared.effect == WRITES or kwargs.get("inplace"):
             written += tensors_in(args[:1])
-        self.call.refused |= effects.is_in_a_module(self.caller)
-        if kwargs or declared.effect >= OPAQUE:
-            self.random_state.add_generators((*args, *kwargs.values()))
+        self.note_effects(declared, func, args, kwargs)
         if written or not all([is_ordinary(tensor) and storage_address(tensor) in self.known for tensor in given]):
             outer = self.policy.ledger.wires.enter(())
             try:
@@ -196,14 +201,39 @@ cdef class OpaqueCall:
             finally:
                 self.policy.ledger.wires.leave(outer)
         result = PyObject_Call(func, args, kwargs)
+        for tensor in written:
+            self.note_filling(declared, tensor, tensor is kwargs.get("out"))
         for tensor in tensors_in(result):
             if is_ordinary(tensor) and not any([has_storage(each) and shares_storage(tensor, each) for each in given]):
                 self.known.add(address := <object>storage_address(tensor))
                 self.born.add(address)
                 self.call.findings.computed.discard(address)  # an earlier storage may have had it
-                if declared.effect <= WRITES and "empty" not in declared.name and declared.name != "new":
+                self.call.findings.padded.discard(address)
+                if declared.effect <= WRITES and not declared.leaves_empty:
                     self.call.findings.computed.add(address)
         return result
+
+    cdef note_effects(self, CompiledDeclaration declared, func, tuple args, dict kwargs):
+        self.call.refused |= effects.is_in_a_module(self.caller)
+        self.call.refused |= declared.effect == BACKWARD and func is not torch.autograd.grad  # it adds to `.grad`
+        if declared.effect == UNKNOWN and getattr(func, "__name__", None) == "__set__" and has_storage(args[0]):
+            self.call.refused |= storage_address(args[0]) not in self.born
+        self.has_drawn |= declared.draws is not False
+        if kwargs or declared.effect >= OPAQUE:
+            self.random_state.add_generators((*args, *kwargs.values()))
+
+    cdef note_filling(self, CompiledDeclaration declared, tensor, bint is_out):
+        cdef View view
+        cdef Findings findings = self.call.findings
+        if not read_plain(tensor, &view) or storage_address(tensor) not in self.born:
+            return
+        cdef object address = storage_address(tensor)
+        cdef bint reads_nothing = is_out or declared.draws is True or declared.name in ("copy_", "fill_", "zero_")
+        if reads_nothing and fills_its_storage(tensor, &view):
+            findings.computed.add(address)
+            findings.padded.discard(address)
+        elif address not in findings.computed:
+            findings.padded.add(address)
 
     cdef note_use(self, tensor, bint is_written):
         for part in (tensor,) if is_ordinary(tensor) else arguments.parts_of(tensor):
@@ -212,12 +242,14 @@ cdef class OpaqueCall:
                 self.guard(_torch.base_of(part), False)
             if is_written and address not in self.born:
                 self.written.add(address)
-                self.policy.ledger.before_write(part, False)
+                # An activation has a tripwire, and `part` may be its `.data`, with another version counter.
+                if (value := self.policy.ledger.find(part)) is None or not (<Value>value).is_ours:
+                    self.policy.ledger.before_write(part, False)
 
     cdef end(self):
         cdef Call call = self.call
         cdef bint has_talked = effects.traffic() != self.traffic
-        call.random_state = self.random_state.settle()
+        call.random_state = self.random_state.settle(self.has_drawn)
         if call.random_state is not None and call.random_state.is_beyond_torch():
             draw_beyond_torch.add(call.declared.name)
         call.refused |= has_talked

@@ -62,7 +62,7 @@ cdef Op lone_op_of(Policy policy, Call call, View* view):
 cdef Op any_op_of(Policy policy, Call call, like):
     """For any other call, whatever it returns or writes to. `like` is the largest tensor that it makes or saves."""
     cdef OpBuilder builder = OpBuilder.__new__(OpBuilder)
-    builder.policy, builder.call, builder.result = policy, call, like
+    builder.policy, builder.call, builder.result, builder.operands = policy, call, like, {}
     read_view(like, &builder.view)
     cdef Op op = builder.build(False, call.args, call.kwargs)
     if op is not None and not builder.tensors and call.findings is None:  # the defaults may be others by then
@@ -81,6 +81,7 @@ cdef class OpBuilder:
     cdef View view  # of the result
     cdef bint is_lone  # else `result` only tells the size and the device
     cdef bint reads_floats
+    cdef dict operands  # of an opaque call, by the id of the tensor
     cdef int tensors  # among the arguments
     cdef bint missing, sliced  # one of them is neither kept nor can be rebuilt; it is not even dense
     cdef list small  # the Operands to copy. Until `take_copies`, their `copy` is the original
@@ -166,11 +167,16 @@ cdef class OpBuilder:
         if call.findings is not None:
             op.function, op.had_subclasses = call.findings.function, call.findings.had_subclasses
             op.device_modes, op.is_heavy, op.gives = call.findings.device_modes, True, LIKELY_SAME_BITS
+            op.attributes = call.findings.attributes
             op.found = [self.external(tensor, False) for tensor in call.findings.found]
 
     cdef freeze(self, argument):
         if is_tensor(argument):
-            return self.operand(argument)
+            if self.call.findings is None:
+                return self.operand(argument)
+            if id(argument) not in self.operands:  # unknown code may ask whether two arguments are one
+                self.operands[id(argument)] = self.operand(argument)
+            return self.operands[id(argument)]
         if argument is None or isinstance(argument, CONSTANTS):
             return argument
         kind = type(argument)

@@ -104,11 +104,17 @@ def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
 
 def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Any:
     is_plain = op.autocast is None and op.random_state is None and op.threads == torch.get_num_threads()
-    is_plain = is_plain and (op.device_modes is None or _has_the_same_modes(op))
+    is_plain = is_plain and (op.device_modes is None or (_has_the_same_modes(op) and not op.attributes))
     if is_plain and (op.settings is None or op.settings == op.declaration.settings.read()):  # type: ignore[union-attr]
         return op.func(*args, **kwargs)
     with _settings_of(op):
         return op.func(*args, **kwargs)
+
+
+def _set_attributes(live: dict[str, object], wanted: dict[str, object]) -> None:
+    live.update(wanted)
+    for name in live.keys() - wanted.keys():
+        del live[name]
 
 
 def _has_the_same_modes(op: Op) -> bool:
@@ -143,6 +149,9 @@ def _settings_of(op: Op) -> Iterator[None]:
             stack.enter_context(op.declaration.settings.applied(op.settings))
         if op.random_state is not None:
             stack.enter_context(op.random_state.restored())
+        for live, then in op.attributes or ():
+            stack.callback(_set_attributes, live, dict(live))
+            _set_attributes(live, then)
         if op.device_modes is not None:
             stack.callback(_torch.set_function_modes, _torch.function_modes())
             _torch.set_function_modes(op.device_modes)

@@ -205,7 +205,8 @@ cdef class Replayer:
         """`views` has a tensor for each Operand that lies in a Value."""
         cdef External external
         cdef list rooms = [room_for(op, value, views, may_overwrite) for value in op.overwritten or ()]
-        args, kwargs = mapped((op.args, op.kwargs), lambda operand: self.argument_for(op, operand, views))
+        cdef dict given = {}
+        args, kwargs = mapped((op.args, op.kwargs), lambda operand: self.argument_for(op, operand, views, given))
         if not op.found:
             return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
         with contextlib.ExitStack() as stack:
@@ -215,7 +216,12 @@ cdef class Replayer:
                     stack.enter_context(repeat.holding(external.original, values))
             return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
 
-    cdef argument_for(self, Op op, Operand operand, dict views):
+    cdef argument_for(self, Op op, Operand operand, dict views, dict given):
+        if operand not in given:
+            given[operand] = self.tensor_for(op, operand, views)
+        return given[operand]
+
+    cdef tensor_for(self, Op op, Operand operand, dict views):
         tensor = views.get(operand)
         tensor = self.read(operand) if tensor is None else tensor
         if operand.given is not None and (operand.external is None or operand.external.original is None):

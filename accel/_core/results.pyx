@@ -7,7 +7,7 @@ large storages that it writes to, returns, or makes on the way and saves, as att
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
 
-from .._host.dlpack cimport ask, is_discrete, is_real, span_of
+from .._host.dlpack cimport ask, count_of, is_discrete, is_real, span_of
 from .._host.tensors cimport (
     all_of_storage, are_worth_following, fills_its_storage, has_storage, is_inference, is_ordinary, is_weight, meta_of,
     read_large, read_plain, read_view, storage_address, storage_nbytes, tensors_in, untyped_storage,
@@ -50,6 +50,7 @@ cdef Op add_lone_result(Policy policy, Call call, View* view, list slots):
     call.op = op
     if call.detail == ANY_OP:
         call.made, value.sign = [(value, call.result)], sign_of_result(call, op)
+        value.has_gaps = call.declared.leaves_empty or (call.overwritten is not None and call.overwritten.has_gaps)
         if slots and not (op.is_cheap or op.rule is not None or call.routed or op.in_place):
             add_values(policy.ledger, call, op, saved_anew(policy.ledger, call, slots, 1, set()))
             if len(call.made) > 1:
@@ -86,11 +87,12 @@ cdef Op add_results(Policy policy, Call call, list slots, list small, bint is_gr
     if op is None:
         return None
     call.made = []
-    if is_grouped and not call.declared.repeats:
-        add_summaries(call, op, found, shown)
+    if is_grouped and not call.declared.repeats and (call.findings is not None or op.inputs):
+        add_summaries(call, op, found[:shown], len(written) + len(returned))
     found = [each for position, each in enumerate(found) if position >= shown or may_be_dropped(call, op, each[1])]
     add_values(ledger, call, op, found)
-    for value, _ in call.made:
+    for value, tensor in call.made:
+        value.has_gaps = has_gaps(call, op, tensor)
         value.is_returned = len(written) <= value.output_nr < len(written) + len(returned)
         value.is_order = op.needs == LIKELY_SAME_BITS and value.output_nr < len(written) + len(returned)
         if value.output_nr < len(written):  # the flat view is about to go
@@ -171,19 +173,30 @@ cdef bint may_be_dropped(Call call, Op op, tensor) except -1:
     return True
 
 
-cdef add_summaries(Call call, Op op, list found, int shown):
-    """The first so many are written to or returned. What is only saved may be scratch memory, with any bits in it."""
+cdef bint has_gaps(Call call, Op op, tensor) except -1:
+    """Whether some of a result may be any bits, as in a buffer that began empty and is being filled."""
+    cdef Operand operand
+    cdef object address = storage_address(tensor)
+    if call.findings is None:
+        return call.declared.leaves_empty or any([operand.value.has_gaps for operand in op.inputs])
+    if call.rewritten and address in call.rewritten:
+        return (<Value>call.rewritten[address][0]).has_gaps
+    return address in call.findings.padded
+
+
+cdef add_summaries(Call call, Op op, list shown, int first_nr):
+    """Of what it writes to or returns, and of what it saves. Scratch memory that a kernel has had is not compared."""
     cdef View view
-    if call.findings is None and not op.inputs:
-        return
-    precision = summaries.precision_of([each for _, each in found] + tensors_in((call.args, call.kwargs)))
-    op.checks = []
-    for position, (output_nr, tensor) in enumerate(found):
-        if not read_large(tensor, &view):
-            continue
-        is_computed = call.findings is not None and storage_address(tensor) in call.findings.computed
-        if (position < shown and not is_discrete(&view)) or (position >= shown and is_computed):
-            op.checks.append((output_nr, summaries.take(tensor, 0.1 if is_discrete(&view) else precision)))
+    cdef Slot slot
+    cdef list checked = [each for each in shown if read_view(each[1], &view) and not is_discrete(&view)]
+    cdef set addresses = {storage_address(tensor) for _, tensor in shown}
+    for output_nr, slot in enumerate(() if call.findings is None else call.slots, first_nr):
+        if slot not in call.findings.held and read_plain(slot.tensor, &view) and count_of(&view):
+            address = <object>storage_address(slot.tensor)
+            if address in call.findings.computed and address not in addresses and is_made_by(call, slot.tensor):
+                checked.append((output_nr, slot.tensor))
+    precision = summaries.precision_of([tensor for _, tensor in checked] + tensors_in((call.args, call.kwargs)))
+    op.checks = [(nr, summaries.take(tensor, precision)) for nr, tensor in checked if not has_gaps(call, op, tensor)]
 
 
 cdef bint group_slots(Ledger ledger, Call call, Op op) except -1:

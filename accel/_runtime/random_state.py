@@ -63,9 +63,16 @@ class RandomState:
         if source not in self._states:
             self._states[source] = source.get()
 
-    def settle(self) -> "RandomState | None":
-        """Forgets the sources that were not drawn from. None if that is all of them."""
-        self._states = {each: state for each, state in self._states.items() if not each.equal(state, each.get())}
+    def settle(self, has_drawn: bool = False) -> "RandomState | None":
+        """Forgets the sources that were not drawn from. None if that is all of them.
+
+        torch's stay if the call `has_drawn` for sure, since it may have set them back, as `fork_rng` does.
+        """
+        self._states = {
+            each: state
+            for each, state in self._states.items()
+            if (has_drawn and each.equal is torch.equal) or not each.equal(state, each.get())
+        }
         return self if self._states else None
 
     def is_beyond_torch(self) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _torch
 from .fingerprints import in_order_of_memory
 
+_OF_A_MASK = 0.3  # the tolerance: rounding may flip an element or two of the sample
 _LENGTH = 251  # a prime, so that rows which change places change the sums
 
 
@@ -24,7 +25,8 @@ class TensorSummary(NamedTuple):
 
 def take(tensor: Tensor, precision: float) -> TensorSummary:
     """Of a tensor that was computed with rounding errors of that relative size."""
-    return TensorSummary(_parts_of(tensor), math.sqrt(precision))
+    is_discrete = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize == 1
+    return TensorSummary(_parts_of(tensor), _OF_A_MASK if is_discrete else math.sqrt(precision))
 
 
 def verify(tensor: Tensor, summary: TensorSummary, message: str) -> None:

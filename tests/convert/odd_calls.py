@@ -183,6 +183,19 @@ def into_slices(h):
     return result
 
 
+def after_a_use(h):
+    mean = (h := h * 2).add(1).sin().mean()
+    h[..., ::2] = 0
+    return h.tanh() + mean
+
+
+def filled_in_parts(h):
+    noise = torch.empty_like(h)
+    noise[:2].uniform_()
+    noise[2:].normal_()
+    return h * noise
+
+
 def row_by_row(h):
     result = h.new_zeros(h.shape)
     for start in range(0, len(h), 32):
@@ -250,7 +263,7 @@ FUNCTIONS = {
     "no_result": lambda h: (ReturnsNothing.apply(h), h.sin())[1],
     "nests": Nests.apply,
     "uses_torch_func": UsesTorchFunc.apply,
-    "overwrites_what_it_saved": lambda h: (h := h * 2).add(1).sin() + OverwritesWhatItSaved.apply(h),
+    "overwrites_what_it_saved": lambda h: (h := h * 2).add(1).sin().mean() + OverwritesWhatItSaved.apply(h),
     "compares": lambda h: (h - Largest.apply(h)).exp(),
     "custom_op": cube,
     "custom_op_that_draws": lambda h: noisy([h], scale=2.0)[0],
@@ -259,6 +272,8 @@ FUNCTIONS = {
 }
 OF_TORCH = {
     "slices": into_slices,
+    "slices_after_a_use": after_a_use,
+    "filled_in_parts": filled_in_parts,
     "row_by_row": row_by_row,
     "in_place_on_a_view": on_a_view,
     "out": with_out,

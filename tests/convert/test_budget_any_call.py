@@ -1,6 +1,7 @@
 """Under a budget no call cuts a chain of replays, unless it has effects."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -201,14 +202,14 @@ def test_codes_that_change_after_forward_raise(earlier_steps):
 
 
 def test_codes_that_change_unseen_during_a_first_forward_are_never_read():
-    def forward(m, x):
-        x = m.blocks(x)
-        m.array[...] = 0
-        return m.blocks[-1](x)
+    def middle(m, h):
+        weight = WIDENED["cast"](m)
+        ctypes.memset(m.address, 0, m.codes.nbytes)
+        return TF.linear(h, weight).tanh()
 
-    model = accel.convert(Lambda(forward, blocks=widening("cast")), budget=0)
-    capsule = torch.from_dlpack(model.blocks[-2].codes)
-    model.array = capsule.numpy()
+    model = accel.convert(blocks(middle, codes=codes), budget=0)
+    for block in model:
+        block.address = block.codes.data_ptr()
     with pytest.raises(RuntimeError, match="has changed"):
         backward_from(model(rows()))
 
@@ -235,9 +236,26 @@ def test_an_embedding_may_change():
 
 def test_an_embedding_that_renorms_its_weight_is_not_replayed():
     def middle(m, h):
-        return h * m.table(torch.arange(len(h)))
+        return h * m.table(torch.arange(len(h)) % 64)
 
-    assert_replays_and_follows(blocks(middle, table=lambda: nn.Embedding(256, WIDE, max_norm=1)))
+    model = blocks(middle, table=lambda: nn.Embedding(64, WIDE, max_norm=1).requires_grad_(False))
+    assert_replays_and_follows(model)
+    output = accel.convert(model, budget=0)(rows())
+    with torch.profiler.profile() as profile:
+        backward_from(output)
+    assert not any("renorm" in event.name for event in profile.events())
+
+
+def test_a_factory_runs_again_with_the_default_dtype_that_it_had():
+    def use(model, step):
+        torch.set_default_dtype(torch.float64)
+        try:
+            output = model(rows())
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return backward_from(output)
+
+    assert_replays_and_follows(blocks(lambda m, h: h * torch.rand(h.shape)), use)
 
 
 def with_quantised_weights():
@@ -303,7 +321,7 @@ def test_indices_that_come_back_in_another_order_raise():
     "middle",
     [
         lambda m, h: by_order(m, TF.conv1d(h.T, m.filters).T),
-        lambda m, h: h.tanh()[(h[:, :64] * 1.0).topk(2).indices.flatten().argsort() // 2][::2],
+        lambda m, h: h.gather(-1, h.topk(16).indices).tanh().repeat(1, 16),
     ],
     ids=["after_a_convolution", "of_a_router"],
 )

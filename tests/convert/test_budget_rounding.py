@@ -30,6 +30,7 @@ FRAGILE = {
     "scatter_reduce": lambda h: h.new_zeros(1, WIDTH).scatter_reduce(0, torch.zeros_like(h).long(), h, "amax"),
     "root_of_a_gap": lambda h: (h.amax(1, keepdim=True).detach() - h + 1e-300).sqrt().detach() * h,
     "fraction": lambda h: (h * 2.0**50).frac().detach() * h,
+    "integers": lambda h: (h * 2.0**50).to(torch.int64).double().sin() * h,
     "amax_after_a_smooth_use": lambda h: h.sin().mean() + h.tanh().square().mean() + h.amax(0),
 }
 

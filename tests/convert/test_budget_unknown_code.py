@@ -1,8 +1,10 @@
 """A custom Function or op runs again only if that is harmless, and its replay is checked."""
 
 import copy
+import ctypes
 import random
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -66,6 +68,10 @@ EFFECTS = {
     "none": lambda m, h: Runs.apply(h, discarding(lambda x: m.small.sum() + m.large.sum())),
     "calls_a_module": lambda m, h: Runs.apply(h, discarding(lambda x: m.down(x))),
     "calls_its_forward": lambda m, h: Runs.apply(h, discarding(m.down.forward)),
+    "calls_one_that_calls_nothing": lambda m, h: Runs.apply(h, discarding(lambda x: nn.Identity()(x))),
+    "assigns_to_a_buffer": lambda m, h: Runs.apply(h, lambda x: setattr(m, "small", m.small + 1)),
+    "runs_a_backward": lambda m, h: Runs.apply(h, torch.enable_grad()(lambda x: (m.up.bias * 2).sum().backward())),
+    "assigns_a_gradient": lambda m, h: Runs.apply(h, lambda x: setattr(m.up.bias, "grad", x[0] * 1)),
     "writes_to_a_buffer": lambda m, h: Runs.apply(h, discarding(lambda x: m.small.add_(1))),
     "through_data": lambda m, h: Runs.apply(h, discarding(lambda x: m.large.data.add_(1))),
     "with_out": lambda m, h: Runs.apply(h, discarding(lambda x: torch.add(m.small, 1, out=m.small))),
@@ -180,8 +186,25 @@ class SavesNoise(Function):
     backward = Noisy.backward
 
 
+class SavesAll(Function):
+    @staticmethod
+    def forward(ctx, x, draw):
+        ctx.save_for_backward(draw(x), x)
+        return x.clone()
+
+    backward = Noisy.backward
+
+
 def everywhere(generator):
     return lambda x: torch.tensor(generator.random(x.shape)) + 0
+
+
+def into_empty(generator):
+    return lambda x: torch.empty_like(x).copy_(torch.tensor(generator.random(x.shape)))
+
+
+def a_scalar(generator):
+    return lambda x: torch.tensor(generator.random(), dtype=x.dtype)
 
 
 def in_one_element(generator):
@@ -194,11 +217,11 @@ def in_one_element(generator):
 
 
 @either_step
-@pytest.mark.parametrize("function", [Noisy, SavesNoise])
-@pytest.mark.parametrize("noise", [everywhere, in_one_element])
+@pytest.mark.parametrize("function", [Noisy, SavesNoise, SavesAll])
+@pytest.mark.parametrize("noise", [everywhere, into_empty, a_scalar, in_one_element])
 def test_a_replay_with_other_values_raises_and_names_the_function(function, noise, earlier_steps):
     model = accel.convert(blocks(lambda m, h: function.apply(h, draws[0]).tanh()), budget=0)
-    draws = [torch.ones_like]
+    draws = [noise(SimpleNamespace(random=lambda shape=None: np.ones(shape) if shape else 1.0))]
     for _ in range(earlier_steps):
         backward_from(model(rows()))
     draws[0] = noise(np.random.default_rng(0))
@@ -210,8 +233,8 @@ class HasScratch(Function):
     @staticmethod
     def forward(ctx, x):
         scratch = torch.empty_like(x)
-        scratch.numpy()[0] = np.random.default_rng().random()  # as good as any bits
-        ctx.save_for_backward(x, scratch.data)
+        ctypes.memset(scratch.data_ptr(), np.random.default_rng().integers(32, 64).item(), scratch.nbytes)
+        ctx.save_for_backward(x, scratch)
         return x.sin()
 
     @staticmethod
@@ -221,6 +244,52 @@ class HasScratch(Function):
 
 def test_scratch_memory_that_is_saved_may_differ():
     assert_replays_and_follows(blocks(lambda m, h: HasScratch.apply(h)))
+
+
+def test_a_result_may_be_padded():
+    def padded(x):
+        result = torch.empty(2, *x.shape, dtype=x.dtype)
+        ctypes.memset(result.data_ptr(), np.random.default_rng().integers(32, 64).item(), result.nbytes)
+        result[0] = x.sin()
+        return result
+
+    class Pads(Function):
+        forward = staticmethod(lambda ctx, x: padded(x))
+        backward = staticmethod(lambda ctx, grad: grad[0])
+
+    assert_replays_and_follows(blocks(lambda m, h: Pads.apply(h)[0].tanh()))
+
+
+def test_a_function_may_set_the_random_state_back():
+    def draw(x):
+        with torch.random.fork_rng():
+            return torch.rand_like(x)
+
+    assert_replays_and_follows(blocks(lambda m, h: TF.dropout(Noisy.apply(h, draw), 0.1)))
+
+
+def test_an_object_has_the_attributes_again_that_it_had():
+    def scaled(x, state):
+        state.calls += 1
+        return x.sin() * (1 + state.calls / 1e6)
+
+    def use(model, step):
+        state.calls = 0
+        return backward_from(model(rows())), state.calls
+
+    state = SimpleNamespace()
+    assert count_ups(assert_replays_and_follows(blocks(lambda m, h: Runs.apply(h, scaled, state).tanh()), use)[-1]) > 0
+
+
+def test_a_tensor_that_is_given_twice_is_one_in_a_replay_too():
+    assert_replays_and_follows(blocks(lambda m, h: Runs.apply(h, lambda x, y: x.sin() + (x is y), h).tanh()))
+
+
+def test_a_write_through_data_reaches_the_nodes_that_saved_the_tensor():
+    def middle(m, h):
+        return m.mix(h) * Runs.apply(h, discarding(lambda x: x.data.clamp_(-1, 1)))
+
+    assert_replays_and_follows(blocks(middle, mix=lambda: nn.Linear(WIDE, WIDE)))
 
 
 def scaled_by_a_buffer(m, h):
@@ -273,8 +342,20 @@ def test_weights_and_buffers_keep_their_attributes():
     assert count_ups(assert_replays_and_follows(with_buffers(middle))[-1]) > 0
 
 
-def test_tensors_on_ctx_count_and_stay():
-    model = blocks(lambda m, h: KeepsOnCtx.apply(h))
+class KeepsItsInput(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.x.cos()
+
+
+@pytest.mark.parametrize("function", [KeepsOnCtx, KeepsItsInput])
+def test_tensors_on_ctx_count_and_stay(function):
+    model = blocks(lambda m, h: function.apply(h))
     assert_replays_and_follows(model)
     assert peak_of(accel.convert(copy.deepcopy(model), budget=0.75)) <= 0.75 * 1.03 * peak_of(model)
     assert 0.4 < share(accel.convert(model, budget=0), rows()) < 0.65

@@ -27,5 +27,8 @@ class Settings:
 
 OF_PRODUCTS = Settings(*_torch.PRODUCT_SWITCHES)
 OF_CONVOLUTIONS = Settings(*_torch.CONVOLUTION_SWITCHES)
-ALL = Settings(*dict.fromkeys((*_torch.PRODUCT_SWITCHES, *_torch.CONVOLUTION_SWITCHES, *_torch.ATTENTION_SWITCHES)))
 OF_ATTENTION = Settings(*_torch.PRODUCT_SWITCHES, *_torch.ATTENTION_SWITCHES)
+ALL = Settings(
+    _torch.DEFAULT_DTYPE,
+    *dict.fromkeys((*_torch.PRODUCT_SWITCHES, *_torch.CONVOLUTION_SWITCHES, *_torch.ATTENTION_SWITCHES)),
+)
