@@ -249,7 +249,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied
     accounts.unfollowed += op.copied
-    accounts.small += 0 if op.has_lone_result else op.copied
+    accounts.small += op.copied if call.declared.products is not None and not op.has_lone_result else 0
 
 
 cdef note_unfollowed(Accounts accounts, Call call, saved, bint could_be_dropped):

@@ -47,7 +47,7 @@ cdef describe(Policy policy, Call call, replayer):
     for slot in () if has_masks else call.slots:
         tensor = slot.tensor
         if not read_large(tensor, &view):
-            if is_any and not (is_lone and (is_grouped or is_weight(tensor) or not slot.differentiable)):
+            if is_any and not (is_lone and (is_grouped or not slot.differentiable or is_weight(tensor))):
                 small.append(slot)
         elif is_weight(tensor) or version_of(tensor) != slot.version:
             continue

@@ -32,6 +32,16 @@ cdef inline deref(reference):
     return None if reference is None else reference()
 
 
+cdef inline bint may_hold_operands(argument) except -1:
+    """Most tuples are a convolution's strides or the like."""
+    if type(argument) is not tuple:
+        return isinstance(argument, (tuple, list, dict))
+    for each in <tuple>argument:
+        if type(each) is not int:
+            return True
+    return False
+
+
 cdef inline bint is_made_from_nothing(Op op) except -1:
     """As zeros are."""
     return not (op.inputs or op.externals or op.is_heavy or op.is_cheap or op.rule or op.declaration.copies)

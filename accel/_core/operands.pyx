@@ -13,7 +13,9 @@ from .._host.tensors cimport (
     untyped_storage,
 )
 from .calls cimport ANY_OP, NEEDED_OP, why_intercepted
-from .graph cimport ESCAPED, LIKELY_SAME_BITS, ROUNDED, SAME_BITS, SAME_CALLS, External, Operand, Slot, Value
+from .graph cimport (
+    ESCAPED, LIKELY_SAME_BITS, ROUNDED, SAME_BITS, SAME_CALLS, External, Operand, Slot, Value, may_hold_operands,
+)
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void* container)
@@ -177,11 +179,13 @@ cdef class OpBuilder:
             if id(argument) not in self.operands:  # unknown code may ask whether two arguments are one
                 self.operands[id(argument)] = self.operand(argument)
             return self.operands[id(argument)]
-        if argument is None or isinstance(argument, CONSTANTS):
-            return argument
         kind = type(argument)
+        if kind is tuple and not may_hold_operands(argument):
+            return argument
         if (kind is tuple or kind is list) and len(argument) <= MOST_ITEMS:
             return kind([self.freeze(each) for each in argument])
+        if argument is None or kind is float or isinstance(argument, CONSTANTS):
+            return argument
         if kind is dict:
             return {name: self.freeze(each) for name, each in argument.items()}
         if isinstance(argument, tuple) and hasattr(kind, "_make"):

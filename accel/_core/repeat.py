@@ -25,20 +25,24 @@ def call_with_autograd(op: Op, args: list[object], kwargs: dict[str, object]) ->
     if op.function is not None:
         return _apply_again(op, args, kwargs)
     saved: list[Tensor] = []
-    with torch.set_grad_enabled(op.had_gradients), _saving_into(saved):
-        result = _call(op, args, kwargs)
-    results = [_laid_out_as_before(op, result)] if op.has_lone_result else tensors_in(result)
-    made = [_detached(each) for each in results] + saved
-    saved.clear()
-    return made
 
-
-def _saving_into(saved: list[Tensor]) -> Any:
     def pack(tensor: Tensor) -> int:
         saved.append(_detached(tensor))
         return len(saved) - 1
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, saved.__getitem__)  # unknown code may run a backward
+    # Without torch's context managers, which would take as long as a small call.
+    had_gradients = torch.is_grad_enabled()
+    _torch.push_saved_hooks(pack, saved.__getitem__)  # unknown code may run a backward of its own
+    try:
+        _torch.set_grad_enabled(op.had_gradients)
+        result = _call(op, args, kwargs)
+    finally:
+        _torch.pop_saved_hooks()
+        _torch.set_grad_enabled(had_gradients)
+    results = [_laid_out_as_before(op, result)] if op.has_lone_result else tensors_in(result)
+    made = [_detached(each) for each in results] + saved
+    saved.clear()
+    return made
 
 
 def _apply_again(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:

@@ -4,7 +4,9 @@ cimport cython
 
 from .._host.dlpack cimport View, ask
 from .._host.tensors cimport all_of_storage, detach, is_tensor, read_view, storage_nbytes, version_of
-from .graph cimport DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, check_unchanged, demands_of, deref
+from .graph cimport (
+    DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, check_unchanged, demands_of, deref, may_hold_operands,
+)
 
 import contextlib
 
@@ -19,7 +21,6 @@ from .fusion import Chain
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
 cdef object any_autocast = _torch.any_autocast
 cdef object new_tuple = tuple.__new__
-cdef tuple CONTAINERS = (list, tuple)
 cdef dict launches = {}  # by chain and geometry
 
 cdef enum:
@@ -178,13 +179,10 @@ cdef class Replayer:
     cdef term_for(self, argument, bint fuses):
         """What the call was given. With `fuses`, a tensor may come as an Expression."""
         if type(argument) is not Operand:
-            return self.read_all(argument) if type(argument) in CONTAINERS else argument
+            return self.filled_in(None, argument, None) if may_hold_operands(argument) else argument
         if fuses and runs_inside_reader(argument):
             return self.replay((<Operand>argument).value)
         return self.read(argument)
-
-    cdef read_all(self, container):
-        return mapped(container, lambda operand: self.read(operand))
 
     cdef replay_with_autograd(self, Value target):
         """Makes all results of its op. Which kernel runs, and what it saves, depends on the wanted gradients."""
@@ -205,8 +203,8 @@ cdef class Replayer:
         """`views` has a tensor for each Operand that lies in a Value."""
         cdef External external
         cdef list rooms = [room_for(op, value, views, may_overwrite) for value in op.overwritten or ()]
-        cdef dict given = {}
-        args, kwargs = mapped((op.args, op.kwargs), lambda operand: self.argument_for(op, operand, views, given))
+        cdef dict given = {operand: as_argument(op, operand, tensor) for operand, tensor in views.items()}
+        args, kwargs = self.filled_in(op, op.args, given), self.filled_in(op, op.kwargs, given)
         if not op.found:
             return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
         with contextlib.ExitStack() as stack:
@@ -216,21 +214,21 @@ cdef class Replayer:
                     stack.enter_context(repeat.holding(external.original, values))
             return checked(op, rooms + self.call_with_autograd(op, args, kwargs))
 
-    cdef argument_for(self, Op op, Operand operand, dict views, dict given):
-        if operand not in given:
-            given[operand] = self.tensor_for(op, operand, views)
-        return given[operand]
-
-    cdef tensor_for(self, Op op, Operand operand, dict views):
-        tensor = views.get(operand)
-        tensor = self.read(operand) if tensor is None else tensor
-        if operand.given is not None and (operand.external is None or operand.external.original is None):
-            return operand.given
-        if not operand.differentiable:
-            return tensor
-        if op.overwritten and operand.value in op.overwritten:
-            return repeat.writable(tensor)
-        return ask(detach, tensor).requires_grad_()
+    cdef filled_in(self, Op op, argument, dict given):
+        """With a tensor in place of each Operand. For a replay with autograd, `given` has those known so far."""
+        kind = type(argument)
+        if kind is Operand:
+            if given is None:
+                return self.read(argument)
+            if argument not in given:
+                given[argument] = as_argument(op, argument, self.read(argument))
+            return given[argument]
+        if kind is dict:
+            return {name: self.filled_in(op, each, given) for name, each in (<dict>argument).items()}
+        if not may_hold_operands(argument) or not (kind is list or kind is tuple or hasattr(kind, "_make")):
+            return argument
+        items = [self.filled_in(op, each, given) for each in argument]
+        return items if kind is list else tuple(items) if kind is tuple else kind._make(items)
 
     cdef read(self, Operand operand):
         cdef Value value = operand.value
@@ -303,16 +301,15 @@ cdef class Replayer:
         return result
 
 
-cdef mapped(argument, function):
-    """With `function(operand)` in place of each Operand."""
-    kind = type(argument)
-    if kind is Operand:
-        return function(argument)
-    if kind is dict:
-        return {name: mapped(each, function) for name, each in argument.items()}
-    if isinstance(argument, tuple) and hasattr(kind, "_make"):
-        return kind._make([mapped(each, function) for each in argument])
-    return kind([mapped(each, function) for each in argument]) if kind in CONTAINERS else argument
+cdef as_argument(Op op, Operand operand, tensor):
+    """It needs a gradient if it did in forward."""
+    if operand.given is not None and (operand.external is None or operand.external.original is None):
+        return operand.given
+    if not operand.differentiable:
+        return tensor
+    if op.overwritten and operand.value in op.overwritten:
+        return repeat.writable(tensor)
+    return ask(detach, tensor).requires_grad_()
 
 
 cdef room_for(Op op, Value value, dict views, bint may_overwrite):
