@@ -103,6 +103,10 @@ cdef class Accounts:
             for factor, other in ((call.args[0], call.args[1]), (call.args[1], call.args[0])):
                 if is_tensor(factor) and is_tensor(other) and ask(requires_grad, other):
                     note_unfollowed(self, call, factor, True)
+        elif call.is_on_small and call.declared.products is not None:
+            for factor in tensors_in(call.args):
+                if ask(requires_grad, factor):
+                    note_unfollowed(self, call, factor, True)
         note_spared(self, call.spared)
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
         if not made:
@@ -249,7 +253,7 @@ cdef describe_replay(Accounts accounts, Call call, Op op):
     trace.describe_replay(LAUNCH_COST + flops + FLOPS_PER_BYTE * moved, op.is_heavy, op.fusable, op.needs, op.gives)
     trace.calls[trace.call_count].copies = op.copied
     accounts.unfollowed += op.copied
-    accounts.small += op.copied if call.declared.products is not None and not op.has_lone_result else 0
+    accounts.small += op.copied_activations
 
 
 cdef note_unfollowed(Accounts accounts, Call call, saved, bint could_be_dropped):

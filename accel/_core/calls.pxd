@@ -74,6 +74,7 @@ cdef class Call:
     cdef dict rewritten  # for any write, by address: the Value, a tensor in it, and whether that needed a gradient
     cdef object random_state  # before it, if it draws
     cdef bint has_kernels, has_gradients  # on its device; turned on
+    cdef bint is_on_small  # tensors alone, so it has run without hooks
     cdef bint refused  # it must never be replayed
     cdef Findings findings  # of an opaque call
     cdef list made  # each Value that its Op makes, with a tensor in it

@@ -173,6 +173,7 @@ cdef class Op:
     cdef bint fusable  # a rule gives its result, to rounding
     cdef double work  # its arithmetic, counted in passes over its result
     cdef int64_t copied  # the bytes of its private copies
+    cdef int64_t copied_activations  # of those, what it would not copy if small tensors were followed
     cdef int depth  # calls behind it that nothing keeps, itself included
     cdef int gives, needs  # the best Fidelity that a replay can have; the least that its inputs must have
     # What a replay needs. accel's own ops have a `rule`, and torch's a `func`.

@@ -8,9 +8,9 @@ from libc.string cimport memcpy
 from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_discrete, is_real, span_of
 from .._host.formulas cimport Formula
 from .._host.tensors cimport (
-    TensorMeta, are_many, copy_of_storage, get_dtype, has_storage, is_inference, is_ordinary, is_tensor, is_weight,
-    meta_of, nbytes_of, read_large, read_plain, read_view, requires_grad, shares_storage, storage_address, tensors_in,
-    untyped_storage,
+    TensorMeta, are_many, are_worth_following, copy_of_storage, get_dtype, has_storage, is_inference, is_ordinary,
+    is_tensor, is_weight, meta_of, nbytes_of, read_large, read_plain, read_view, requires_grad, shares_storage,
+    storage_address, tensors_in, untyped_storage,
 )
 from .calls cimport ANY_OP, NEEDED_OP, why_intercepted
 from .graph cimport (
@@ -234,6 +234,8 @@ cdef class OpBuilder:
             self.small.append(operand)
             self.beside &= beside
             op.copied += operand.nbytes
+            if not op.is_cheap and (view.ndim > 1 or is_discrete(&view)) and are_worth_following(span_of(&view), &view):
+                op.copied_activations += 0 if is_weight(tensor) else operand.nbytes
             return operand
         elif beside and not overlaps:
             if not op.is_cheap and self.can_read_in_place(tensor):

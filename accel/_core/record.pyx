@@ -323,7 +323,7 @@ cdef class Recorder:
         if is_hardly_larger or call.written is not None or why_intercepted() is not None or is_inference_mode():
             self.policy.note_results(call)
             return call.result
-        call.detail, call.slots = self.policy.detail_for(call, &view), []
+        call.detail, call.slots, call.is_on_small = self.policy.detail_for(call, &view), [], True
         call.has_kernels = self.has_kernels(device_of(&view))
         call.random_state = call.random_state and call.random_state.settle()
         self.policy.begin_call(call)

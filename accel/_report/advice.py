@@ -53,6 +53,8 @@ def _can_be_replayed(tensor: Allocation) -> bool:
 def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
     """For a tensor that is held with accel."""
     has_budget, defers_logits = profile.has_budget, profile.defers_logits
+    if tensor.device.type == "meta":
+        return Advice("it is on the meta device", _NOTHING)
     if tensor.is_logits and not defers_logits:
         return Advice("the loss keeps them", "defer_logits=True")
     if tensor.is_logits:

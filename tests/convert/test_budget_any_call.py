@@ -122,6 +122,12 @@ def test_a_cell_with_small_tensors_is_followed_once_they_are_seen_to_matter():
     assert_replays_and_follows(model, converted=converted)
 
 
+def test_small_factors_of_adapters_are_followed_too():
+    low, high = (lambda: nn.Linear(WIDE, 15, False)), (lambda: nn.Linear(15, WIDE, False))
+    model = blocks(lambda m, h: h + m.high(m.low(h)), depth=16, low=low, high=high)
+    assert_as_lean_as_checkpointing(model)
+
+
 def test_a_sparse_matrix_may_be_a_factor():
     edges = ((torch.rand(256, 256) < 0.02).double() / 4).to_sparse()
     model = blocks(lambda m, h: torch.sparse.mm(edges, h).tanh())
