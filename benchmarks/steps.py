@@ -51,6 +51,7 @@ class Training:
             self.optimizer = getattr(accel.optim, f"Fused{job.optimizer}")(params, **job.settings)
 
     def step(self) -> None:
+        torch.manual_seed(len(self.losses))  # the ways take turns, and should draw the same numbers
         loss = self.model(**self.batch).loss
         if self.way.steps_in_backward:
             with self.optimizer.step_in_backward():

@@ -26,6 +26,7 @@ class Search:
         """A trace that is not `whole` only aims its checkpoints at the peak: a later plan can still lower that."""
         self._solver, self._calls = Solver(trace), trace.call_count
         self._held, self._peak, self._whole = held, peak, whole
+        self._has_opaque_calls = trace.has_opaque_calls
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far
@@ -79,9 +80,10 @@ class Search:
             self._find_floor(offer)
         aimed = [self._lowest_aim(offer)] if self._whole and self.forecast.peak > self._peak else []
         if self.forecast.peak > self._peak:
-            self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
-            if self._whole:  # a node frees a rebuilt tensor sooner than a kept one, which no forecast shows
+            # A Function's backward can free a rebuilt tensor sooner than a kept one, which no forecast shows.
+            if self._whole and self._has_opaque_calls:
                 self._held = 0
+            self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
             offers = offer._replace(peak=self._peak), *aimed
             offer = min(offers, key=lambda each: self._rank(self._try(each)))
         if self.forecast.held > self._held:

@@ -108,6 +108,7 @@ cdef class Accounts:
                 if ask(requires_grad, factor):
                     note_unfollowed(self, call, factor, True)
         note_spared(self, call.spared)
+        self.trace.has_opaque_calls |= call.findings is not None
         cdef int64_t made = nbytes_of(&view) if read_any_large(call.result, &view) else 0
         if not made:
             self.gradients += bytes_of_gradients(call.result if call.written is None else call.written)

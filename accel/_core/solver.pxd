@@ -54,6 +54,7 @@ cdef class Trace:
     cdef int* reads  # the inputs of replayable calls
     cdef readonly int value_count, call_count, read_count
     cdef public bint counts_forward  # its peak too, which a plan can lower only in a step that is yet to come
+    cdef readonly bint has_opaque_calls
     cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
 
     cpdef int add_value(self, int64_t nbytes, bint differentiable, bint made) except -1

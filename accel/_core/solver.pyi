@@ -6,6 +6,7 @@ class Trace:
     value_count: int
     call_count: int
     counts_forward: bool
+    has_opaque_calls: bool
     read_count: int
     def add_value(self, nbytes: int, differentiable: bool, made: bool) -> int: ...
     def add_read(self, index: int) -> None: ...

@@ -65,6 +65,15 @@ def test_the_floor_of_a_chain_grows_as_its_root(depth):
     assert search.trials <= 100
 
 
+def test_below_the_floor_nothing_is_replayed_that_would_not_lower_the_peak():
+    trace = Trace()
+    trace.end_call(100 * SIZE)
+    value = call(trace, price=None)
+    for _ in range(20):
+        value = call(trace, [value], saves=[value])
+    assert Search(trace, 30 * SIZE, 30 * SIZE).floor == 100 * SIZE and trace.replayed_calls() == []
+
+
 def test_a_cut_keeps_a_narrow_value_that_no_node_saves():
     trace = Trace()
     stream = call(trace, price=None)
