@@ -33,6 +33,7 @@ cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
 from .._host.dlpack cimport ask
+from .._host.hashes cimport of_small
 from .._host.tensors cimport detach, lies_in, meta_of, storage_nbytes, version_of
 
 from .._runtime import fingerprints
@@ -301,7 +302,7 @@ cdef class External:
     cdef bint seal(self) except -1:
         """Returns whether a replay can rely on it."""
         if self.fingerprint is None and self.is_intact():
-            self.fingerprint = fingerprints.take(self.tensor)
+            self.fingerprint = of_small(self.tensor) or fingerprints.take(self.tensor)
         return self.fingerprint is not None and self.tensor is not None
 
 

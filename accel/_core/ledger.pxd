@@ -11,6 +11,7 @@ cdef copy_if_others_reach_it(Value value)
 cdef class Ledger:
     cdef dict values  # by the address of the storage
     cdef dict externals  # by that address, and then by the id of the tensor
+    cdef dict copies  # under a budget: the last private copy of the small operand at each address
     cdef set inputs  # the addresses of the outermost module's arguments
     cdef list orphans
     cdef list substituted  # weakly: the Values with a Slot that is a substitute

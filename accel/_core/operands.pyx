@@ -3,7 +3,7 @@
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
 from .._host.dlpack cimport CPU, ask, count_of, device_of, is_dense, is_discrete, is_real, span_of
 from .._host.formulas cimport Formula
@@ -369,7 +369,7 @@ cdef class OpBuilder:
         cdef int64_t offset = 0
         if self.beside and getattr(backends.get(device_of(&self.view)), "on_host", False):
             for operand in self.small:
-                operand.copy, operand.meta = copy_on_host(operand.copy, operand.meta), operand.meta.at(0)
+                operand.copy, operand.meta = self.copy_on_host(operand), operand.meta.at(0)
             return
         _torch.set_grad_enabled(False)
         try:
@@ -380,6 +380,28 @@ cdef class OpBuilder:
                 offset += <int64_t>operand.meta.shape[0] if is_joined else 0
         finally:
             _torch.set_grad_enabled(self.call.has_gradients)
+
+    cdef copy_on_host(self, Operand operand):
+        """Where all calls are recorded, those that read the same values share a copy, as of rotary angles."""
+        cdef View source, target
+        cdef TensorMeta meta = operand.meta
+        cdef dict copies = self.policy.ledger.copies
+        read_view(operand.copy, &source)
+        cdef size_t nbytes = span_of(&source) * (source.bits // 8)
+        # Unknown code, and ops that update statistics, may write to theirs in a replay.
+        cdef bint may_share = copies is not None and self.call.findings is None and not self.call.declared.updates_others
+        copy = copies.get(<size_t>source.data) if may_share else None
+        if copy is not None and read_view(copy, &target) and ask(get_dtype, copy) is meta.dtype:
+            if span_of(&target) == span_of(&source) and memcmp(target.data, source.data, nbytes) == 0:
+                self.op.copied -= operand.nbytes
+                self.op.copied_activations = min(self.op.copied_activations, self.op.copied)
+                return copy
+        copy = new_empty_strided(operand.copy, meta.shape, meta.strides)  # keywords would take half as long again
+        if read_view(copy, &target):
+            memcpy(target.data, source.data, nbytes)
+        if may_share and not (ask(requires_grad, operand.copy) or meta.is_conjugate):
+            copies[<size_t>source.data] = copy
+        return copy
 
 
 cdef bint is_foreign(Policy policy, tensor) except -1:
@@ -406,14 +428,6 @@ cdef bint are_alike_vectors(list operands) except -1:
         if operand.meta.dtype is not first.dtype or operand.meta.device is not first.device:
             return False
     return True
-
-
-cdef copy_on_host(tensor, TensorMeta meta):
-    cdef View source, target
-    copy = new_empty_strided(tensor, meta.shape, meta.strides)  # keywords would take half as long again
-    if read_view(tensor, &source) and read_view(copy, &target):
-        memcpy(target.data, source.data, span_of(&target) * (target.bits // 8))
-    return copy
 
 
 cdef list statistics_of(Call call, int64_t elements):

@@ -76,6 +76,7 @@ cdef class Recorder:
         """Lets the one before it finish."""
         cdef Policy before = self.policy
         self.policy, self.cast_weights, self.ledger.follows_all = policy, set(), policy.replays_all
+        self.ledger.copies = {} if policy.replays_all else None
         follow_small_tensors(policy.follows_small)
         self.ledger.wires.trip_broken()  # before what replays read is copied
         cdef void* outer = self.ledger.wires.enter(())

@@ -17,7 +17,7 @@ def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor:
         args[0] = copy = op.result.empty().copy_(args[0])  # type: ignore[arg-type]
         if not op.in_place:
             return copy
-    return _laid_out_as_before(op, _call(op, args, kwargs))
+    return laid_out_as_before(op, _call(op, args, kwargs))
 
 
 def call_with_autograd(op: Op, args: list[object], kwargs: dict[str, object]) -> list[Tensor]:
@@ -39,7 +39,7 @@ def call_with_autograd(op: Op, args: list[object], kwargs: dict[str, object]) ->
     finally:
         _torch.pop_saved_hooks()
         _torch.set_grad_enabled(had_gradients)
-    results = [_laid_out_as_before(op, result)] if op.has_lone_result else tensors_in(result)
+    results = [laid_out_as_before(op, result)] if op.has_lone_result else tensors_in(result)
     made = [_detached(each) for each in results] + saved
     saved.clear()
     return made
@@ -125,7 +125,7 @@ def _has_the_same_modes(op: Op) -> bool:
     return not (op.device_modes or _torch.count_function_modes()) and op.had_subclasses == _torch.subclasses_are_on()
 
 
-def _laid_out_as_before(op: Op, result: Tensor) -> Tensor:
+def laid_out_as_before(op: Op, result: Tensor) -> Tensor:
     meta = op.result
     if meta.describes(result):
         return result

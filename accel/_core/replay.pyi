@@ -1,10 +1,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from torch import Tensor
+
 from .._host.tensors import TensorMeta
 from .._lanes.values import Rule
 from .._runtime import broadcast
 from .fusion import Fuser
+from .graph import Op
 
 class Expression:
     rule: Rule
@@ -14,3 +17,5 @@ class Expression:
 @final
 class Replayer:
     def __init__(self, fuser: Fuser, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None: ...
+
+def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor: ...

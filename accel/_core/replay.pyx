@@ -3,6 +3,7 @@
 cimport cython
 
 from .._host.dlpack cimport View, ask
+from .._host.hashes cimport of_small
 from .._host.tensors cimport all_of_storage, detach, is_tensor, read_view, storage_nbytes, version_of
 from .graph cimport (
     DROPPED, KEPT, REBUILT, ROUNDED, SAME_BITS, External, check_unchanged, demands_of, deref, may_hold_operands,
@@ -19,7 +20,7 @@ from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast
+cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
 cdef object new_tuple = tuple.__new__
 cdef dict launches = {}  # by chain and geometry
 
@@ -136,7 +137,7 @@ cdef class Replayer:
 
     def __init__(self, fuser, wrap):
         self.fuser, self.compiled = fuser, fuser.compiled
-        self.call_again, self.call_with_autograd = wrap(repeat.call_again), wrap(repeat.call_with_autograd)
+        self.call_again, self.call_with_autograd = wrap(call_again), wrap(repeat.call_with_autograd)
 
     cdef rebuild(self, Value value, TensorMeta wanted, bint in_forward):
         """A tensor with the Value's storage, and with the `wanted` shape if that costs nothing."""
@@ -301,6 +302,18 @@ cdef class Replayer:
         return result
 
 
+def call_again(Op op, list args, dict kwargs):
+    """Most calls need nothing set up, and are spared the Python for that."""
+    if op.in_place or op.autocast is not None or op.random_state is not None or op.declaration.copies:
+        return repeat.call_again(op, args, kwargs)
+    if op.threads != <int>get_num_threads() or op.device_modes is not None:
+        return repeat.call_again(op, args, kwargs)
+    if op.settings is not None and op.settings != [get() for get in op.declaration.settings.getters]:
+        return repeat.call_again(op, args, kwargs)
+    result = op.func(*args, **kwargs)
+    return result if op.result.describes(result) else repeat.laid_out_as_before(op, result)
+
+
 cdef as_argument(Op op, Operand operand, tensor):
     """It needs a gradient if it did in forward."""
     if operand.given is not None and (operand.external is None or operand.external.original is None):
@@ -351,7 +364,8 @@ cdef result_for(Value value, list made):
 cdef read_external(External external):
     if not external.is_intact():
         raise RuntimeError(f"{CHANGED} It has shape {external.meta.shape}.")
-    fingerprints.verify(external.tensor, external.fingerprint, CHANGED)
+    if type(external.fingerprint) is not int or of_small(external.tensor) != external.fingerprint:
+        fingerprints.verify(external.tensor, external.fingerprint, CHANGED)
     return ask(detach, external.tensor)
 
 

@@ -41,6 +41,7 @@ cdef class TensorMeta:
     cdef readonly int64_t offset
     cdef readonly int64_t nbytes  # of its elements, which is more than it spans if it is expanded
     cdef readonly object dtype, device
+    cdef bytes geometry  # the shape and the strides again, quicker to compare
     cdef int device_number
     cdef bint is_conjugate  # lazily
 

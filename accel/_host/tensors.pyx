@@ -9,6 +9,8 @@ from accel._host.dlpack cimport COMPLEX, CPU, CUDA, ROCM, ask, count_of, device_
 from accel._host.storages cimport has_hooks, storage_of
 from accel._host.tripwires cimport quiet_exchange
 
+from array import array
+
 import torch
 
 from accel import _torch
@@ -179,10 +181,11 @@ cdef class TensorMeta:
 
     cdef bint fits(self, tensor, View* view) except -1:
         """Whether the tensor walks its storage in this way."""
-        if len(self.shape) != view.ndim:
+        if len(self.geometry) != 16 * view.ndim:
             return False
+        cdef int64_t* numbers = <int64_t*><char*>self.geometry
         for dim in range(view.ndim):
-            if <int64_t>self.shape[dim] != view.shape[dim] or <int64_t>self.strides[dim] != view.strides[dim]:
+            if numbers[dim] != view.shape[dim] or numbers[view.ndim + dim] != view.strides[dim]:
                 return False
         if view.code == COMPLEX and tensor.is_conj() != self.is_conjugate:
             return False
@@ -207,6 +210,7 @@ cdef class TensorMeta:
         cdef TensorMeta moved = TensorMeta.__new__(TensorMeta)
         moved.shape, moved.strides, moved.dtype, moved.device = self.shape, self.strides, self.dtype, self.device
         moved.offset, moved.nbytes, moved.is_conjugate = offset, self.nbytes, self.is_conjugate
+        moved.geometry = self.geometry
         return moved
 
     cpdef empty(self):
@@ -243,5 +247,6 @@ cdef TensorMeta meta_of(tensor, View* view=NULL):
     meta.strides, meta.offset, meta.nbytes = tensor.stride(), tensor.storage_offset(), nbytes_of(view)
     meta.dtype, meta.device, meta.device_number = tensor.dtype, tensor.device, device_of(view)
     meta.is_conjugate = view.code == COMPLEX and tensor.is_conj()
+    meta.geometry = array("q", meta.shape + meta.strides).tobytes()
     recent[mixed >> 56] = meta
     return meta

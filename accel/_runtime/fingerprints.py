@@ -24,7 +24,6 @@ Fingerprint = int | Tensor  # on a GPU it stays there, as reading it would synch
 _CPU_TILE = 256  # bytes. At 512, the keys no longer fit the registers of AVX2, which costs 8%
 _GATHERED_LANES = 32
 _MOST_WARPS = 16384  # more than a GPU runs at once
-_MOST_WITHOUT_A_LAUNCH = 32 << 10  # bytes, which the host hashes in the 5 µs that a launch would take
 _ROW = 1021  # words. It is odd, so that a bit which flips in each word of a row changes the row's sum
 _ODD = -0x61C8864680B583EB  # 2^64 over the golden ratio
 
@@ -34,13 +33,13 @@ _idle: list[tuple[Tensor, memoryview]] = []
 
 def take(tensor: Tensor) -> Fingerprint:
     """The fingerprint of a strided tensor of any dtype."""
+    if (small := hashes.of_small(tensor)) is not None:
+        return small
     # Not the whole gate: no transform needs to see a read that has no derivative, and backward may run under one.
     memory = views.memory_of(tensor)
     if memory is None:
         return _take_unusual(tensor)
     device, address, itemsize, length, dense = memory
-    if dense and device == gate.CPU and length * itemsize <= _MOST_WITHOUT_A_LAUNCH:
-        return hashes.of_bytes(address, length * itemsize)
     if itemsize > 8:
         return take(torch.view_as_real(tensor.detach()))
     if not gate.has_kernels(device):

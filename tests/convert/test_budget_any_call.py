@@ -13,7 +13,9 @@ from accel._convert.history import history_of
 from accel._runtime import gate
 
 from ..support import kernels_run
-from .budget_support import CHANGED, WIDTH, assert_replays_and_follows, backward_from, count_of, rows, through_data
+from .budget_support import (
+    CHANGED, WIDTH, assert_replays_and_follows, backward_from, count_of, layered, rows, through_data,
+)  # fmt: skip
 from .odd_calls import FUNCTIONS, OF_TORCH, assert_as_lean_as_checkpointing, blocks, peak_of
 from .support import Lambda, share
 from .test_budget_rounding import with_other_algorithms
@@ -126,6 +128,23 @@ def test_small_factors_of_adapters_are_followed_too():
     low, high = (lambda: nn.Linear(WIDE, 15, False)), (lambda: nn.Linear(15, WIDE, False))
     model = blocks(lambda m, h: h + m.high(m.low(h)), depth=16, low=low, high=high)
     assert_as_lean_as_checkpointing(model)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_layers_that_add_one_small_tensor_share_its_copy_unless_it_changes(changes):
+    def shifted(m, x):
+        shifts = torch.linspace(0, 1, 16 * WIDTH, dtype=x.dtype).view(16, 1, WIDTH)
+        for layer in (*m.before, *m.after):
+            x = (layer(x).view(16, -1, WIDTH) + shifts).sin().view(x.shape)
+            if changes:
+                shifts.numpy()[3] += 1
+        return x
+
+    model = layered(shifted)
+    assert_replays_and_follows(model, converted=(converted := accel.convert(copy.deepcopy(model), budget=0)))
+    with torch.profiler.profile() as profile:
+        converted(rows(1024))
+    assert sum(event.name == "aten::new_empty_strided" for event in profile.events()) <= (16 if changes else 9)
 
 
 def test_a_sparse_matrix_may_be_a_factor():

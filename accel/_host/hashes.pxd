@@ -1,0 +1,1 @@
+cpdef of_small(tensor)
