@@ -40,7 +40,7 @@ def draw_steps(rows: list[list[str]], path: Path) -> None:
             side = {"xytext": (-8, 0), "ha": "right"} if family == "convert" else {"xytext": (8, 0)}
             for way, time, peak in curve:
                 axes.annotate(way, (time, peak), textcoords="offset points", va="center", color=colour, **side)
-        axes.set(title=name, xlim=(0.4, 1.95), ylim=(0, 1.1 * points[0][2]), xlabel="time of the step / torch's")
+        axes.set(title=name, xlim=(0.25, 2.0), ylim=(0, 1.1 * points[0][2]), xlabel="time of the step / torch's")
         axes.set_xticks([1, 1.25, 1.5])
         axes.spines[["top", "right"]].set_visible(False)
         if place % width == 0:

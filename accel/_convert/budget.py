@@ -6,6 +6,7 @@ from .._core.accounts import Accounts
 from .._core.ledger import Ledger
 from .._core.policy import FollowPlan
 from .._core.solver import Solver, Trace
+from .._runtime import heap
 from .search import NEAR_ENOUGH, Search
 
 _REFILL = 0.85  # of the limit: a plan made during forward leaves room, so that plans are few
@@ -117,6 +118,7 @@ class _ForwardPlanner:
         trace.counts_forward = True
         needs_plan = is_over or policy.has_acted or Solver(trace).as_it_stands().peak > peak
         budget.last = PastStep(trace, held, peak, needs_plan)
+        heap.expect_reuse_of(forecast.peak)
         if needs_plan and not budget.follows_small and self._should_follow_small(accounts, forecast.peak):
             budget.follows_small, budget.last, budget.floor = True, None, 0
         elif budget.size is not None and forecast.peak > peak and not budget.floor:

@@ -389,7 +389,8 @@ cdef class OpBuilder:
         read_view(operand.copy, &source)
         cdef size_t nbytes = span_of(&source) * (source.bits // 8)
         # Unknown code, and ops that update statistics, may write to theirs in a replay.
-        cdef bint may_share = copies is not None and self.call.findings is None and not self.call.declared.updates_others
+        cdef bint may_write = self.call.findings is not None or self.call.declared.updates_others
+        cdef bint may_share = copies is not None and not may_write
         copy = copies.get(<size_t>source.data) if may_share else None
         if copy is not None and read_view(copy, &target) and ask(get_dtype, copy) is meta.dtype:
             if span_of(&target) == span_of(&source) and memcmp(target.data, source.data, nbytes) == 0:

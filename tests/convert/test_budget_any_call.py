@@ -14,8 +14,15 @@ from accel._runtime import gate
 
 from ..support import kernels_run
 from .budget_support import (
-    CHANGED, WIDTH, assert_replays_and_follows, backward_from, count_of, layered, rows, through_data,
-)  # fmt: skip
+    CHANGED,
+    WIDTH,
+    assert_replays_and_follows,
+    backward_from,
+    count_of,
+    layered,
+    rows,
+    through_data,
+)
 from .odd_calls import FUNCTIONS, OF_TORCH, assert_as_lean_as_checkpointing, blocks, peak_of
 from .support import Lambda, share
 from .test_budget_rounding import with_other_algorithms
@@ -141,10 +148,11 @@ def test_layers_that_add_one_small_tensor_share_its_copy_unless_it_changes(chang
         return x
 
     model = layered(shifted)
-    assert_replays_and_follows(model, converted=(converted := accel.convert(copy.deepcopy(model), budget=0)))
-    with torch.profiler.profile() as profile:
-        converted(rows(1024))
-    assert sum(event.name == "aten::new_empty_strided" for event in profile.events()) <= (16 if changes else 9)
+    assert_replays_and_follows(model)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        accel.convert(model, budget=0)(rows(1024))
+    shapes = [event.concrete_inputs[1] for event in profile.events() if event.name == "aten::new_empty_strided"]
+    assert shapes.count([16, 1, WIDTH]) == (8 if changes else 1)
 
 
 def test_a_sparse_matrix_may_be_a_factor():

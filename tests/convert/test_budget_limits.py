@@ -2,7 +2,11 @@
 
 import copy
 import itertools
+import mmap
+import platform
 import re
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -279,6 +283,25 @@ def test_the_report_shows_the_budget():
     report = accel.memory_report(model := limited(model, 0.25), (x,))
     assert 0.1 < report.accel_bytes / report.torch_bytes <= 0.25
     assert history_of(model).budget.searches == 0
+
+
+FAULTS = """
+import resource, torch, accel
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        [bytearray(2**22) for _ in range(6)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+model = accel.convert(torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(60))), budget=1)
+model(torch.ones(4096, 32))
+print(faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that gives memory back so soon")
+def test_what_a_layer_frees_is_not_faulted_in_again_for_the_next():
+    pages = 6 * 2**22 // mmap.PAGESIZE
+    assert int(subprocess.run([sys.executable, "-c", FAULTS], capture_output=True, check=True).stdout) < 3 * pages
 
 
 def test_nothing_outlives_the_step():
