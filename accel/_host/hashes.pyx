@@ -3,8 +3,12 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from accel._host.dlpack cimport COMPLEX, CPU, View, is_dense
+from accel._host.dlpack cimport COMPLEX, CPU, View, ask, is_dense
 from accel._host.tensors cimport nbytes_of, read_plain
+
+import torch
+
+cdef object storage_offset = torch.Tensor.storage_offset
 
 cdef enum:
     MOST_BYTES = 32 << 10  # which the host hashes in the 5 µs that a launch would take
@@ -19,11 +23,12 @@ cdef inline uint64_t stirred(uint64_t state, uint64_t word) noexcept nogil:
 
 
 cpdef of_small(tensor):
-    """None unless it is small, dense and on the CPU."""
+    """None unless it is small and dense, with memory on the CPU."""
     cdef View view
     if read_plain(tensor, &view) and view.device_type == CPU and view.code != COMPLEX:
         if 0 < nbytes_of(&view) <= MOST_BYTES and is_dense(&view):
-            return of_bytes(view.data, nbytes_of(&view))
+            if <int64_t>view.data != <int64_t>ask(storage_offset, tensor) * (view.bits // 8):  # else it was freed
+                return of_bytes(view.data, nbytes_of(&view))
 
 
 cdef int64_t of_bytes(char* address, size_t count) noexcept:

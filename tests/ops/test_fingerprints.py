@@ -31,7 +31,7 @@ VIEWS = {
 
 @pytest.fixture(autouse=True)
 def always_by_kernel(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_MOST_WITHOUT_A_LAUNCH", 0)
+    monkeypatch.setattr(fingerprints.hashes, "of_small", lambda tensor: None)
 
 
 def number(tensor):
@@ -174,7 +174,8 @@ def test_empty_tensors_and_lazy_bits(device):
     assert number(z.conj().imag) == number(-z.imag)
 
 
-def test_what_has_no_memory_is_refused():
+def test_what_has_no_memory_is_refused(monkeypatch):
+    monkeypatch.undo()
     freed = torch.ones(9)
     view = freed[2:]
     freed.untyped_storage().resize_(0)
@@ -194,7 +195,7 @@ def test_nothing_is_copied(device):
 def without_a_launch(request, monkeypatch):
     monkeypatch.undo()
     if request.param == "no_kernels":
-        monkeypatch.setattr(fingerprints, "_MOST_WITHOUT_A_LAUNCH", 0)
+        monkeypatch.setattr(fingerprints.hashes, "of_small", lambda tensor: None)
         monkeypatch.setitem(gate._usable, gate.CPU, False)
     with kernels_run(0, 0):
         yield

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel._convert import scope
-from accel._core import repeat
+from accel._core import replay
 from accel._report.differences import outcome_of
 from accel._report.workload import RunConfig, Workload
 
@@ -62,7 +62,7 @@ def test_a_language_model_with_all_options(loss_inside, precision):
 
 def with_a_wrong_rebuild(monkeypatch, factor):
     """Stands for a fault of accel's in an activation that it recomputes in backward."""
-    monkeypatch.setattr(repeat, "_call", lambda op, args, kwargs: op.func(*args, **kwargs) * factor)
+    monkeypatch.setattr(replay, "call_again", lambda op, args, kwargs: op.func(*args, **kwargs) * factor)
     return Lambda(lambda m, x: m.down(TF.gelu(m.up(x))), up=nn.Linear(32, 128), down=nn.Linear(128, 32))
 
 
