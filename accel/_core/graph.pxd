@@ -190,3 +190,5 @@ cdef class Op:
     cdef list args
     cdef dict kwargs
     cdef bint needs_autograd  # it would take another path without, or what it saves is among its results
+
+    cpdef bint needs_no_setup(self) except -1

@@ -36,7 +36,11 @@ from .._host.dlpack cimport ask
 from .._host.hashes cimport of_small
 from .._host.tensors cimport detach, lies_in, meta_of, storage_nbytes, version_of
 
+import torch
+
 from .._runtime import fingerprints
+
+cdef object get_num_threads = torch.get_num_threads
 
 
 @cython.no_gc
@@ -321,3 +325,9 @@ cdef class Op:
 
     def __init__(self, list inputs, *, bint fusable=False, int gives=SAME_BITS, int needs=SAME_BITS):
         self.inputs, self.fusable, self.gives, self.needs, self.is_cheap = inputs, fusable, gives, needs, True
+
+    cpdef bint needs_no_setup(self) except -1:
+        """Whether a replay would find autocast, the random state, the threads and torch's switches as it needs them."""
+        if self.autocast is not None or self.random_state is not None or self.threads != <int>get_num_threads():
+            return False
+        return self.settings is None or self.settings == [get() for get in self.declaration.settings.getters]

@@ -107,9 +107,7 @@ def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
 
 
 def _call(op: Op, args: list[object], kwargs: dict[str, object]) -> Any:
-    is_plain = op.autocast is None and op.random_state is None and op.threads == torch.get_num_threads()
-    is_plain = is_plain and (op.device_modes is None or (_has_the_same_modes(op) and not op.attributes))
-    if is_plain and (op.settings is None or op.settings == op.declaration.settings.read()):  # type: ignore[union-attr]
+    if op.needs_no_setup() and (op.device_modes is None or (_has_the_same_modes(op) and not op.attributes)):
         return op.func(*args, **kwargs)
     with _settings_of(op):
         return op.func(*args, **kwargs)

@@ -20,7 +20,7 @@ from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast, get_num_threads = torch.get_num_threads
+cdef object any_autocast = _torch.any_autocast
 cdef object new_tuple = tuple.__new__
 cdef dict launches = {}  # by chain and geometry
 
@@ -304,11 +304,7 @@ cdef class Replayer:
 
 def call_again(Op op, list args, dict kwargs):
     """Most calls need nothing set up, and are spared the Python for that."""
-    if op.in_place or op.autocast is not None or op.random_state is not None or op.declaration.copies:
-        return repeat.call_again(op, args, kwargs)
-    if op.threads != <int>get_num_threads() or op.device_modes is not None:
-        return repeat.call_again(op, args, kwargs)
-    if op.settings is not None and op.settings != [get() for get in op.declaration.settings.getters]:
+    if op.in_place or op.declaration.copies or op.device_modes is not None or not op.needs_no_setup():
         return repeat.call_again(op, args, kwargs)
     result = op.func(*args, **kwargs)
     return result if op.result.describes(result) else repeat.laid_out_as_before(op, result)

@@ -98,6 +98,11 @@ cdef inline bint is_lazy(tuple plain_types, object tensor, View* view) except -1
     return ask(plain_types[2], tensor) or (view.code == COMPLEX and tensor.is_conj())
 
 
+cdef inline bint was_freed(View* view, int64_t storage_offset) noexcept nogil:
+    """Whether it is a view into a storage without memory, so that its address is only its offset."""
+    return <int64_t>view.data == storage_offset * (view.bits * view.lanes // 8)
+
+
 cdef inline int64_t count_of(View* view) noexcept nogil:
     cdef int64_t count = 1
     cdef int dim

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from accel._host.dlpack cimport COMPLEX, CPU, View, ask, is_dense
+from accel._host.dlpack cimport COMPLEX, CPU, View, ask, is_dense, was_freed
 from accel._host.tensors cimport nbytes_of, read_plain
 
 import torch
@@ -26,9 +26,8 @@ cpdef of_small(tensor):
     """None unless it is small and dense, with memory on the CPU."""
     cdef View view
     if read_plain(tensor, &view) and view.device_type == CPU and view.code != COMPLEX:
-        if 0 < nbytes_of(&view) <= MOST_BYTES and is_dense(&view):
-            if <int64_t>view.data != <int64_t>ask(storage_offset, tensor) * (view.bits // 8):  # else it was freed
-                return of_bytes(view.data, nbytes_of(&view))
+        if 0 < nbytes_of(&view) <= MOST_BYTES and is_dense(&view) and not was_freed(&view, ask(storage_offset, tensor)):
+            return of_bytes(view.data, nbytes_of(&view))
 
 
 cdef int64_t of_bytes(char* address, size_t count) noexcept:

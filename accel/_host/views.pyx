@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from accel._host.tripwires cimport quiet_exchange
 from accel._host.dlpack cimport (
     CPU, Exchange, View, ask, count_of, device_of, is_dense, is_real, plain_types_of,
-    read_plain, same_layout,
+    read_plain, same_layout, was_freed,
 )
 
 import torch
@@ -60,10 +60,9 @@ def memory_of(tensor):
     cdef View view
     if not read_plain(api, plain_types, tensor, &view) or not count_of(&view):
         return None
-    cdef uintptr_t address = <uintptr_t>view.data, itemsize = view.bits * view.lanes // 8
-    if address == <uintptr_t>ask(storage_offset, tensor) * itemsize:  # a view into a storage that was freed
+    if was_freed(&view, ask(storage_offset, tensor)):
         return None
-    return device_of(&view), address, itemsize, count_of(&view), is_dense(&view)
+    return device_of(&view), <uintptr_t>view.data, view.bits * view.lanes // 8, count_of(&view), is_dense(&view)
 
 
 def alike(first, second):

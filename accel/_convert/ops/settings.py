@@ -1,7 +1,6 @@
 """torch's global switches that pick a kernel. A model may set them around one call, and its replay needs the same."""
 
 import contextlib
-import operator
 from collections.abc import Iterator
 
 from ... import _torch
@@ -11,9 +10,6 @@ class Settings:
     def __init__(self, *switches: _torch.Switch) -> None:
         self._switches = switches
         self.getters = [switch.get for switch in switches]
-
-    def read(self) -> list[object]:
-        return list(map(operator.call, self.getters))
 
     @contextlib.contextmanager
     def applied(self, values: list[object]) -> Iterator[None]:
