@@ -8,14 +8,19 @@ from torch.nn import Module
 
 from . import _torch
 from ._convert import fast_paths, hooks
+from ._convert.compiled import warn_if_compiled_whole
 from ._convert.hooks import HOOK_KEY as HOOK_KEY
-from ._convert.options import defers_logits
+from ._convert.options import defers_logits, has_budget
 from ._convert.scope import current
 
 
 def forward_hook(module: Module, args: object, *output: object) -> None:
     """Runs before each converted module's forward; and, with its output, after that of an outermost one."""
-    if not (output or is_grad_enabled() or defers_logits(module)) or is_dynamo_compiling():
+    if not (output or is_grad_enabled() or defers_logits(module)):
+        return
+    if is_dynamo_compiling():
+        if not output and is_grad_enabled() and has_budget(module):
+            warn_if_compiled_whole()
         return
     scope = current.scope
     if output:

@@ -55,6 +55,12 @@ def never_compile_alone(function: Callback) -> Callback:
     return function
 
 
+def run_while_tracing(function: Callback) -> Callback:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 @never_compile_alone
 def call_uncompiled(function: Callable[..., Any], *args: object) -> Any:
     return function(*args)
@@ -191,6 +197,25 @@ def is_compiled_graph(function: type) -> bool:
     return function.__module__.startswith("torch._functorch._aot_autograd.")
 
 
+COMPILED_FUNCTION = "CompiledFunction"  # its name
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def modules_running_in(frame: types.FrameType | None) -> list[torch.nn.Module]:
+    """Those that are being called in this frame and its callers, from the innermost on."""
+    modules = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Other than the marks of changing sizes that a compiled graph leaves on its results."""
+    return bool(names := vars(tensor)) and not all(name.startswith("_dynamo_") for name in names)
+
+
 def saved_by_function(node: Any) -> list[Any]:
     """The SavedTensors of a Function's node that are not None."""
     return [saved for saved in node._raw_saved_tensors if saved.data is not None]
@@ -324,6 +349,11 @@ def attends_by_plain_ops() -> bool:
     """Whether attention may fall back on its "math" back end, with half types widened."""
     flags = torch.backends.cuda  # they steer the CPU too
     return safe_softmax is not None and flags.math_sdp_enabled() and not flags.fp16_bf16_reduction_math_sdp_allowed()
+
+
+def has_fused_attention(*args: Any, **kwargs: Any) -> bool:
+    """For these arguments of `scaled_dot_product_attention`."""
+    return bool(torch._fused_sdp_choice(*args, **kwargs) != torch._C._SDPBackend.MATH.value)
 
 
 def address_of(storage: torch.UntypedStorage) -> int:

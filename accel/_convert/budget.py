@@ -1,33 +1,21 @@
 """When a budget plans, for which limits, and what it carries from one step to the next."""
 
-from dataclasses import dataclass
-
 from .._core.accounts import Accounts
 from .._core.ledger import Ledger
 from .._core.policy import FollowPlan
-from .._core.solver import Solver, Trace
+from .._core.solver import Forecast, Solver, Trace
 from .._runtime import heap
+from .misses import Miss
+from .places import Place, heaviest, place_of
+from .plans import MOST_PATHS, Limits, Path
+from .room import Room, carry_out
 from .search import NEAR_ENOUGH, Search
 
-_REFILL = 0.85  # of the limit: a plan made during forward leaves room, so that plans are few
-_LEAST_REFILL = 0.5  # however large the temporaries are just then: a drop cannot be undone
-_LEAST_GROWTH = 1 / 32  # of torch's bytes between two plans: all of them together cost linear time
-# Of the largest tensor: a step needs as much whatever is dropped, so a share of the first few layers is not enforced.
-_LEAST_PEAK = 5
-# The same, times the share: the looser that is, the likelier that later layers meet it with no heavy replay.
-_BENEFIT_OF_DOUBT = 5
 _MOST_SMALL = 0.03  # of the peak: if small tensors may hold more, later steps follow them too
-_FIRST_LAYERS = 6  # of the largest tensor: once torch would hold more, that benefit fades
-
-
-@dataclass
-class PastStep:
-    trace: Trace
-    held: float  # its limits
-    peak: float
-    needs_plan: bool  # dropping what is cheap did not meet them
-    is_planned: bool = False  # the trace has the plan for a step like it
-    is_out_of_reach: bool = False  # even for that
+_MOST_ERROR = 0.02  # of the peak: by which sizes may be off before a plan is checked again, and a step be over its plan
+_WORTH_RESTORES = 0.1  # of the peak, where the limit is out of reach anyway: they run some layers a third time
+_LATE = 0.15  # of torch's bytes: what a plan has kept before so many is too little to matter
+_FREE_CHECKS = 8  # of the plan in one step: each further one waits for twice the error, so that they are few
 
 
 class Budget:
@@ -35,99 +23,222 @@ class Budget:
 
     def __init__(self, share: float | None, size: int | None) -> None:
         self.share, self.size = share, size
-        self.last: PastStep | None = None
-        self.floor = 0  # if a size cannot be met, the least that can
+        self.paths: list[Path] = []  # the one that was taken last comes first
+        self.miss: Miss | None = None  # the first
         self.overruled = False  # someone else's saved-tensor hooks took some calls
         self.follows_small = False  # tensors too, which takes time
         self.searches = self.calls_planned = 0
+        self._expansions: dict[int, float] = {}
 
-    def policy_for(self, ledger: Ledger) -> FollowPlan:
-        last = None if self.last is None else self.last.trace
-        return FollowPlan(ledger, _ForwardPlanner(self), last, self.size is not None, self.follows_small)
+    def policy_for(self, ledger: Ledger, carried: int = 0) -> FollowPlan:
+        """`carried` bytes are held for an earlier pass of the same call."""
+        path = self.paths[0] if self.paths else None
+        planner = _PassPlanner(self, path, carried)
+        policy = FollowPlan(ledger, planner, path and path.trace, self._expansions, self.follows_small)
+        policy.tolerance = 0 if path is not None and path.is_ready else -1
+        return policy
 
     def search(self, trace: Trace, held: float, peak: float, whole: bool = True) -> Search:
         self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
         return Search(trace, held, peak, whole)
 
-    def plan_again(self, step: PastStep) -> None:
-        """With the whole of the step in view, and free of what was done during it."""
-        step.trace.rewind()
-        floor, step.is_planned = self.search(step.trace, step.held, step.peak).floor, True
-        step.is_out_of_reach = floor > NEAR_ENOUGH * step.peak
-        if self.size is not None and floor:
-            self.floor = int(NEAR_ENOUGH * floor)
+    def is_below_torch(self) -> bool:
+        """In the last step."""
+        if self.share is not None:
+            return self.share < 1
+        return any((self.size or 0) < path.trace.torchs_bytes()[1] for path in self.paths[:1])
+
+    def remember(self, path: Path) -> None:
+        if not self.paths or self.paths[0] is not path:
+            self.paths = [path, *(each for each in self.paths if each is not path)][:MOST_PATHS]
 
 
-class _ForwardPlanner:
+class _PassPlanner:
     """The `Planner` of one forward pass."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget, self._last = budget, budget.last
-        self._floor = 0.0  # the least peak that backward will have, as far as is known
-        self._next_plan = 0.0  # torch's bytes before which there is no other
+    def __init__(self, budget: Budget, path: Path | None, carried: int) -> None:
+        self._budget, self._path, self._carried = budget, path, carried
+        self._size = max(0, (budget.size or 0) - carried)
+        # While the calls are those of a path.
+        self._promised: Forecast | None = None  # by the plan, if it was checked in this pass
+        self._checks = 0
+        self._last_surprise = 0  # the position of the last size that was foretold far wrongly, and late
+        # Once they are not.
+        self._places: list[Place] = []
+        self._is_mixed = False  # small tensors are followed, but not from the start
+        self._room = self._new_room()
+
+    def _new_room(self) -> Room:
+        return Room(self._budget.share, self._size, self._budget.search)
 
     def note_other_hooks(self) -> None:
         self._budget.overruled = True
 
-    def plan_repeat(self) -> bool:
-        assert self._last is not None
-        if self._last.needs_plan and not self._last.is_planned:
-            self._budget.plan_again(self._last)
-        return self._last.needs_plan
+    def next_pass(self, ledger: Ledger) -> FollowPlan:
+        return self._budget.policy_for(ledger, ledger.ours)
+
+    def _limits_of(self, trace: Trace) -> Limits:
+        (held, peak), share = trace.torchs_bytes(), self._budget.share
+        if share is not None:
+            return Limits(share * held, share * peak, held, peak)
+        return Limits(self._size, self._size, held, peak)
+
+    # A pass whose calls have been seen.
+
+    def other_path(self, position: int, signature: int) -> Trace | None:
+        assert self._path is not None
+        self._places, self._promised = self._path.places[:position], None
+        self._room = self._new_room()
+        self._path = next((each for each in self._budget.paths if each.trace.has_signature(position, signature)), None)
+        return self._path and self._path.trace
+
+    def plan_ahead(self, policy: FollowPlan) -> None:
+        assert self._path is not None
+        trace, is_under_way = self._path.trace, policy.accounts.trace.call_count > 1
+        self._promised = promised = self._plan_whole(self._path)
+        self._checks += 1
+        policy.tolerance = _MOST_ERROR * promised.peak * 2 ** min(30, max(0, self._checks - _FREE_CHECKS))
+        if is_under_way:
+            marks, limits = trace.marks(), self._allowance(self._limits_of(trace))
+            policy.bind_plan()
+            if limits.fill(Solver(trace).follow(marks)) > 1 and policy.can_restore():
+                trace.allow_restores()
+                Solver(trace).follow(marks)
+            carry_out(policy, trace)
+        self._path.is_ready = not is_under_way
+        if self._budget.share and policy.is_surprised:
+            self._guard_share(policy, self._path, self._budget.share)
+
+    def _guard_share(self, policy: FollowPlan, path: Path, share: float) -> None:
+        """A share is of all that torch would need. While that may yet turn out far less, only the sure part counts."""
+        position, accounts = policy.accounts.trace.call_count, policy.accounts
+        if accounts.torch_held > _LATE * path.trace.torchs_bytes()[0] and policy.error > _LATE * accounts.torch_held:
+            self._last_surprise = position
+        if path.unsure_until is None:
+            policy.guard_until(path.trace.call_count)
+        elif position < path.unsure_until:
+            self._room = Room(None, share * path.trace.torchs_bytes(path.unsure_until)[1], self._budget.search)
+            policy.guard_until(path.unsure_until)
+
+    def _plan_whole(self, path: Path) -> Forecast:
+        """With the whole of the step in view, and free of what was done during it."""
+        path.trace.rewind()
+        limits = self._limits_of(path.trace)
+        if (forecast := path.reuse_plan(limits)) is None:
+            forecast = self._budget.search(path.trace, limits.held, limits.peak).forecast
+            path.add_plan(forecast, limits)
+        return forecast
+
+    def _allowance(self, limits: Limits) -> Limits:
+        """What a step may take that has a plan. Below the floor, that is what the plan has promised."""
+        assert self._promised is not None
+        held, peak = max(limits.held, self._promised.held), max(limits.peak, self._promised.peak)
+        return limits._replace(held=(1 + _MOST_ERROR) * held, peak=(1 + _MOST_ERROR) * peak)
+
+    # Any other pass.
+
+    def note_call(self, name: str) -> None:
+        self._places.append(place_of(name) if self._budget.miss is None else Place(name, None, None))
 
     def make_room(self, policy: FollowPlan, used: float, headroom: float) -> float:
-        accounts, share = policy.accounts, self._budget.share
-        limit = held_limit = float(self._budget.size or 0)
-        if share is not None:
-            limit, held_limit = share * accounts.torch_peak, share * accounts.torch_held
-            headroom *= 1 - share  # the next result raises the limit too
-        limit = max(limit, self._floor)
-        alarm = limit if share is None else max(limit, _LEAST_PEAK * accounts.largest)
-        if used + headroom <= alarm or accounts.torch_held + headroom <= self._next_plan:
-            return alarm
-        has_planned = self._plan_so_far(policy, limit, held_limit, used, headroom)
-        self._next_plan = (1 + _LEAST_GROWTH / (1 if has_planned else 4)) * (accounts.torch_held + headroom)
-        policy.release_unread()
-        return 0
+        alarm = self._room.make(policy, used, headroom)
+        if policy.has_acted:
+            self.weigh_small(policy, used)
+        return alarm
 
-    def _plan_so_far(self, policy: FollowPlan, limit: float, held_limit: float, used: float, headroom: float) -> bool:
-        """Returns whether a plan was needed."""
-        accounts, share = policy.accounts, self._budget.share
-        held = Solver(trace := policy.updated_trace()).as_it_stands().held
-        # The first layers are over any share, by their temporaries and by the tensor that they work on.
-        if share is not None and not policy.has_acted:
-            doubt = min(1, _FIRST_LAYERS * accounts.largest / max(1, accounts.torch_held))
-            if held <= held_limit + doubt * _BENEFIT_OF_DOUBT * share * accounts.largest:
-                return False
-        target = max(_REFILL * (limit - headroom) - (used - held), _LEAST_REFILL * held_limit + policy.mark_in_use())
-        if held <= target:
-            return False
-        self._floor = max(self._floor, self._budget.search(trace, target, limit, whole=False).floor)
-        policy.carry_out()
-        return True
+    def weigh_small(self, policy: FollowPlan, used: float) -> None:
+        budget, accounts = self._budget, policy.accounts
+        limit = self._size if budget.share is None else budget.share * accounts.torch_peak
+        is_pressed = budget.share is None or policy.has_acted or used > limit
+        if is_pressed and not budget.follows_small and accounts.small > 2 * _MOST_SMALL * max(limit, used):
+            budget.follows_small, budget.paths, self._is_mixed = True, [], True
+            policy.follow_small()
+
+    # The end of forward.
 
     def plan_backward(self, policy: FollowPlan) -> None:
-        budget, accounts = self._budget, policy.accounts
-        forecast = Solver(trace := policy.updated_trace()).as_it_stands()
-        held = peak = float(budget.size or 0)
-        if budget.share is not None:
-            held, peak = budget.share * accounts.torch_held, budget.share * accounts.torch_peak
-        if is_over := forecast.held > held or forecast.peak > peak:
-            forecast = budget.search(trace, held, peak).forecast
-            policy.carry_out()
-        trace.counts_forward = True
-        needs_plan = is_over or policy.has_acted or Solver(trace).as_it_stands().peak > peak
-        budget.last = PastStep(trace, held, peak, needs_plan)
-        heap.expect_reuse_of(forecast.peak)
-        if needs_plan and not budget.follows_small and self._should_follow_small(accounts, forecast.peak):
-            budget.follows_small, budget.last, budget.floor = True, None, 0
-        elif budget.size is not None and forecast.peak > peak and not budget.floor:
-            budget.plan_again(budget.last)
+        path, calls = self._path, policy.accounts.trace.call_count
+        if self._is_mixed:
+            limits = self._limits_of(policy.updated_trace())
+            self._meet(policy, limits, limits)
+        elif path is not None and path.trace.call_count != calls:  # it has stopped early
+            self._places, signature = path.places[:calls], policy.accounts.signature
+            shorter = (each for each in self._budget.paths if each.trace.call_count == calls)
+            known = next((each for each in shorter if each.trace.has_signature(calls - 1, signature)), None)
+            self._end_new_path(policy, known)
+        elif path is None:
+            self._end_new_path(policy, None)
+        else:
+            self._end_known_path(policy, path)
 
-    def _should_follow_small(self, accounts: Accounts, peak: float) -> bool:
-        if accounts.small > _MOST_SMALL * peak:
+    def _end_known_path(self, policy: FollowPlan, path: Path) -> None:
+        self._budget.remember(path)
+        if self._promised is None:
+            return
+        limits = self._limits_of(path.trace)
+        if policy.is_surprised:
+            path.note_new_sizes(self._last_surprise)
+            self._meet(policy, self._limits_of(policy.accounts.trace), self._allowance(limits))
+        if self._may_miss(self._promised, limits):
+            self._check_floor(path)
+
+    def _end_new_path(self, policy: FollowPlan, replaced: Path | None) -> None:
+        budget, trace = self._budget, policy.updated_trace()
+        limits = self._limits_of(trace)
+        self._meet(policy, limits, limits)
+        trace.counts_forward = True
+        reached = Solver(trace).as_it_stands()
+        heap.expect_reuse_of(reached.peak)
+        path = Path(trace, self._places, replaced.plans if replaced else [])
+        budget.paths = [each for each in budget.paths if each is not replaced]
+        budget.remember(path)
+        if not policy.has_acted and limits.fill(reached) <= 1:
+            if not path.plans:
+                path.add_plan(reached, limits)
+        elif not budget.follows_small and self._should_follow_small(policy.accounts, path, reached):
+            budget.follows_small, budget.paths = True, []
+        elif self._may_miss(reached, limits):
+            self._check_floor(path)
+
+    def _meet(self, policy: FollowPlan, limits: Limits, allowed: Limits) -> None:
+        """If backward would take more than is `allowed`, plans it anew for the `limits`."""
+        trace = policy.updated_trace()
+        if allowed.fill(Solver(trace).as_it_stands()) <= 1:
+            return
+        forecast, marks = self._budget.search(trace, limits.held, limits.peak).forecast, trace.marks()
+        if forecast.peak > (1 + _MOST_ERROR) * limits.peak and policy.can_restore():
+            # Forward has dropped tensors that the plan would rather keep, to cut a long replay in two.
+            trace.allow_restores()
+            lower = self._budget.search(trace, limits.held, limits.peak).forecast.peak
+            if forecast.peak > (1 + (_WORTH_RESTORES if lower > NEAR_ENOUGH * limits.peak else _MOST_ERROR)) * lower:
+                policy.put_off_restores()
+            else:
+                Solver(policy.updated_trace()).follow(marks)
+        carry_out(policy, trace)
+
+    def _may_miss(self, forecast: Forecast, limits: Limits) -> bool:
+        return self._budget.miss is None and limits.fill(forecast) > NEAR_ENOUGH
+
+    def _check_floor(self, path: Path) -> None:
+        path.trace.rewind()
+        solver, limits = Solver(path.trace), self._limits_of(path.trace)
+        # What is counted for torch errs on the low side, which suits a limit but not a warning.
+        torch_peak = max(limits.torch_peak, solver.follow(bytes(path.trace.value_count)).peak)
+        if self._budget.share is not None:
+            limits = limits._replace(peak=self._budget.share * torch_peak)
+        forecast, path.is_ready = self._plan_whole(path), True
+        limits = limits._replace(peak=limits.peak + forecast.guessed / 2)  # a guess that is on the safe side for a plan
+        if not self._may_miss(forecast, limits):
+            return
+        is_peak = forecast.peak > NEAR_ENOUGH * limits.peak
+        share = forecast.peak / max(1, torch_peak) if is_peak else forecast.held / max(1, limits.torch_held)
+        place = heaviest(path.places, solver.bytes_by_call(forecast if is_peak else None))
+        reached = int(forecast.peak if is_peak else forecast.held) + self._carried
+        self._budget.miss = Miss(is_peak, reached, share, place)
+
+    def _should_follow_small(self, accounts: Accounts, path: Path, reached: Forecast) -> bool:
+        if accounts.small > _MOST_SMALL * reached.peak:
             return True
-        if accounts.small + accounts.joined <= _MOST_SMALL * peak or (step := self._budget.last) is None:
+        if accounts.small + accounts.joined <= _MOST_SMALL * reached.peak:
             return False
-        self._budget.plan_again(step)
-        return step.is_out_of_reach
+        return self._plan_whole(path).peak > NEAR_ENOUGH * self._limits_of(path.trace).peak

@@ -1,18 +1,16 @@
-"""What is remembered of each outermost model from one step to the next."""
+"""What is remembered of each outermost model, or converted function, from one step to the next."""
 
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from .. import _torch
 from .._core.fusion import Fuser
 from .._core.ledger import Ledger
 from .._core.policy import DropCheap, Policy, Schedule
 from .._core.replay import Replayer
-from . import options
+from . import misses, options
 from .budget import Budget
 from .logits.heads import Backoffs
 from .sizes import readable
@@ -25,7 +23,7 @@ def new_replayer(free_backwards: int = 1, wrap: Wrapper = lambda replay: replay)
 
 
 class History:
-    def __init__(self, model: torch.nn.Module, wrap: Wrapper = lambda replay: replay) -> None:
+    def __init__(self, model: object, wrap: Wrapper = lambda replay: replay) -> None:
         self.options, limit = options.of(model), options.limit_of(model)
         self.replayer = new_replayer(1 if limit is None else 2, wrap)
         self.budget = None if limit is None else Budget(limit.share, limit.size)
@@ -43,20 +41,18 @@ class History:
         return DropCheap(ledger)
 
     def warn(self) -> None:
-        if self.budget is None:
+        if (budget := self.budget) is None:
             return
-        if self.budget.floor:
-            self._warn_once(
-                "floor",
-                f"accel cannot meet a budget of {readable(self.budget.size or 0)}: the floor for this model and "
-                f"batch is about {readable(self.budget.floor)}, and accel gets as close to it as it can",
-            )
-        if self.budget.overruled:
-            self._warn_once(
-                "checkpointing",
-                "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "
-                "checkpointing: turn that off",
-            )
+        if self.replayer.has_met_a_graph and budget.share != 0 and budget.is_below_torch():
+            self._warn_once("floor", misses.BUILDS_A_GRAPH)
+        if (miss := budget.miss) is not None and "floor" not in self.warned:
+            if budget.share != 0:
+                limit = readable(budget.size or 0) if budget.share is None else f"{budget.share:g}"
+                self._warn_once("floor", miss.message(limit))
+            elif miss.is_compiled_whole():
+                self._warn_once("floor", misses.COMPILED_WHOLE)
+        if budget.overruled:
+            self._warn_once("checkpointing", misses.OVERRULED)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned and not self.is_silent:
@@ -67,7 +63,7 @@ class History:
 _histories: dict[int, History] = {}  # by the id of a model, which need not be hashable
 
 
-def history_of(model: torch.nn.Module) -> History:
+def history_of(model: object) -> History:
     chosen, known = options.of(model), _histories.get(id(model))
     if known is not None and known.options is chosen:
         return known

@@ -1,4 +1,4 @@
-"""The options of `convert`: what users may write, and how a module keeps them."""
+"""The options of `convert`: what users may write, and how a module or a converted function keeps them."""
 
 import numbers
 import re
@@ -6,7 +6,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 # Pickles hold these names, so they must never change. A module has only the options that differ from their default,
 # as builtin values, and no attribute if none does.
@@ -76,7 +75,7 @@ def _checked_budget(budget: object) -> Options:
     return {_SHARE: float(budget)}
 
 
-def store(module: torch.nn.Module, options: Options) -> None:
+def store(module: object, options: Options) -> None:
     """Replaces the module's options.
 
     Straight in its `__dict__`: a wrapper, such as that of `torch.compile`, passes attributes on to what it wraps.
@@ -87,17 +86,29 @@ def store(module: torch.nn.Module, options: Options) -> None:
         vars(module).pop(_ATTRIBUTE, None)
 
 
-def of(module: torch.nn.Module) -> Options | None:
+def of(module: object) -> Options | None:
     """The parts of a model share one dict, in copies and pickles too."""
     return module.__dict__.get(_ATTRIBUTE)
 
 
-def defers_logits(module: torch.nn.Module) -> bool:
+def defers_logits(module: object) -> bool:
     return _DEFER in module.__dict__.get(_ATTRIBUTE, ())
 
 
-def limit_of(module: torch.nn.Module) -> Limit | None:
+def has_budget(module: object) -> bool:
+    chosen = module.__dict__.get(_ATTRIBUTE, ())
+    return _SHARE in chosen or _SIZE in chosen
+
+
+def limit_of(module: object) -> Limit | None:
     """The budget that the module was converted with."""
     options = of(module) or {}
     share, size = options.get(_SHARE), options.get(_SIZE)
     return None if share is None and size is None else Limit(share, None if size is None else int(size))
+
+
+def as_arguments(module: object) -> dict[str, object]:
+    """Those of `convert` that give the same options."""
+    limit = limit_of(module)
+    budget = None if limit is None else limit.share if limit.size is None else f"{limit.size} B"
+    return {"budget": budget, "defer_logits": defers_logits(module)}

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from .._core.ledger import Ledger
 from .._core.policy import DropCheap
 from .._core.replay import Replayer
 from .._host.frames import ActiveCall, ThreadState
+from .._host.tensors import tensors_in
 from .._runtime import devices, watch
 from . import custom_functions
 from .history import History, history_of, new_replayer
@@ -27,7 +28,7 @@ _outside_models = new_replayer()
 class StepObserver(Protocol):
     """Looks on while a model is measured."""
 
-    def history_of(self, model: torch.nn.Module) -> History:
+    def history_of(self, model: object) -> History:
         """In place of the model's own, which must not learn from this step."""
 
     def before_close(self, ledger: Ledger) -> None: ...
@@ -42,7 +43,7 @@ class Scope:
         self._orphans: list[weakref.ref[Value]] = []
         self._unconverted: weakref.ref[ActiveCall] | None = None
 
-    def enter_forward(self, model: torch.nn.Module, args: object, frame: FrameType) -> None:
+    def enter_forward(self, model: object, args: object, frame: FrameType) -> None:
         """`frame` runs the hooks and the forward of the outermost model, for a caller that catches exceptions."""
         self.thread.forward = None
         self.update()  # ends what an interrupted forward has left
@@ -70,17 +71,31 @@ class Scope:
         """`frame` runs the hooks after the forward of some module."""
         call = None if self.thread.forward is None else self.thread.forward()
         if call is not None and (call.frame is frame.f_back or not self.thread.in_forward()):
-            self.thread.forward = None
-            history, heads = self._history, None if self.mode is None else self.mode.heads
-            has_budget = history is not None and history.budget is not None
-            was_idle = self.mode is not None and self.mode.recorder.is_idle() and not has_budget
-            self.update()
-            if was_idle and (weight := next(torch.nn.Module.parameters(module), None)) is not None:
-                devices.warn_once_if_foreign(weight.device)
-            if heads is not None:
-                heads.learn(output)
-            if history is not None:
-                history.warn()
+            self._end_forward(output, torch.nn.Module.parameters(module))
+
+    def call_converted(self, converted: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a function as an outermost forward, with the options and the history of `converted`."""
+        output = None
+        try:
+            self.enter_forward(converted, args, sys._getframe())
+            output = function(*args, **kwargs)
+            return output
+        finally:
+            self._end_forward(output, iter(tensors_in((output, args, kwargs))))
+
+    def _end_forward(self, output: object, tensors: Iterator[torch.Tensor]) -> None:
+        """The first of the `tensors` tells the device."""
+        self.thread.forward = None
+        history, heads = self._history, None if self.mode is None else self.mode.heads
+        has_budget = history is not None and history.budget is not None
+        was_idle = self.mode is not None and self.mode.recorder.is_idle() and not has_budget
+        self.update()
+        if was_idle and (tensor := next(tensors, None)) is not None:
+            devices.warn_once_if_foreign(tensor.device)
+        if heads is not None:
+            heads.learn(output)
+        if history is not None:
+            history.warn()
 
     def call_unconverted(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """With the mode off torch's stack, and no module's hook starting it."""

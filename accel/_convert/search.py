@@ -7,6 +7,7 @@ from .._core.solver import LOWEST_PRICE, Forecast, Solver, Trace
 
 _HIGHEST_PRICE = 1e6
 NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest
+_BELOW_TORCH = 0.95  # of the peak with everything kept: closer to that, no slack is given, since a forecast may err
 
 
 class Offer(NamedTuple):
@@ -28,6 +29,10 @@ class Search:
         self._held, self._peak, self._whole = held, peak, whole
         self._has_opaque_calls = trace.has_opaque_calls
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
+        keep_all = bytes(trace.value_count)
+        self._kept = self._solver.follow(keep_all)
+        if whole:
+            self._peak = peak = min(peak, self._kept.peak)
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far
         is_met = self.forecast.peak <= peak and self.forecast.held <= held
@@ -37,7 +42,10 @@ class Search:
         self._economise(offer)
         if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
             self._economise(lowest)
-        self._solver.plan(self._best, marks=True)
+        if whole and self.forecast.peak > self._kept.peak:
+            self.forecast = self._solver.follow(keep_all)
+        else:
+            self._solver.plan(self._best, marks=True)
 
     def _attempt(self, offer: Offer) -> bool:
         """Returns whether the plan meets the limits."""
@@ -81,9 +89,13 @@ class Search:
         aimed = [self._lowest_aim(offer)] if self._whole and self.forecast.peak > self._peak else []
         if self.forecast.peak > self._peak:
             # A Function's backward can free a rebuilt tensor sooner than a kept one, which no forecast shows.
-            if self._whole and self._has_opaque_calls:
+            # And where only a guess puts the floor above the limit, the least that can be had may well meet it.
+            may_be_met = self.forecast.peak - self.forecast.guessed <= self._peak
+            if self._whole and (self._has_opaque_calls or may_be_met):
                 self._held = 0
-            self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
+            self.floor, self._peak = self.forecast.peak, (1 if may_be_met else NEAR_ENOUGH) * self.forecast.peak
+            if self._whole:
+                self._peak = max(self.floor, min(self._peak, _BELOW_TORCH * self._kept.peak))
             offers = offer._replace(peak=self._peak), *aimed
             offer = min(offers, key=lambda each: self._rank(self._try(each)))
         if self.forecast.held > self._held:

@@ -3,10 +3,12 @@ from .solver import Trace
 
 class Accounts:
     trace: Trace
+    signature: int
+    kind: int
     torch_held: float
     torch_peak: float
     small: float
     joined: float
     largest: float
     recent: float
-    def __init__(self, ledger: Ledger) -> None: ...
+    def __init__(self, ledger: Ledger, expansions: dict[int, float]) -> None: ...

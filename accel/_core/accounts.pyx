@@ -1,5 +1,6 @@
 """Writes a forward pass down as a Trace: what it allocates, what torch would keep, and what each replay would cost."""
 
+from cpython.ref cimport Py_REFCNT
 from libc.math cimport INFINITY
 
 from .._host.dlpack cimport ask, count_of, is_discrete, is_real
@@ -7,21 +8,36 @@ from .._host.tensors cimport (
     all_of_storage, are_many, are_worth_following, get_base, is_inference, is_leaf, is_tensor, is_weight, nbytes_of,
     read_any_large, read_large, read_view, requires_grad, storage_address, tensors_in, untyped_storage,
 )
-from .calls cimport mixed
+from .calls cimport bytes_in, mixed
 from .graph cimport KEPT, External, Op, Operand, Slot, deref, is_made_from_nothing
 from .solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
 
 import math
 
+from .. import _torch
 from .._runtime import fingerprints
 
 cdef double LAUNCH_COST = FLOPS_PER_BYTE * 20_000
+cdef Py_ssize_t MOST_KINDS = 4096, MOST_VARIABLES = 16
 
 
 cdef class Accounts:
-    def __init__(self, Ledger ledger):
+    def __init__(self, Ledger ledger, dict expansions):
         self.ledger, self.trace, self.values, self.saved = ledger, Trace(), [], []
-        self.small_saved = set()
+        self.small_saved, self.expansions, self.in_variables = set(), expansions, []
+
+    cdef double expect_footprint(self, Call call) except -1:
+        """The bytes that a call is about to allocate: as declared, or as the last one of its kind did, or a guess."""
+        self.given = max(1, bytes_in(call.args))
+        expansion = self.expansions.get(next_kind(self, call))
+        try:
+            if call.declared.footprint is not None:
+                return call.consult(call.declared.footprint)
+            if expansion is None and (dry_run := call.declared.source.dry_run) is not None:
+                return dry_run(call.func, call.args, call.kwargs)
+        except Exception:
+            pass  # the arguments are rare, or wrong: then the call itself says so
+        return max(2 * self.recent, self.given) if expansion is None else <double>expansion * self.given
 
     cdef Value value_of(self, tensor, View* view):
         """The ledger's, for a tensor that the current call uses."""
@@ -45,8 +61,19 @@ cdef class Accounts:
                 value.op.checks = [*(value.op.checks or ()), check]
         return value
 
+    cdef look_for_variables(self):
+        """Notes which of the last Values the model still holds. If a node holds one too, its death will not tell."""
+        cdef Value value
+        cdef list held = []
+        for value in self.in_variables[-MOST_VARIABLES:] + self.values[self.first_unseen:]:
+            if is_in_use(value):
+                self.trace.values[value.index].last_seen = self.trace.call_count
+                held.append(value)
+        self.in_variables, self.first_unseen = held, len(self.values)
+
     cdef begin_call(self, Call call):
         self.signature = mixed(self.signature, call.declared.number)
+        self.kind = next_kind(self, call)
         self.gradients = self.weight_gradients = 0
         self.ledger.clock = self.trace.call_count + 1
         del self.saved[:]
@@ -67,7 +94,9 @@ cdef class Accounts:
 
     cdef void note_bytes(self, int64_t ours, int64_t torchs, int64_t torchs_gradients) noexcept:
         """That the current call keeps outside any Value, here and in torch; and that torch's backward of it makes."""
-        self.trace.calls[self.trace.call_count].fixed += ours
+        record = &self.trace.calls[self.trace.call_count]
+        record.fixed, record.torch_fixed = record.fixed + ours, record.torch_fixed + torchs
+        record.torch_working = max(record.torch_working, torchs_gradients)
         self.unfollowed += ours
         self.torch_held += torchs
         self.torch_peak = max(self.torch_peak, self.torch_held + torchs_gradients)
@@ -118,13 +147,19 @@ cdef class Accounts:
                 self.gradients = max(self.gradients, 3 * made)
             if call.routed and call.declared.torch_keeps is not None:
                 note_replaced(self, call, &view)
+        if self.saved and self.gradients:
+            self.gradients += <int64_t>(call.declared.temporaries * max(made, (<Value>self.saved[0]).nbytes))
         # A weight's gradient is outside the budget. But it is first made apart, which is noticed in a tight one.
         self.gradients += min(self.weight_gradients, self.gradients)
-        record.workspace = <int64_t>(call.declared.workspace * self.gradients)
+        guess_workspace(self, call, record, made)
+        record.from_one_run = call.op is not None and call.op.group is not None
         self.note_bytes(0, 0, self.gradients + record.workspace)
+        if self.given:
+            learn_expansion(self, record)
         counts = self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(call.op is None) << 63
-        self.signature = mixed(mixed(self.signature, counts), made + self.gradients + self.ledger.external_escapes)
-        record.signature, self.recent = self.signature, 0.9 * self.recent
+        others = self.trace.read_count | <uint64_t>self.ledger.external_escapes << 32 | <uint64_t>(made > 0) << 63
+        self.signature = mixed(mixed(self.signature, counts), others + (<uint64_t>(self.gradients > 0) << 62))
+        record.signature, record.kind, self.recent = self.signature, self.kind, 0.9 * self.recent
         self.trace.end_call(self.gradients)
 
     cdef update_trace(self):
@@ -139,8 +174,8 @@ cdef class Accounts:
                 record.maker = NEVER
             if record.last_saved != NEVER and not value.slots:
                 record.held_anyway, record.first_saved, record.last_saved = value.storage is None, NEVER, NEVER
-                if record.torch_keeps and not record.held_anyway:  # its nodes were discarded
-                    record.torch_keeps = False
+                if record.torch_saved_at != NEVER and not record.held_anyway:  # its nodes were discarded
+                    record.torch_saved_at = NEVER
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
             record.last_alive = last_alive(self, value, record)
@@ -155,13 +190,53 @@ cdef class Accounts:
                     self.unfollowed += value.nbytes
 
 
+cdef bint is_in_use(Value value) except -1:
+    """Whether the model seems still to hold it. It may err."""
+    cdef Slot slot
+    cdef int in_slots = 0
+    if (original := deref(value.live)) is None:
+        return False
+    for slot in value.linked_slots():
+        in_slots += slot.tensor is original
+    return Py_REFCNT(original) > 1 + (_torch.references_to(original) > 0) + in_slots
+
+
+cdef inline uint64_t next_kind(Accounts accounts, Call call) noexcept:
+    return accounts.kind << 22 ^ call.declared.number >> 42
+
+
+cdef guess_workspace(Accounts accounts, Call call, CallRecord* record, int64_t result):
+    cdef Slot slot
+    cdef int64_t inner = 0, largest = 0  # of the tensors that it has made and saved; the latter has a gradient
+    for slot in call.slots if len(accounts.saved) > 2 else ():
+        if slot.value is not None and slot.value.index >= accounts.first_new:
+            inner, largest = inner + slot.value.nbytes, max(largest, slot.differentiable * slot.value.nbytes)
+    record.workspace = <int64_t>(call.declared.workspace * accounts.gradients)
+    if call.findings is None:
+        record.forward_workspace = record.workspace // 2
+        if largest > 2 * result:  # the weights of attention that is not fused
+            record.workspace += max(0, 2 * largest - accounts.gradients)
+            record.forward_workspace += 5 * largest // 4
+    elif call.findings.function is not None and _torch.is_compiled_graph(call.findings.function):
+        record.workspace = record.forward_workspace = max(record.workspace, 3 * inner // 4)  # it is a whole block
+
+
+cdef learn_expansion(Accounts accounts, CallRecord* record):
+    cdef double taken = record.workspace
+    for index in range(accounts.first_new, accounts.trace.value_count):
+        taken += accounts.trace.values[index].nbytes
+    if len(accounts.expansions) >= MOST_KINDS:
+        accounts.expansions.clear()
+    accounts.expansions[accounts.kind] = max(taken / accounts.given, accounts.expansions.get(accounts.kind, 0))
+    accounts.given = 0
+
+
 cdef int last_alive(Accounts accounts, Value value, ValueRecord* record) except -2:
-    """Of a tensor that accel has held too, it is only known that the model had it until its last use."""
     if not value.is_ours:
         return NEVER
     if value.storage is None:  # a write has made it another Value
         return record.last_read - 1
-    cdef int position = max(record.last_read, value.left_at - 1)
+    cdef int position = max(record.last_read, record.last_seen, value.left_at - 1)
     cdef Value other
     cdef CallRecord* maker
     if value.storage() is not None and value.state != KEPT:
@@ -218,7 +293,6 @@ cdef meet_arguments(Accounts accounts, arguments):
         if type(argument) is tuple or type(argument) is list:
             meet_arguments(accounts, argument)
         elif read_large(argument, &view):
-            accounts.signature = mixed(accounts.signature, nbytes_of(&view))
             gradient = nbytes_of(&view) if ask(requires_grad, argument) else 0
             if is_weight(argument):
                 accounts.weight_gradients += gradient
@@ -293,8 +367,8 @@ cdef note_spared(Accounts accounts, kept):
 
 
 cdef void note_torchs_save(Accounts accounts, Value value) noexcept:
-    if value.is_ours and not accounts.trace.values[value.index].torch_keeps:
-        accounts.trace.values[value.index].torch_keeps = True
+    if value.is_ours and accounts.trace.values[value.index].torch_saved_at == NEVER:
+        accounts.trace.values[value.index].torch_saved_at = accounts.trace.call_count
         accounts.torch_held += value.nbytes
 
 

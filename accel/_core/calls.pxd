@@ -38,13 +38,13 @@ cdef inline uint64_t mixed(uint64_t signature, uint64_t number) noexcept:
 
 cdef class CompiledDeclaration:  # `Declaration` explains the fields
     cdef object source, name, smooth, continuous, reads_only_shape, autocast, route, composite, formula, formula_holds
-    cdef object products, draws, settings, torch_keeps, result_bytes, pure, varies, sign
+    cdef object products, draws, settings, torch_keeps, footprint, pure, varies, sign
     cdef int sign_rule, pole_in
     cdef uint64_t number  # a hash of its name
     cdef Effect effect
     cdef bint saves, saves_factors, saves_only_inputs, saves_result, saves_copy, repeats, copies, moves
     cdef bint updates_others, flattens_batches, keeps_input_instead, from_one_run, reads_no_values, leaves_empty
-    cdef double work, workspace
+    cdef double work, workspace, temporaries
     cdef frozenset keywords
     cdef CompiledDeclaration otherwise, as_opaque  # the latter where a subclass or a sparse layout serves it
     cdef dict writes_on_device  # if it is opaque: by kind of call and place, whether the first one wrote to a tensor

@@ -42,7 +42,8 @@ cdef class CompiledDeclaration:
         self.repeats, self.work, self.copies, self.moves = of.repeats, of.work, of.copies, of.moves
         self.formula, self.formula_holds, self.products = of.formula, of.formula_holds, of.products
         self.settings, self.torch_keeps, self.workspace = of.settings, of.torch_keeps, of.workspace
-        self.result_bytes, self.flattens_batches, self.keywords = of.result_bytes, of.flattens_batches, of.keywords
+        self.footprint, self.flattens_batches, self.keywords = of.footprint, of.flattens_batches, of.keywords
+        self.temporaries = of.temporaries
         self.draws, self.otherwise = of.draws, of.otherwise and CompiledDeclaration(of.otherwise)
         self.pure, self.from_one_run, self.varies = of.pure, of.from_one_run, of.varies
         self.sign, self.sign_rule, self.pole_in = of.sign, of.sign_rule, -1 if of.pole_in is None else of.pole_in

@@ -87,6 +87,8 @@ cdef class Value:
     cdef int index  # in the trace
     cdef int64_t first_saved  # a position
     cdef double traffic  # the bytes that its rebuild moves, with those of its dropped ancestors
+    cdef bint is_late_checkpoint  # it is dropped, and is to be kept from the first replay on that passes through it
+    cdef bint is_behind_late_checkpoints  # or is one
     cdef bint matters  # it is dropped or read, so the next pass must record who saves it
     cdef readonly str saved_by, refusal
 
@@ -103,6 +105,7 @@ cdef class Value:
     cdef void demand(self, int need) noexcept
     cdef void cache(self, rebuilt, int users) noexcept
     cdef void count_use(self) noexcept
+    cdef void uncache(self) noexcept
     cdef release_if_unused(self)
     cdef void escape(self) noexcept
 

@@ -47,7 +47,7 @@ cdef object get_num_threads = torch.get_num_threads
 cdef class Value:
     """One storage at one version. Its transitions:
 
-        UNUSED --save, hold--> KEPT --drop--> DROPPED --cache--> REBUILT --count_use, demand--> DROPPED --keep--> KEPT
+        UNUSED --save, hold--> KEPT --drop--> DROPPED --cache--> REBUILT --uncache--> DROPPED --keep--> KEPT
 
     A temporary is dropped while UNUSED. `release_if_unused` leads back to that, and `escape` from there to ESCAPED.
     """
@@ -99,8 +99,7 @@ cdef class Value:
         """For a dropped Value, `demands_of` must have allowed it."""
         if need > self.need:
             self.need = need
-            if self.state == REBUILT:
-                self.state, self.tensor = DROPPED, None
+            self.uncache()
 
     cdef void cache(self, rebuilt, int users) noexcept:
         if users:
@@ -109,7 +108,11 @@ cdef class Value:
     cdef void count_use(self) noexcept:
         """By count, since `retain_graph` frees no Slot (invariants 2 and 6)."""
         self.unserved -= 1
-        if self.state == REBUILT and self.unserved <= 0:
+        if self.unserved <= 0:
+            self.uncache()
+
+    cdef void uncache(self) noexcept:
+        if self.state == REBUILT:
             self.state, self.tensor = DROPPED, None
 
     cdef release_if_unused(self):

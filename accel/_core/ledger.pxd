@@ -18,7 +18,7 @@ cdef class Ledger:
     cdef Tripwires wires
     cdef int64_t position  # counts the calls with a large tensor
     cdef int clock  # the policy's own count of calls; 0 while it is the one that lets go of tensors
-    cdef int64_t ours  # the bytes that were claimed for this forward pass, and are still alive
+    cdef readonly int64_t ours  # the bytes that were claimed for this forward pass, and are still alive
     cdef int escapes, external_escapes  # so far
     cdef bint follows_all  # as under a budget: also complex views of floats, and any view of integers
     cdef bint may_drop_later  # the results of calls that have already run

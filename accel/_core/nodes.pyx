@@ -4,11 +4,14 @@ from cpython.weakref cimport PyWeakref_NewRef
 
 from .._host.tensors cimport copy_of_storage, meta_of
 from .graph cimport DROPPED, External, Operand, Slot, Value, check_unchanged, deref
-from .replay cimport adopt_orphans, at_hand, lift_wire, rebuilt, run_again
+from .replay cimport adopt_orphans, at_hand, keep_for_graph, lift_wire, rebuilt, run_again
+
+import torch
 
 from .. import _torch
 
 cdef object dynamos_frame_hook = _torch.dynamos_frame_hook, current_backward = _torch.current_backward
+cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object serving = None  # weakly: the SlotGroup whose node was the last to ask
 cdef dict asks_twice = {}  # by the name of an opaque call: whether one of its nodes has
 
@@ -41,7 +44,14 @@ cdef tensor_for(Slot slot, bint may_be_original):
         if (tensor := at_hand(value)) is None:
             tensor = rebuilt(value, slot.meta)
         value.count_use()
+        if is_grad_enabled() and may_be_original and value.is_dropped() and is_building_a_graph():
+            keep_for_graph(value, tensor)
     return slot.meta.within(tensor)
+
+
+cdef bint is_building_a_graph() except -1:
+    """With gradients on. A Function's backward may turn them on for itself, and a user may read `_saved_input`."""
+    return current_backward() >= 0 and _torch.is_retaining_graph()
 
 
 def stop_serving():

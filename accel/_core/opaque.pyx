@@ -31,6 +31,7 @@ from . import arguments, effects, repeat
 from .nodes import unpack
 
 cdef object Tensor = torch.Tensor, HOST = torch.device("cpu"), references_to = _torch.references_to
+cdef object has_attributes = _torch.has_attributes
 cdef set draw_beyond_torch = set()  # the names of such calls
 cdef str WROTE = (
     "{} wrote to an argument through a raw pointer, which it had not done at first. With a budget, accel must know: "
@@ -263,7 +264,7 @@ cdef class OpaqueCall:
         for node in nodes if call.findings.function is not None else ():
             for saved in _torch.saved_by_function(node):
                 tensor = saved.data
-                if type(tensor) is Tensor and is_ordinary(tensor) and not (is_weight(tensor) or vars(tensor)):
+                if type(tensor) is Tensor and is_ordinary(tensor) and not (is_weight(tensor) or has_attributes(tensor)):
                     saved.register_hooks(call, unpack)
                 else:
                     held.append(call(as_ordinary(tensor)))

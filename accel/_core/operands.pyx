@@ -225,7 +225,7 @@ cdef class OpBuilder:
         if is_written:
             value = self.call.overwritten if rewritten is None else rewritten[0]
             operand.differentiable &= rewritten is None or rewritten[2]
-        elif self.call.findings is not None and (is_weight(tensor) or vars(tensor)):  # it may read their attributes
+        elif self.call.findings is not None and (is_weight(tensor) or _torch.has_attributes(tensor)):  # it may read them
             return self.as_given(operand, tensor)
         elif not overlaps and self.is_worth_copying(tensor, &view):
             operand.meta = meta_of(tensor, &view)

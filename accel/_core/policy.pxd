@@ -24,4 +24,5 @@ cdef class Policy:
     cdef note_small(self, int64_t saved, int64_t joined)  # see `Accounts`
     cdef bint repeats_a_step(self) noexcept  # so far
     cdef forget_ops(self)  # before code whose writes go unseen
+    cdef successor(self)  # if a backward inside forward ends it: makes a Policy for the calls that follow
     cdef finish(self)

@@ -1,17 +1,17 @@
 """Decides what is dropped: `DropCheap` without a budget, and `FollowPlan` under one. Neither looks into a call."""
 
 cimport cython
-from cpython.ref cimport Py_REFCNT
+from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
-from .accounts cimport Accounts
+from .._host.tensors cimport follow_small_tensors
+from .accounts cimport Accounts, is_in_use
 from .calls cimport ANY_OP, CHEAP_OP, NEEDED_OP, NOTHING, SAVES, mixed
 from .graph cimport ROUNDED, UNUSED, Op, Operand, deref, drop, let_go
 from .ledger cimport copy_if_others_reach_it
 from .replay cimport can_fuse, restore
-from .solver cimport MOST_MOVED, NEVER, Trace
-
-from .. import _torch
+from .scaling cimport rescale, take_sizes, take_state
+from .solver cimport MOST_MOVED, NEVER, Trace, ValueRecord
 
 cdef enum:
     # These two are multiples of the rebuilt Value's size, as MOST_MOVED is.
@@ -19,6 +19,7 @@ cdef enum:
     MOST_ALIVE = 2  # itself and its temporaries: the gradient that its node makes next takes as much
     MOST_READERS = 4  # of a temporary that has no rule, and so is computed again for each
     MOST_WAITING = 8  # kept Values that would be dropped if a later call saved their input
+    FEW_SMALL = 16  # tensors that are not followed: a model may begin with so many, and then have only large ones
     MOST_MISSES = 3  # of a Schedule: first steps often differ, but a model with many paths is always recorded in full
 
 cdef str NOT_KEPT = "an input of it is not kept"
@@ -46,6 +47,7 @@ cdef class Policy:
     cdef note_bypass(self, bint by_other_hooks): pass
     cdef note_small(self, int64_t saved, int64_t joined): pass
     cdef bint repeats_a_step(self) noexcept: return False
+    cdef successor(self): return None
     cdef finish(self): pass
 
 
@@ -258,23 +260,25 @@ cdef class Rebuild:
 cdef class FollowPlan(DropCheap):
     """Holds one forward pass and its backward to a budget.
 
-    While its calls match the `last` step's, it follows a plan that was made with the whole of that step in view.
-    Otherwise it drops what is cheap, and lets the `planner` step in whenever forward nears the limit, and at its end.
+    While its calls match a past step's, it follows a plan that was made with the whole of that step in view, and has
+    the `planner` check it whenever the sizes turn out to be others. Otherwise it drops what is cheap, and lets the
+    planner step in whenever forward nears the limit.
     """
 
     cdef readonly Accounts accounts
-    cdef public bint has_acted  # a plan has changed something
+    cdef readonly Trace plan  # a past step's trace with the plan marked in it, while the calls match
+    cdef readonly bint has_acted  # a plan has changed something
+    cdef readonly bint is_surprised  # by other sizes, or by another path
+    cdef public double tolerance  # the planner wants to hear if the plan's sizes are off by more bytes than this
+    cdef readonly double error  # by which they are
+    cdef readonly int guarded_until  # a position: before it, as without a plan, each call has to find room
+    cdef double alarm, small_alarm  # the planner wants to hear of more bytes than these
     cdef object planner
-    cdef Trace plan  # the last step's trace with the plan marked in it, while the calls match
-    cdef bint follows  # and that plan does more than to drop what is cheap
-    cdef bint looks_ahead  # to the size of a call's result
-    cdef double alarm  # the planner wants to hear of more bytes than this
 
-    def __init__(self, Ledger ledger, planner, Trace last, bint looks_ahead, bint follows_small):
+    def __init__(self, Ledger ledger, planner, Trace expected, dict expansions, bint follows_small):
         DropCheap.__init__(self, ledger)
-        self.accounts, self.planner, self.plan, self.looks_ahead = Accounts(ledger), planner, last, looks_ahead
-        self.follows, ledger.may_drop_later = last is not None, last is None
-        self.replays_all, self.follows_small = True, follows_small
+        self.accounts, self.planner, self.plan = Accounts(ledger, expansions), planner, expected
+        self.replays_all, self.follows_small, ledger.may_drop_later = True, follows_small, expected is None
 
     cdef Detail detail_for(self, Call call, View* large) except *:
         self.ledger.position += 1
@@ -295,20 +299,21 @@ cdef class FollowPlan(DropCheap):
     cdef note_small(self, int64_t saved, int64_t joined):
         self.accounts.small += saved
         self.accounts.joined += joined
+        self.accounts.note_bytes(saved, saved, 0)
+        if self.accounts.small > max(self.small_alarm, FEW_SMALL * saved) and (self.plan is None or self.is_surprised):
+            self.small_alarm = 1.25 * self.accounts.small
+            self.planner.weigh_small(self, self.ledger.ours + self.accounts.unfollowed)
 
     cdef note_bypass(self, bint by_other_hooks):
         if by_other_hooks:
             self.planner.note_other_hooks()
 
-    cdef forget_ops(self):
-        for value in (*self.ledger.values.values(), *self.accounts.values):
-            (<Value>value).forget_op()
-
     cdef begin_call(self, Call call):
-        cdef double headroom = 2 * self.accounts.recent, used = self.ledger.ours + self.accounts.unfollowed
-        if self.plan is None:
-            if self.looks_ahead:
-                headroom = max(headroom, <double>(call.consult(call.declared.result_bytes) or 0))
+        cdef double headroom, used = self.ledger.ours + self.accounts.unfollowed
+        if self.plan is None or self.accounts.trace.call_count < self.guarded_until:
+            self.accounts.look_for_variables()
+            # A plan may restore any one tensor before it can drop others.
+            headroom = max(self.accounts.expect_footprint(call), self.accounts.largest)
             if used + headroom > self.alarm:
                 self.ledger.clock = 0
                 self.alarm = self.planner.make_room(self, used, headroom)
@@ -319,32 +324,45 @@ cdef class FollowPlan(DropCheap):
         DropCheap.save(self, call, slot, value, view)
 
     cdef decide(self, Value value):
-        if not self.follows:
+        if self.plan is None:
             DropCheap.decide(self, value)
 
     cdef end_call(self, Call call):
         cdef Operand operand
+        cdef int position = self.accounts.trace.call_count
         self.accounts.end_call(call)
+        if self.plan is not None and not self.plan.has_signature(position, self.accounts.signature):
+            self.change_path(position)
         if self.plan is not None:
-            self.check_match(self.accounts.trace.call_count - 1)
-        if self.follows:
-            self.follow_plan(call.op, self.accounts.trace.call_count - 1)
-        elif call.op is not None and self.plan is None and call.has_gradients:
-            for operand in call.op.inputs:  # what cannot be made again is held until a plan says whether it is read
-                if operand.value.op is None:
-                    hold_for_now(operand.value)
+            self.check_sizes(position)
+            return self.follow_plan(call.op, position)
+        self.planner.note_call(call.declared.name)
+        for operand in call.op.inputs if call.op is not None and call.has_gradients else ():
+            if operand.value.op is None:  # it cannot be made again, so it is held until a plan says whether it is read
+                hold_for_now(operand.value)
 
-    cdef check_match(self, int position):
+    cdef change_path(self, int position):
         cdef Value value
-        cdef bint followed = self.follows
-        if position >= self.plan.call_count or self.plan.calls[position].signature != self.accounts.signature:
-            self.plan, self.follows, self.ledger.may_drop_later = None, False, True
-            self.accounts.update_trace()
-        elif position == 0:
-            self.follows = self.planner.plan_repeat()
-        for value in self.accounts.saved if followed and not self.follows else ():
+        self.plan, self.is_surprised = self.planner.other_path(position, self.accounts.signature), True
+        if self.plan is not None:
+            for at in range(position):
+                take_sizes(self.plan, self.accounts.trace, at)
+            self.error = INFINITY
+            return
+        self.ledger.may_drop_later, self.alarm = True, 0
+        self.accounts.update_trace()
+        for value in self.accounts.saved:
             if value.op is not None and not value.is_dropped():
                 self.decide(value)
+
+    cdef check_sizes(self, int position):
+        self.error += take_sizes(self.plan, self.accounts.trace, position)
+        self.is_surprised |= self.error > 0
+        if self.error > self.tolerance:
+            rescale(self.plan, position + 1)
+            self.ledger.clock = 0
+            self.planner.plan_ahead(self)
+            self.error, self.ledger.clock = 0, position + 1
 
     cdef follow_plan(self, Op op, int position):
         cdef Trace plan = self.plan
@@ -360,12 +378,15 @@ cdef class FollowPlan(DropCheap):
             if replays(plan, value) and value.op is not None and not value.is_dropped():
                 self.has_acted |= drop_as_planned(value, plan)
 
+    cdef successor(self):
+        return self.planner.next_pass
+
     cdef finish(self):
         cdef Value value
         self.ledger.clock = 0
         try:
             DropCheap.finish(self)
-            if (calls := self.accounts.trace.call_count) and (self.plan is None or calls != self.plan.call_count):
+            if self.accounts.trace.call_count:
                 self.planner.plan_backward(self)
         finally:
             for value in self.accounts.values:
@@ -382,16 +403,30 @@ cdef class FollowPlan(DropCheap):
         self.accounts.update_trace()
         return self.accounts.trace
 
+    def guard_until(self, int position):
+        self.guarded_until, self.alarm = position, 0
+        self.ledger.may_drop_later |= position > 0
+
+    def follow_small(self):
+        """Tensors too, from the next call on."""
+        self.follows_small = True
+        follow_small_tensors(True)
+
+    def bind_plan(self):
+        """Tells the plan's trace what has been done so far."""
+        take_state(self.plan, self.updated_trace())
+
+    def can_restore(self):
+        """Whether any call so far could run again now. FSDP2 has freed the weights of earlier layers."""
+        return not self.ledger.external_escapes
+
     def mark_in_use(self):
-        """Marks the saved Values that the model seems still to hold, and returns their bytes. It may err."""
+        """Marks the saved Values that the model seems still to hold, and returns their bytes."""
         cdef Value value
-        cdef Slot slot
         cdef int64_t total = 0
         for value in self.accounts.values:
-            if value.slots and (original := deref(value.live)) is not None:
-                in_slots = sum([slot.tensor is original for slot in value.linked_slots()])
-                if Py_REFCNT(original) > 1 + (_torch.references_to(original) > 0) + in_slots:
-                    self.accounts.trace.values[value.index].in_use, total = True, total + value.nbytes
+            if value.slots and is_in_use(value):
+                self.accounts.trace.values[value.index].in_use, total = True, total + value.nbytes
         return total
 
     def release_unread(self):
@@ -401,9 +436,28 @@ cdef class FollowPlan(DropCheap):
             if not (value.is_snapshot and deref(value.storage) is not None):  # that one could not be had again
                 value.release_if_unused()
 
-    def carry_out(self):
-        """The trace's plan. What it keeps after all is rebuilt one Value at a time, and its inputs go right after."""
+    def put_off_restores(self):
+        """Call at the end of forward, before `carry_out`. Backward will restore what is gone and yet to be kept."""
+        cdef Value value
+        cdef Operand operand
         cdef Trace plan = self.accounts.trace
+        cdef ValueRecord* planned
+        for value in self.accounts.values:
+            if value.op is not None:
+                planned = &plan.values[value.index]
+                if value.is_dropped() and value.traffic == INFINITY and value.unchanged_original() is None:
+                    value.is_late_checkpoint = planned.needed_at != NEVER and not planned.replayed
+                value.is_behind_late_checkpoints = value.is_late_checkpoint
+                for operand in value.op.inputs:
+                    value.is_behind_late_checkpoints |= operand.value.is_behind_late_checkpoints
+        for value in reversed(self.accounts.values):  # the plan has no use for what only those read
+            planned = &plan.values[value.index]
+            is_spare = value.readers and planned.needed_at == NEVER and planned.maker != NEVER
+            if value.is_late_checkpoint or is_spare:
+                planned.replayed, planned.needed_at = True, plan.call_count
+
+    def carry_out(self, Trace plan not None):
+        """For the calls so far. What it keeps after all is rebuilt one Value at a time, and its inputs go right after."""
         cdef Value value
         cdef Operand operand
         cdef list later = []
@@ -427,6 +481,9 @@ cdef class FollowPlan(DropCheap):
                     restore(value, plan.has_demanding_saves)
             elif not value.is_dropped() and (value.slots or value.readers):
                 drop_as_planned(value, plan)
+        for value in self.accounts.values if plan is self.plan else ():
+            if not value.is_dropped():
+                value.demand(plan.values[value.index].planned_need)
         self.accounts.update_trace()
 
 

@@ -55,6 +55,7 @@ cdef class Recorder:
     cdef Policy policy
     cdef ThreadState thread
     cdef object replayer, declaration_of
+    cdef object successor  # of a policy that a backward pass has ended: makes the one for the next gradient
     cdef Call current
     cdef OpaqueCall opaque  # the one that is running
     cdef bint blind  # inside an unknown call, whose inner calls go unseen
@@ -77,6 +78,7 @@ cdef class Recorder:
         cdef Policy before = self.policy
         self.policy, self.cast_weights, self.ledger.follows_all = policy, set(), policy.replays_all
         self.ledger.copies = {} if policy.replays_all else None
+        self.successor = None
         follow_small_tensors(policy.follows_small)
         self.ledger.wires.trip_broken()  # before what replays read is copied
         cdef void* outer = self.ledger.wires.enter(())
@@ -108,6 +110,8 @@ cdef class Recorder:
             plain &= kind is Tensor or kind is Parameter
         if (plain and only_views(declared, func, args, kwargs)) or not self.thread.is_wanted():
             return PyObject_Call(func, args, kwargs)
+        if self.successor is not None and declared.effect != BACKWARD and declared.effect != UNKNOWN:
+            self.resume_for(args, kwargs)
         if self.policy.replays_all and declared.effect != BACKWARD and declared.effect != UNKNOWN:
             if not args and declared.effect != OPAQUE:
                 args, kwargs = arguments.by_position(func, kwargs)
@@ -120,6 +124,8 @@ cdef class Recorder:
         """Makes the call `apply` of a custom autograd Function."""
         if self.opaque is not None or self.blind or is_in_known_call():
             return PyObject_Call(apply, args, kwargs)
+        if self.successor is not None and self.thread.is_wanted():
+            self.resume_for(args, kwargs)
         if not (self.policy.replays_all and self.thread.is_wanted() and self.can_look_inside()):
             return PyObject_Call(apply, args, kwargs)
         return self.call_opaque(None, new_call(self.declared_of(function), apply, args, kwargs), function)
@@ -252,6 +258,9 @@ cdef class Recorder:
     cdef call_blindly(self, Call call):
         cdef bint was_blind = self.blind
         if call.declared.effect == BACKWARD:
+            if (successor := self.policy.successor()) is not None:
+                self.set_policy(DropCheap(self.ledger))
+                self.successor = successor
             self.policy.forget_ops()
         else:
             with _torch.outside_torch_function():
@@ -264,6 +273,14 @@ cdef class Recorder:
         finally:
             self.blind = was_blind
             self.ledger.wires.leave(outer)
+
+    cdef resume_for(self, tuple args, dict kwargs):
+        """Not for what usually follows a backward pass: the optimizer's step, and logging."""
+        if is_grad_enabled() and not self.blind:
+            with _torch.outside_torch_function():
+                needs_gradient = any([tensor.requires_grad for tensor in tensors_in((args, kwargs))])
+            if needs_gradient:
+                self.set_policy(self.successor(self.ledger))
 
     cdef call_known(self, Call call, mode):
         cdef CompiledDeclaration declared = call.declared

@@ -16,6 +16,7 @@ class Expression:
 
 @final
 class Replayer:
+    has_met_a_graph: bool
     def __init__(self, fuser: Fuser, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None: ...
 
 def call_again(op: Op, args: list[object], kwargs: dict[str, object]) -> Tensor: ...

@@ -64,6 +64,10 @@ cdef inline cached(Value value, tensor):
 
 
 cdef rebuilt(Value value, TensorMeta wanted):
+    if value.is_behind_late_checkpoints:
+        restore_late_checkpoints(value)
+        if value.state != DROPPED:
+            return value.tensor
     return cached(value, (<Replayer>value.op.replayer).rebuild(value, wanted, False))
 
 
@@ -92,6 +96,34 @@ cdef restore(Value value, bint faithfully=False):
     value.keep(tensor)
     for each, need in before.items():
         each.need = need
+
+
+cdef restore_late_checkpoints(Value target):
+    """They cut a long replay into parts. By now backward has freed the later layers, which leaves room to make them."""
+    cdef Value value
+    cdef Operand operand
+    cdef list walked = [target]
+    cdef set seen = {target}
+    for value in walked:  # it grows meanwhile
+        value.is_behind_late_checkpoints = False
+        for operand in value.op.inputs:
+            if operand.value.state == DROPPED and operand.value.is_behind_late_checkpoints and operand.value not in seen:
+                seen.add(operand.value)
+                walked.append(operand.value)
+    for value in sorted(walked, key=order_of_calls):
+        if value.is_late_checkpoint and value.is_dropped():
+            restore(value)
+
+
+def order_of_calls(Value value):
+    return value.op.sequence_nr
+
+
+cdef keep_for_graph(Value value, tensor):
+    """A backward that builds a graph saves the rebuilt tensor again. A second rebuild would be a second copy."""
+    (<Replayer>value.op.replayer).has_met_a_graph |= value.is_deep
+    value.fidelity = value.need
+    value.keep(tensor)
 
 
 cdef restore_dependents(Value value):
@@ -134,6 +166,7 @@ cdef class Replayer:
 
     cdef object fuser, call_again, call_with_autograd
     cdef set compiled
+    cdef readonly bint has_met_a_graph  # a backward with `create_graph` has kept what a budget had dropped
 
     def __init__(self, fuser, wrap):
         self.fuser, self.compiled = fuser, fuser.compiled
@@ -153,20 +186,25 @@ cdef class Replayer:
         """Deep replays are too long for recursion. In forward's order, they take no more memory than it."""
         cdef Value value
         cdef dict missing = missing_ancestors(target) if target.is_deep else None
-        for value in sorted(missing, key=lambda each: (<Value>each).op.sequence_nr) if missing else ():
+        for value in sorted(missing, key=order_of_calls) if missing else ():
             if value.state == DROPPED:  # else it came with another result of its op
-                tensor = cached(value, self.computed(self.replay(value)))
-                if in_forward:  # so nothing should stay for the nodes
-                    value.cache(tensor, missing[value])
-        return self.computed(self.replay(target), wanted)
+                cached(value, self.computed(self.replay(value, in_forward)))
+                if in_forward:
+                    cache_only_for(missing, value)
+        tensor = self.computed(self.replay(target, in_forward), wanted)
+        if in_forward and target.is_deep:
+            for value in (*missing, *map(deref, target.op.results or ())):
+                if value is not None:
+                    value.uncache()
+        return tensor
 
-    cdef replay(self, Value value):
+    cdef replay(self, Value value, bint in_forward=False):
         """A tensor, or an Expression."""
         cdef Op op = value.op
         if not value.is_dropped():
             raise RuntimeError("accel has lost a tensor that backward needs: please report this")
         if op.results is not None or op.needs_autograd or (op.is_heavy and value.need):
-            return self.replay_with_autograd(value)
+            return self.replay_with_autograd(value, in_forward)
         cdef bint fuses = op.fusable and value.need == ROUNDED  # invariant 1
         cdef list args = [self.term_for(argument, fuses) for argument in op.args]
         if op.rule is not None:
@@ -185,7 +223,7 @@ cdef class Replayer:
             return self.replay((<Operand>argument).value)
         return self.read(argument)
 
-    cdef replay_with_autograd(self, Value target):
+    cdef replay_with_autograd(self, Value target, bint in_forward):
         """Makes all results of its op. Which kernel runs, and what it saves, depends on the wanted gradients."""
         cdef Op op = target.op
         cdef Operand operand
@@ -194,7 +232,7 @@ cdef class Replayer:
         for value in map(deref, op.results or ()):
             if value is not None and value is not target and value.state == DROPPED:
                 cached(value, result_for(value, made))
-                for operand in op.inputs:  # it counts as a reader of its own
+                for operand in () if in_forward else op.inputs:  # it counts as a reader of its own
                     operand.value.count_use()
         if (group := deref(op.group)) is not None:
             group.note_replay(made)
@@ -409,13 +447,29 @@ cdef inline bint runs_inside_reader(Operand operand) noexcept:
     return not value.is_deep or (value.readers == 1 and value.state == DROPPED)
 
 
+cdef cache_only_for(dict missing, Value made):
+    """In forward, nothing that a replay has made should stay for the nodes."""
+    cdef Value value
+    for value in (made,) if made.op.results is None else map(deref, made.op.results):
+        if value is not None and value.state == REBUILT:
+            if value in missing:
+                value.cache(value.tensor, missing[value])
+            else:
+                value.uncache()
+
+
 cdef dict missing_ancestors(Value target):
     """The Values that need a tensor of their own before `target` can be rebuilt, and how often each is read."""
     cdef Value value
     cdef Operand operand
     cdef list walked = [target]
     cdef dict missing = {}
+    cdef set ops = set()  # with several results, which one run makes
     for value in walked:  # it grows meanwhile
+        if value.op.results is not None:
+            if value.op in ops:
+                continue
+            ops.add(value.op)
         for operand in value.op.inputs:
             if operand.value.state == DROPPED:
                 if operand.value not in missing:

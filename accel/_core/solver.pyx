@@ -51,7 +51,7 @@ cdef class Trace:
         value.nbytes, value.differentiable, value.fidelity = nbytes, differentiable, PERFECT
         value.born = value.last_read = self.call_count
         value.maker = self.call_count if made else NEVER
-        value.first_saved = value.last_saved = value.last_alive = NEVER
+        value.first_saved = value.last_saved = value.last_alive = value.torch_saved_at = NEVER
         self.value_count += 1
         return self.value_count - 1
 
@@ -82,6 +82,44 @@ cdef class Trace:
         call = &self.calls[self.call_count]
         call.first_value, call.first_read = self.value_count, self.read_count
 
+    cpdef bint has_signature(self, int position, uint64_t signature) noexcept:
+        return position < self.call_count and self.calls[position].signature == signature
+
+    def torchs_bytes(self, calls=None):
+        """What plain torch holds after forward, and at most; or would, if it ended after so many `calls`."""
+        cdef double held = 0, peak = 0
+        cdef double* saved = <double*>PyMem_Calloc(self.call_count + 1, sizeof(double))
+        if saved == NULL:
+            raise MemoryError
+        for index in range(self.value_count):
+            if self.values[index].torch_saved_at != NEVER:
+                saved[self.values[index].torch_saved_at] += self.values[index].nbytes
+        for at in range(self.call_count + 1 if calls is None else min(<int>calls, self.call_count)):
+            held += saved[at] + self.calls[at].torch_fixed
+            peak = max(peak, held + self.calls[at].torch_working)
+        PyMem_Free(saved)
+        return held, peak
+
+    def marks(self):
+        """The plan, as a byte for each Value."""
+        return bytes([self.values[index].replayed for index in range(self.value_count)])
+
+    def allow_restores(self):
+        """Lets a plan keep Values that are gone, at the price of making them again before backward."""
+        cdef int best
+        cdef bint possible
+        for at in range(self.call_count):
+            call = &self.calls[at]
+            possible, best = call.replayable, call.gives
+            for read in range(call.first_read, call[1].first_read):
+                value = &self.values[self.reads[read]]
+                possible &= not value.gone and value.fidelity >= call.needs
+                best = min(best, value.fidelity)
+            for index in range(call.first_value, call[1].first_value):
+                value = &self.values[index]
+                if possible and value.gone and value.maker == at:
+                    value.gone, value.fidelity = False, max(best, value.need if value.dropped else 0)
+
     def rewind(self):
         """Forgets what was done to the Values, so that a plan for the next step is free to choose."""
         self.counts_forward = True
@@ -110,7 +148,10 @@ cdef struct Position:
 @cython.freelist(8)
 cdef class Forecast:
     cdef readonly double held, peak, cost  # bytes after forward, and at most; FLOPs
+    cdef readonly double guessed  # of that peak: a call's workspace
     cdef readonly int top  # the position of the peak
+    cdef readonly bint is_in_forward  # that peak
+    cdef readonly bint is_heavy  # some replay is
     cdef readonly bint is_aim_too_low  # some segment is over it, wherever the checkpoints are
 
 
@@ -122,6 +163,7 @@ cdef class Solver:
     cdef double price, late_price  # see `Offer`
     cdef int split
     cdef bint heavy
+    cdef const unsigned char* marks  # if not NULL, they say what to replay, in place of the prices
     cdef bint fits  # each segment of the last plan fits the aim of its checkpoints
 
     def __cinit__(self, Trace trace not None):
@@ -167,6 +209,35 @@ cdef class Solver:
             self.fits = self.place_checkpoints(aim)
             self.choose(True)
         return self.measure()
+
+    def follow(self, bytes marks not None):
+        """Marks an earlier plan in the Trace, as far as what has been done allows, and returns its Forecast."""
+        if len(marks) != self.trace.value_count:
+            raise ValueError("the plan is for other calls")
+        self.price, self.split, self.heavy, self.marks = 0, self.count, True, marks
+        self.appraise()
+        self.choose(False)
+        self.marks = NULL
+        return self.measure()
+
+    def bytes_by_call(self, Forecast forecast):
+        """Who has made what is in use under the plan that is marked: at this peak, or with None after forward."""
+        cdef Trace trace = self.trace
+        cdef int top = self.count - 1 if forecast is None else forecast.top
+        cdef bint in_backward = forecast is not None and not forecast.is_in_forward
+        cdef list shares = [trace.calls[at].fixed for at in range(top + 1)]
+        cdef bint is_there
+        for index in range(trace.calls[top + 1].first_value):
+            value = &trace.values[index]
+            is_there = value.held_anyway or (value.needed_at != NEVER and not value.replayed)
+            if forecast is not None and forecast.is_in_forward:
+                is_there |= value.last_alive >= top
+            elif in_backward and value.needed_at != NEVER and value.replayed:
+                is_there |= value.needed_until <= top <= trace.calls[value.maker].replayed_at
+            shares[value.born] += value.nbytes * is_there
+        if in_backward:
+            shares[top] += trace.calls[top].gradients + trace.calls[top].workspace
+        return shares
 
     def as_it_stands(self):
         """The Forecast for what has been dropped so far."""
@@ -236,7 +307,7 @@ cdef class Solver:
         cdef Trace trace = self.trace
         cdef int need, next_checkpoint = self.count
         cdef double freed
-        cdef bint must, forced, pays
+        cdef bint must, forced, stays, pays
         self.need_what_is_saved()
         for at in reversed(range(self.count)):
             call = &trace.calls[at]
@@ -250,25 +321,50 @@ cdef class Solver:
                     continue
                 # One result may be kept while others come back, as a compiled block's output is.
                 forced = value.gone or value.planned_need > value.fidelity
-                if forced or not (value.in_use or value.needed_at > next_checkpoint or value.planned_need > call.best):
+                stays = value.is_pinned or value.needed_at > next_checkpoint
+                stays = stays if self.marks == NULL else not self.marks[index]
+                if forced or not (value.in_use or stays or value.planned_need > call.best):
                     call.replayed_at, freed = max(call.replayed_at, value.needed_at), freed + value.nbytes
                     must, need = must or forced, max(need, value.planned_need)
                 else:
                     value.replayed = False
             pays = call.price <= self.offer(at) * freed or call.light_price <= LIGHT_PRICE * freed
+            pays = pays if self.marks == NULL else call.possible
             call.replayed = must or (pays and freed > 0)
             if call.replayed:
                 self.need_inputs(at, need)
             else:
                 for index in range(call.first_value, call[1].first_value):
                     trace.values[index].replayed = False
+                if call.from_one_run:
+                    self.pin_inputs(at)
+
+    cdef inline double saved_results(self, int at) noexcept:
+        cdef double total = 0
+        for index in range(self.trace.calls[at].first_value, self.trace.calls[at + 1].first_value):
+            value = &self.trace.values[index]
+            total += value.nbytes if value.maker == at and value.first_saved == at else 0
+        return total
+
+    cdef void pin_inputs(self, int at) noexcept:
+        cdef double kept = self.saved_results(at)
+        for read in range(self.trace.calls[at].first_read, self.trace.calls[at + 1].first_read):
+            value = &self.trace.values[self.trace.reads[read]]
+            value.is_pinned |= value.first_saved <= at <= value.last_saved and value.nbytes < kept
+
+    cdef bint has_saved_a_replayed_input(self, int at) noexcept:
+        for read in range(self.trace.calls[at].first_read, self.trace.calls[at + 1].first_read):
+            value = &self.trace.values[self.trace.reads[read]]
+            if value.replayed and value.first_saved <= at <= value.last_saved:
+                return True
+        return False
 
     cdef void need_what_is_saved(self) noexcept:
         for index in range(self.trace.value_count):
             value = &self.trace.values[index]
             value.needed_at = value.last_user = value.last_saved
             value.needed_until = self.count if value.first_saved == NEVER else value.first_saved
-            value.replayed, value.planned_need = False, value.need
+            value.replayed, value.is_pinned, value.planned_need = False, False, value.need
 
     cdef inline void need_inputs(self, int at, int need) noexcept:
         cdef CallRecord* call = &self.trace.calls[at]
@@ -304,10 +400,14 @@ cdef class Solver:
             if call.replayed:
                 level += call.copies
                 forecast.cost += call.cost
+                forecast.is_heavy |= call.heavy
                 self.add_replay(call, &positions[call.replayed_at])
             now = level + self.working_bytes(at)
+            if call.from_one_run and not call.replayed and self.has_saved_a_replayed_input(at):
+                now += self.saved_results(at)
             if now > forecast.peak:
                 forecast.peak, forecast.top = now, at
+                forecast.guessed = call.workspace
         forecast.held = level + positions[self.count].change
         if trace.counts_forward:
             self.measure_forward(forecast)
@@ -329,8 +429,9 @@ cdef class Solver:
         for at in range(self.count):
             call = &trace.calls[at]
             level += call.fixed + call.copies + self.positions[at].change
-            if level > forecast.peak:
-                forecast.peak, forecast.top = level, at
+            if level + call.forward_workspace > forecast.peak:
+                forecast.peak, forecast.top, forecast.is_in_forward = level + call.forward_workspace, at, True
+                forecast.guessed = call.forward_workspace
 
     cdef inline void add_replay(self, CallRecord* call, Position* there) noexcept:
         for index in range(call.first_value, call[1].first_value):
@@ -351,7 +452,7 @@ cdef class Solver:
         return self.positions[at].passing + max(call.gradients + call.workspace, rebuilding)
 
     cdef inline double temporaries_of(self, CallRecord* call) noexcept:
-        cdef double total = call.workspace
+        cdef double total = max(call.workspace, call.forward_workspace)
         for index in range(call.first_read, call[1].first_read):
             value = &self.trace.values[self.trace.reads[index]]
             if self.is_temporary(value) and not self.is_fused(call, value):

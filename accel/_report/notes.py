@@ -57,7 +57,7 @@ def about_the_peak(found: Measurement) -> Iterator[str]:
             "be followed on this device, or while a profiler runs."
         )
     if found.peak is not None and found.first_peak is not None and found.first_peak > _OVERSHOOT * found.peak:
-        yield f"A first step, and one with new shapes, peaks at {readable(found.first_peak)}."
+        yield f"A first step peaks at {readable(found.first_peak)}."
     if profile.retains_graph:
         yield (
             "The step seems to reach a graph from before it, as through a hidden state that is not detached. To leave "

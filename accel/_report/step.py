@@ -58,7 +58,10 @@ class IsolatedStep:
         elif self.workload.is_explored and not self.workload.is_converted and model is self.workload.root:
             convert(model)
 
-    def history_of(self, model: nn.Module) -> History:
+    def history_of(self, model: object) -> History:
+        if not isinstance(model, nn.Module):  # a converted function
+            self.workload.is_converted |= not self.is_in_loss
+            self.rollback.callback(options.store, model, options.of(model) or {})
         if id(model) not in self.config.histories:
             if self.config.budget is not OWN_BUDGET:
                 options.store(

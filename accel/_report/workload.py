@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch
 from .._convert.history import History
 from .._entry import forward_hook
+from .._models import revert
 from .objective import Loss
 from .rollback import Backups
 
@@ -52,6 +53,7 @@ class _Function(nn.Module):
 
 def _modules_named_by(function: object) -> Iterator[tuple[str, nn.Module]]:
     """Of these it may call other methods than forward, which no hook would show."""
+    function = revert(function) if callable(function) and not isinstance(function, (type, nn.Module)) else function
     values: dict[str, object] = {"self": getattr(function, "__self__", None)}
     if isinstance(function, functools.partial):
         yield from _modules_named_by(function.func)

@@ -1,7 +1,8 @@
 """Lets the conversion see accel's own ops, which write through raw pointers where torch shows it nothing."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -41,6 +42,16 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    before = current.watcher
+    try:
+        current.watcher = None
+        yield
+    finally:
+        current.watcher = before
 
 
 def overwrite(tensor: Tensor, run: Callable[[], Tensor]) -> Tensor:

@@ -29,7 +29,7 @@ LAYERS = [
 HEIGHTS = {name: -row for row, names in enumerate(LAYERS) for name in names.split()}
 # Each compiled module of the core may import from those before it.
 CORE = [
-    "solver", "graph", "replay", "nodes", "ledger", "calls", "accounts", "policy", "operands", "signs",
+    "solver", "scaling", "graph", "replay", "nodes", "ledger", "calls", "accounts", "policy", "operands", "signs",
     "results", "describe", "opaque", "record",
 ]  # fmt: skip
 
@@ -84,7 +84,7 @@ def test_the_modules_of_the_core_import_one_way():
     for position, name in enumerate(CORE):
         assert not uses[name] & set(CORE[position:]), name
     assert not graph["_core", "solver"]  # it knows nothing of tensors
-    for name in set(CORE) - {"solver", "accounts", "policy"}:  # nor these of budgets
+    for name in set(CORE) - {"solver", "scaling", "accounts", "policy"}:  # nor these of budgets
         assert not uses[name] & {"solver", "accounts"}, name
 
 

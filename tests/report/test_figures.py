@@ -69,13 +69,14 @@ def test_the_peak_has_what_ops_allocate_inside():
 
 
 def test_a_first_step_that_overshoots_is_named():
-    model, x = accel.convert(mlp(), budget=0.4), rows()
+    layers = (layer for _ in range(200) for layer in (nn.Linear(32, 32), nn.Tanh()))
+    model, x = accel.convert(nn.Sequential(*layers), budget=0), rows()
     report = accel.memory_report(model, x, loss=squares)
     for param in model.parameters():
         param.grad = torch.zeros_like(param)
     first = peak_bytes(lambda: squares(model(x)).backward())
     assert first > 1.05 * report.accel_peak
-    assert f"first step, and one with new shapes, peaks at {first / 2**20:.1f} MiB" in str(report)
+    assert f"first step peaks at {first / 2**20:.1f} MiB" in str(report)
 
 
 @pytest.mark.parametrize("loss_inside", [True, False])

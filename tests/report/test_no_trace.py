@@ -60,10 +60,10 @@ def test_the_conversion_and_what_it_has_learnt(look, options):
     if options is not None:
         squares(accel.convert(model, **options)(rows())).backward()
     history, before = history_of(model), repr([vars(module) for module in model.modules()])
-    plan = history.budget and history.budget.last
+    paths = history.budget and repr(history.budget.paths)
     look(model, rows()[:256])
     assert repr([vars(module) for module in model.modules()]) == before
-    assert history_of(model) is history and (history.budget and history.budget.last) is plan
+    assert history_of(model) is history and (history.budget and repr(history.budget.paths)) == paths
     assert (b"accel" in pickle.dumps(model)) == (options is not None)
 
 

@@ -88,7 +88,7 @@ class Faulty(torch.autograd.Function):
     def forward(ctx, x, change):
         own = scope.current.scope
         ctx.change = change if own.mode is not None else None
-        ctx.is_planned = any(each.budget and each.budget.last for each in own.observer.config.histories.values())
+        ctx.is_planned = any(each.budget and each.budget.paths for each in own.observer.config.histories.values())
         return x.clone()
 
     @staticmethod

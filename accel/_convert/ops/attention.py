@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import _torch
 from ..._core.calls import why_bypassed
 from ..._runtime import devices, draws, gate
-from . import settings
+from . import footprints, settings
 from .declaration import Declaration, to_half
 
 _MULTI_HEAD = TF.multi_head_attention_forward  # torch's own, whatever takes its name later
@@ -117,7 +117,7 @@ def _has_dropout(
 DECLARATIONS = [
     Declaration(
         "scaled_dot_product_attention", composite=_attention, smooth=True, autocast=to_half, products=_two_products,
-        draws=_has_dropout, settings=settings.OF_ATTENTION,
+        draws=_has_dropout, settings=settings.OF_ATTENTION, footprint=footprints.of_attention,
     ),
     Declaration("multi_head_attention_forward", composite=_looked_into, smooth=True),
 ]  # fmt: skip

@@ -65,10 +65,13 @@ class Declaration:
     reads_no_values: bool = False  # of its tensors, but only their shape, dtype and device
     settings: Settings | None = None  # that pick its kernel
     workspace: float = 0  # what it takes while it runs, as a multiple of its arguments and result
-    result_bytes: Callable[..., int] | None = None  # where a result may be far larger than any before it
     flattens_batches: bool = False  # it copies a factor whose batch dims cannot be viewed as one
     # What torch's node keeps where the route's does not: tensors, or counts of bytes. It takes the result first.
     torch_keeps: Callable[..., Iterable[object]] | None = None
+    # See `footprints.py`, which sets these by name for most ops.
+    temporaries: int = 0  # of its backward
+    footprint: Callable[..., float] | None = None  # the bytes that it is about to allocate
+    dry_run: Callable[..., float] | None = None  # the same, at more cost; it takes the function and its arguments
 
     # A pole needs the very bits of its operand, unless that is known to be positive. `signs.py` sets these by name.
     pole_in: int | None = None  # the position of that operand

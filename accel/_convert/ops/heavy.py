@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from ..._host.tensors import tensors_in
-from . import settings
+from . import footprints, settings
 from .declaration import Declaration, to_half
 
 
@@ -46,28 +46,29 @@ def _draws_from_torchs_generator(input: Tensor, *args: object, **kwargs: object)
     return input.is_cpu or not any(type(each) is float and each > 0 for each in args)
 
 
-def _bytes_of_linear(input: Tensor, weight: Tensor, *_: object, **__: object) -> int:
-    return input.nbytes * weight.numel() // max(1, weight.shape[-1]) ** 2 if weight.dim() else 0
-
-
 _PRODUCT = Declaration(
-    "mm bmm __rmatmul__",
+    "mm bmm",
     saves_only_inputs=True, smooth=True, autocast=to_half, products=_row_length, settings=settings.OF_PRODUCTS,
+    footprint=footprints.of_product,
 )  # fmt: skip
 # oneDNN reorders the operands of a convolution, and cuDNN takes a workspace.
 _CONVOLUTION = Declaration(
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
+    "conv1d conv2d conv3d",
     saves_only_inputs=True, smooth=True, reads_only_shape=_weight_is_frozen, autocast=to_half, products=_filter_size,
-    settings=settings.OF_CONVOLUTIONS, workspace=1, varies=True,
+    settings=settings.OF_CONVOLUTIONS, workspace=1, varies=True, footprint=footprints.of_convolution,
 )  # fmt: skip
 
 DECLARATIONS = [
     _PRODUCT,
-    _PRODUCT.but("linear", result_bytes=_bytes_of_linear),
+    _PRODUCT.but("linear", footprint=footprints.of_linear),
+    _PRODUCT.but("__rmatmul__", footprint=None),
     _PRODUCT.but("matmul __matmul__", flattens_batches=True),
-    _PRODUCT.but("addmm baddbmm", products=_row_length_of_the_second),
+    _PRODUCT.but("addmm baddbmm", products=_row_length_of_the_second, footprint=footprints.of_added_product),
     _PRODUCT.but("F.grouped_mm torch._grouped_mm", saves_only_inputs=False, autocast=None),
     _CONVOLUTION,
+    _CONVOLUTION.but(
+        "conv_transpose1d conv_transpose2d conv_transpose3d", footprint=footprints.of_transposed_convolution
+    ),
     Declaration("einsum tensordot bilinear", smooth=True, products=_guessed_length, settings=settings.OF_PRODUCTS),
     Declaration("F.unfold F.fold grid_sample local_response_norm", continuous=True, products=_a_few),
     Declaration("cumsum", smooth=True, products=_a_few, varies=True),
@@ -79,6 +80,7 @@ DECLARATIONS = [
         pure=_draws_from_torchs_generator,
         varies=True,
         settings=settings.ALL,
+        workspace=1,
     ),
     Declaration("addbmm mv addmv var mse_loss", smooth=True, work=8, settings=settings.OF_PRODUCTS),
     Declaration("convolution", smooth=True, work=64, varies=True, settings=settings.OF_CONVOLUTIONS),

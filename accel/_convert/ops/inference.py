@@ -7,7 +7,7 @@ import torch
 from ... import _torch
 from ..._core.calls import Effect
 from ..._host.tensors import tensors_in
-from . import settings, signs
+from . import footprints, settings, signs
 from .declaration import Declaration, to_float_like
 from .table import effect_by_name
 
@@ -54,7 +54,7 @@ def infer(func: object) -> Declaration | None:
         varies=_is_off_the_host if any(part in name for part in _ATOMIC) else False,
         draws="nondeterministic_seeded" in tags | _torch.tags_of(name) or is_untagged,
         workspace=3.5 if base.endswith("_reduce") else 0,  # the backward of a scatter's maximum counts its ties
-        settings=None if repeats else settings.ALL, **signs.traits_of(name),
+        settings=None if repeats else settings.ALL, **footprints.traits_of(name), **signs.traits_of(name),
     )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..._core.calls import Effect
-from . import signs
+from . import footprints, signs
 from .declaration import Declaration
 
 _OWNERS = {
@@ -41,8 +41,8 @@ class DeclarationTable:
             if any(func in self.entries for func in found):
                 self.mistakes.append(f"{full_name} is declared twice")
             effect = effect_by_name(name) if declaration.effect is None else declaration.effect
-            entry = _for_known_keywords(declaration.but(name, effect=effect, **signs.traits_of(name)))
-            entries |= dict.fromkeys(found, entry)
+            named = declaration.but(name, effect=effect, **footprints.traits_of(name), **signs.traits_of(name))
+            entries |= dict.fromkeys(found, _for_known_keywords(named))
         self.entries |= entries
 
 

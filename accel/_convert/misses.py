@@ -1,0 +1,41 @@
+"""What a budget says when it is not met."""
+
+from typing import NamedTuple
+
+from .places import Place
+from .sizes import readable
+
+_COMPILE_BY_BLOCK = (
+    "Compile the model's blocks one by one, as in `for block in model.layers: block.compile()`, or else set "
+    "torch._functorch.config.activation_memory_budget before compiling"
+)
+OVERRULED = (
+    "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "
+    "checkpointing: turn that off"
+)
+BUILDS_A_GRAPH = (
+    "accel cannot meet its budget where backward runs with create_graph=True: the new graph saves again all that is "
+    "rebuilt for it, so such a step takes about as much memory as plain torch's. Only a smaller batch helps there"
+)
+COMPILED_WHOLE = f"accel's budget does nothing in a model that is compiled whole. {_COMPILE_BY_BLOCK}"
+
+
+class Miss(NamedTuple):
+    """A step whose limit is below its floor."""
+
+    is_peak: bool  # else the limit on what is held after forward
+    reached: int  # bytes
+    share: float  # of torch's
+    place: Place  # that holds the most
+
+    def message(self, budget: str) -> str:
+        what = "peak" if self.is_peak else "memory after forward"
+        advice = f". {_COMPILE_BY_BLOCK}" if self.is_compiled_whole() else ""
+        return (
+            f"accel cannot meet a budget of {budget}: the floor for this model and batch is about "
+            f"{readable(self.reached)}, or {min(1, self.share):.2f} of plain torch's {what}, and accel gets as close "
+            f"to it as it can. The most is held by {self.place.describe()}{advice}"
+        )
+
+    def is_compiled_whole(self) -> bool:
+        return self.place.is_compiled() and self.share > 0.9

@@ -1,0 +1,3 @@
+from .solver import Trace
+
+def link_alike(trace: Trace) -> None: ...
