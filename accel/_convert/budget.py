@@ -14,6 +14,7 @@ from .search import NEAR_ENOUGH, Search
 _MOST_SMALL = 0.03  # of the peak: if small tensors may hold more, later steps follow them too
 _MOST_ERROR = 0.02  # of the peak: by which sizes may be off before a plan is checked again, and a step be over its plan
 _WORTH_RESTORES = 0.1  # of the peak, where the limit is out of reach anyway: they run some layers a third time
+_MOST_FOR_WEIGHTS = 0.5  # of the limit: their gradients do not count, but a plan leaves room to make each one
 _LATE = 0.15  # of torch's bytes: what a plan has kept before so many is too little to matter
 _FREE_CHECKS = 8  # of the plan in one step: each further one waits for twice the error, so that they are few
 
@@ -34,7 +35,7 @@ class Budget:
         """`carried` bytes are held for an earlier pass of the same call."""
         path = self.paths[0] if self.paths else None
         planner = _PassPlanner(self, path, carried)
-        policy = FollowPlan(ledger, planner, path and path.trace, self._expansions, self.follows_small)
+        policy = FollowPlan(ledger, planner, path.trace if path else None, self._expansions, self.follows_small)
         policy.tolerance = 0 if path is not None and path.is_ready else -1
         return policy
 
@@ -79,9 +80,9 @@ class _PassPlanner:
 
     def _limits_of(self, trace: Trace) -> Limits:
         (held, peak), share = trace.torchs_bytes(), self._budget.share
-        if share is not None:
-            return Limits(share * held, share * peak, held, peak)
-        return Limits(self._size, self._size, held, peak)
+        limits = Limits(*((self._size, self._size) if share is None else (share * held, share * peak)), held, peak)
+        trace.weight_room = _MOST_FOR_WEIGHTS * limits.peak
+        return limits
 
     # A pass whose calls have been seen.
 
@@ -90,7 +91,7 @@ class _PassPlanner:
         self._places, self._promised = self._path.places[:position], None
         self._room = self._new_room()
         self._path = next((each for each in self._budget.paths if each.trace.has_signature(position, signature)), None)
-        return self._path and self._path.trace
+        return self._path.trace if self._path else None
 
     def plan_ahead(self, policy: FollowPlan) -> None:
         assert self._path is not None
@@ -99,11 +100,9 @@ class _PassPlanner:
         self._checks += 1
         policy.tolerance = _MOST_ERROR * promised.peak * 2 ** min(30, max(0, self._checks - _FREE_CHECKS))
         if is_under_way:
-            marks, limits = trace.marks(), self._allowance(self._limits_of(trace))
+            marks = trace.marks()
             policy.bind_plan()
-            if limits.fill(Solver(trace).follow(marks)) > 1 and policy.can_restore():
-                trace.allow_restores()
-                Solver(trace).follow(marks)
+            Solver(trace).follow(marks)  # if what is gone by now spoils the plan, the end of forward sees to that
             carry_out(policy, trace)
         self._path.is_ready = not is_under_way
         if self._budget.share and policy.is_surprised:
@@ -227,7 +226,8 @@ class _PassPlanner:
         if self._budget.share is not None:
             limits = limits._replace(peak=self._budget.share * torch_peak)
         forecast, path.is_ready = self._plan_whole(path), True
-        limits = limits._replace(peak=limits.peak + forecast.guessed / 2)  # a guess that is on the safe side for a plan
+        # A workspace is guessed on the safe side for a plan.
+        limits = limits._replace(peak=limits.peak + forecast.guessed / 2 + forecast.of_weights)
         if not self._may_miss(forecast, limits):
             return
         is_peak = forecast.peak > NEAR_ENOUGH * limits.peak

@@ -3,7 +3,7 @@
 import numbers
 import re
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,7 +107,7 @@ def limit_of(module: object) -> Limit | None:
     return None if share is None and size is None else Limit(share, None if size is None else int(size))
 
 
-def as_arguments(module: object) -> dict[str, object]:
+def as_arguments(module: object) -> dict[str, Any]:
     """Those of `convert` that give the same options."""
     limit = limit_of(module)
     budget = None if limit is None else limit.share if limit.size is None else f"{limit.size} B"

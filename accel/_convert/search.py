@@ -90,7 +90,7 @@ class Search:
         if self.forecast.peak > self._peak:
             # A Function's backward can free a rebuilt tensor sooner than a kept one, which no forecast shows.
             # And where only a guess puts the floor above the limit, the least that can be had may well meet it.
-            may_be_met = self.forecast.peak - self.forecast.guessed <= self._peak
+            may_be_met = self.forecast.peak - self.forecast.guessed - self.forecast.of_weights <= self._peak
             if self._whole and (self._has_opaque_calls or may_be_met):
                 self._held = 0
             self.floor, self._peak = self.forecast.peak, (1 if may_be_met else NEAR_ENOUGH) * self.forecast.peak

@@ -150,7 +150,8 @@ cdef class Accounts:
         if self.saved and self.gradients:
             self.gradients += <int64_t>(call.declared.temporaries * max(made, (<Value>self.saved[0]).nbytes))
         # A weight's gradient is outside the budget. But it is first made apart, which is noticed in a tight one.
-        self.gradients += min(self.weight_gradients, self.gradients)
+        record.weight_gradients = max(0, self.weight_gradients - self.gradients)
+        self.gradients += self.weight_gradients - record.weight_gradients
         guess_workspace(self, call, record, made)
         record.from_one_run = call.op is not None and call.op.group is not None
         self.note_bytes(0, 0, self.gradients + record.workspace)
@@ -296,6 +297,9 @@ cdef meet_arguments(Accounts accounts, arguments):
             gradient = nbytes_of(&view) if ask(requires_grad, argument) else 0
             if is_weight(argument):
                 accounts.weight_gradients += gradient
+                # That of one expert in a stack is padded to the whole, and then added to those of the others.
+                if gradient and (base := ask(get_base, argument)) is not None and read_view(base, &view):
+                    accounts.weight_gradients += 3 * nbytes_of(&view) if nbytes_of(&view) > gradient else 0
                 continue
             accounts.gradients += gradient
             value = accounts.value_of(argument, &view)

@@ -52,7 +52,7 @@ cdef double take_sizes(Trace past, Trace live, int at) noexcept:
         value.growth, value.nbytes = <double>nbytes / max(1, value.nbytes), nbytes
     scale_call(old, new, 1)
     old.heavy, old.fusable, old.needs, old.gives = new.heavy, new.fusable, new.needs, new.gives
-    old.from_one_run = new.from_one_run
+    old.from_one_run, old.weight_gradients = new.from_one_run, new.weight_gradients
     return kept * (1 + old.repeats) + working
 
 

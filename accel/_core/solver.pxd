@@ -42,6 +42,7 @@ cdef struct CallRecord:
     int first_value, first_read  # the next call's end these ranges
     double cost  # of a replay, in FLOPs
     int64_t gradients  # the bytes that its backward reads and makes
+    int64_t weight_gradients  # those that it makes for weights, beyond as many again
     int64_t workspace  # what else it takes while it runs, forward or backward
     int64_t forward_workspace  # the least of that in forward
     int64_t fixed  # the bytes that it keeps outside any Value
@@ -65,6 +66,7 @@ cdef class Trace:
     cdef int* reads  # the inputs of replayable calls
     cdef readonly int value_count, call_count, read_count
     cdef public bint counts_forward  # its peak too, which a plan can lower only in a step that is yet to come
+    cdef public double weight_room  # the most of a call's `weight_gradients` that a plan leaves room for
     cdef readonly bint has_opaque_calls
     cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
 

@@ -6,6 +6,7 @@ class Trace:
     value_count: int
     call_count: int
     counts_forward: bool
+    weight_room: float
     has_opaque_calls: bool
     read_count: int
     def add_value(self, nbytes: int, differentiable: bool, made: bool) -> int: ...
@@ -25,6 +26,7 @@ class Forecast:
     peak: float
     cost: float
     guessed: float
+    of_weights: float
     top: int
     is_in_forward: bool
     is_heavy: bool

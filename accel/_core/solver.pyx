@@ -148,7 +148,7 @@ cdef struct Position:
 @cython.freelist(8)
 cdef class Forecast:
     cdef readonly double held, peak, cost  # bytes after forward, and at most; FLOPs
-    cdef readonly double guessed  # of that peak: a call's workspace
+    cdef readonly double guessed, of_weights  # parts of that peak: a call's workspace, and its weights' gradients
     cdef readonly int top  # the position of the peak
     cdef readonly bint is_in_forward  # that peak
     cdef readonly bint is_heavy  # some replay is
@@ -407,7 +407,7 @@ cdef class Solver:
                 now += self.saved_results(at)
             if now > forecast.peak:
                 forecast.peak, forecast.top = now, at
-                forecast.guessed = call.workspace
+                forecast.guessed, forecast.of_weights = call.workspace, self.for_weights(call)
         forecast.held = level + positions[self.count].change
         if trace.counts_forward:
             self.measure_forward(forecast)
@@ -431,7 +431,7 @@ cdef class Solver:
             level += call.fixed + call.copies + self.positions[at].change
             if level + call.forward_workspace > forecast.peak:
                 forecast.peak, forecast.top, forecast.is_in_forward = level + call.forward_workspace, at, True
-                forecast.guessed = call.forward_workspace
+                forecast.guessed, forecast.of_weights = call.forward_workspace, 0
 
     cdef inline void add_replay(self, CallRecord* call, Position* there) noexcept:
         for index in range(call.first_value, call[1].first_value):
@@ -449,7 +449,13 @@ cdef class Solver:
         """A node's saved tensors are rebuilt when it has its gradient, and has yet to make others."""
         cdef CallRecord* call = &self.trace.calls[at]
         cdef double rebuilding = self.positions[at].rebuilding - self.positions[at].rebuilt + call.gradients / 2
-        return self.positions[at].passing + max(call.gradients + call.workspace, rebuilding)
+        return self.positions[at].passing + max(self.backward_bytes(call), rebuilding)
+
+    cdef inline double backward_bytes(self, CallRecord* call) noexcept:
+        return call.gradients + call.workspace + self.for_weights(call)
+
+    cdef inline double for_weights(self, CallRecord* call) noexcept:
+        return min(call.weight_gradients, self.trace.weight_room)
 
     cdef inline double temporaries_of(self, CallRecord* call) noexcept:
         cdef double total = max(call.workspace, call.forward_workspace)
@@ -471,7 +477,7 @@ cdef class Solver:
         for at in range(self.count):
             call = &trace.calls[at]
             rebuilding = self.temporaries_of(call) + call.gradients / 2 if call.replayed else 0
-            positions[at].bound = positions[at].passing + max(call.gradients + call.workspace, rebuilding)
+            positions[at].bound = positions[at].passing + max(self.backward_bytes(call), rebuilding)
             positions[at].ending = 0
         for at in range(self.count):
             call = &trace.calls[at]
