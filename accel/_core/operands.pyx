@@ -225,8 +225,8 @@ cdef class OpBuilder:
         if is_written:
             value = self.call.overwritten if rewritten is None else rewritten[0]
             operand.differentiable &= rewritten is None or rewritten[2]
-        elif self.call.findings is not None and (is_weight(tensor) or _torch.has_attributes(tensor)):  # it may read them
-            return self.as_given(operand, tensor)
+        elif self.call.findings is not None and (is_weight(tensor) or _torch.has_attributes(tensor)):
+            return self.as_given(operand, tensor)  # it may read their attributes
         elif not overlaps and self.is_worth_copying(tensor, &view):
             operand.meta = meta_of(tensor, &view)
             operand.copy = tensor if is_dense(&view) else tensor.detach().as_strided((span_of(&view),), (1,))
@@ -249,7 +249,8 @@ cdef class OpBuilder:
             value.live = PyWeakref_NewRef(tensor, None)  # so that it can be held
         if not is_written and may_be_written_unnoticed(operand, value, tensor):
             self.unwired.append((operand, tensor))
-        operand.whole = value.op is not None and op.result.fits(tensor, &view) and value.meta.fits(tensor, &view)
+        if value.op is not None and op.result.fits(tensor, &view):
+            operand.whole = value.meta is op.result or value.meta.fits(tensor, &view)
         operand.value, operand.meta = value, value.meta if operand.whole else meta_of(tensor, &view)
         op.inputs.append(operand)
         return operand
