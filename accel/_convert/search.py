@@ -7,7 +7,7 @@ from .._core.solver import LOWEST_PRICE, Forecast, Solver, Trace
 
 _HIGHEST_PRICE = 1e6
 NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest
-_BELOW_TORCH = 0.95  # of the peak with everything kept: closer to that, no slack is given, since a forecast may err
+_BELOW_TORCH = 0.95  # of torch's peak: closer to that, no slack is given, since a forecast may err
 
 
 class Offer(NamedTuple):
@@ -30,9 +30,9 @@ class Search:
         self._has_opaque_calls = trace.has_opaque_calls
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
         keep_all = bytes(trace.value_count)
-        self._kept = self._solver.follow(keep_all)
+        self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
         if whole:
-            self._peak = peak = min(peak, self._kept.peak)
+            self._peak = peak = min(peak, self._ceiling)
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far
         is_met = self.forecast.peak <= peak and self.forecast.held <= held
@@ -42,7 +42,7 @@ class Search:
         self._economise(offer)
         if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
             self._economise(lowest)
-        if whole and self.forecast.peak > self._kept.peak:
+        if whole and self.forecast.peak > self._ceiling:
             self.forecast = self._solver.follow(keep_all)
         else:
             self._solver.plan(self._best, marks=True)
@@ -95,7 +95,7 @@ class Search:
                 self._held = 0
             self.floor, self._peak = self.forecast.peak, (1 if may_be_met else NEAR_ENOUGH) * self.forecast.peak
             if self._whole:
-                self._peak = max(self.floor, min(self._peak, _BELOW_TORCH * self._kept.peak))
+                self._peak = max(self.floor, min(self._peak, _BELOW_TORCH * self._ceiling))
             offers = offer._replace(peak=self._peak), *aimed
             offer = min(offers, key=lambda each: self._rank(self._try(each)))
         if self.forecast.held > self._held:
