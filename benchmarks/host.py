@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -39,19 +41,29 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def changing_steps(model: nn.Module, batch: Tensor) -> Run:
+    """Each has a batch of another shape, a little larger than this one."""
+    count, width = len(batch), batch.shape[-1]
+    larger = batch.repeat(2, *[1] * (batch.dim() - 2), 2)
+    shapes = sorted(itertools.product(range(count, 2 * count), range(width, 2 * width)), key=math.prod)
+    batches = itertools.cycle([larger[:rows, ..., :columns].contiguous() for rows, columns in shapes])
+    return lambda: step(model, next(batches))
+
+
 @one_thread()
 def run(device: torch.device, only: str, rounds: int = ROUNDS) -> None:
     print(
         f"| tiny model, on {device} | torch's step | accel: held | training step | `no_grad` pass "
-        f"| budget {BUDGET}: held | training step |"
+        f"| budget {BUDGET}: held | training step | with new shapes |"
     )
-    print("|---|" + "---:|" * 6)
+    print("|---|" + "---:|" * 7)
     for name, plain, batch in (row for row in tiny_models() if only in row[0]):
         pair = {"torch": plain.to(device), "accel": accel.convert(copy.deepcopy(plain))}
         trio = pair | {"budget": accel.convert(copy.deepcopy(plain), budget=BUDGET)}
         batch = batch.to(device)
         steps = interleaved({way: functools.partial(step, model, batch) for way, model in trio.items()}, rounds)
         held = {way: memory(model, batch)[0] for way, model in trio.items()}
+        changing = interleaved({way: changing_steps(trio[way], batch) for way in ("torch", "budget")}, rounds)
         with torch.no_grad():
             passes = interleaved({way: functools.partial(model.eval(), batch) for way, model in pair.items()}, rounds)
         shares = (
@@ -60,6 +72,7 @@ def run(device: torch.device, only: str, rounds: int = ROUNDS) -> None:
             ratio(passes["accel"], passes["torch"]),
             held["budget"] / held["torch"],
             ratio(steps["budget"], steps["torch"]),
+            ratio(changing["budget"], changing["torch"]),
         )
         cells = " | ".join(f"{share:.2f}" for share in shares)
         print(f"| {name} | {1e3 * min(steps['torch']):.0f} ms | {cells} |", flush=True)

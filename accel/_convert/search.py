@@ -7,7 +7,8 @@ from .._core.solver import LOWEST_PRICE, Forecast, Solver, Trace
 
 _HIGHEST_PRICE = 1e6
 NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest
-_BELOW_TORCH = 0.95  # of torch's peak: closer to that, no slack is given, since a forecast may err
+_BELOW_TORCH = 0.95  # of torch's peak: closer to that, hardly any slack is given, since a forecast may err
+_FOR_COPIES = 1.01  # that little, for the small operands that replays read
 
 
 class Offer(NamedTuple):
@@ -42,7 +43,7 @@ class Search:
         self._economise(offer)
         if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
             self._economise(lowest)
-        if whole and self.forecast.peak > self._ceiling:
+        if whole and self.forecast.peak > _FOR_COPIES * self._ceiling:
             self.forecast = self._solver.follow(keep_all)
         else:
             self._solver.plan(self._best, marks=True)
@@ -95,7 +96,7 @@ class Search:
                 self._held = 0
             self.floor, self._peak = self.forecast.peak, (1 if may_be_met else NEAR_ENOUGH) * self.forecast.peak
             if self._whole:
-                self._peak = max(self.floor, min(self._peak, _BELOW_TORCH * self._ceiling))
+                self._peak = min(self._peak, max(_FOR_COPIES * self.floor, _BELOW_TORCH * self._ceiling))
             offers = offer._replace(peak=self._peak), *aimed
             offer = min(offers, key=lambda each: self._rank(self._try(each)))
         if self.forecast.held > self._held:

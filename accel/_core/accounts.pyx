@@ -37,7 +37,10 @@ cdef class Accounts:
                 return dry_run(call.func, call.args, call.kwargs)
         except Exception:
             pass  # the arguments are rare, or wrong: then the call itself says so
-        return max(2 * self.recent, self.given) if expansion is None else <double>expansion * self.given
+        if expansion is not None:
+            return <double>expansion * self.given
+        cdef bint makes_several = call.findings is not None or call.declared.products is not None
+        return 2 * max(self.recent, self.given) if makes_several else self.given
 
     cdef Value value_of(self, tensor, View* view):
         """The ledger's, for a tensor that the current call uses."""

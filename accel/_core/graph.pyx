@@ -17,7 +17,8 @@ The invariants of the conversion. The code that keeps one cites its number.
 
 A Value is deep if its replays may be as long as the model. It then has these in place of 2 to 5.
 
-6. No op runs twice in one backward: what it makes stays until each Slot and reader has had it.
+6. No op runs twice in one backward: what it makes stays until each Slot and reader has had it. The exception is the
+   sweep that makes late checkpoints, which holds only those.
 7. A replay reads what its call read. A weight or a buffer is read in place, and checked by a fingerprint (a hash).
    FSDP2 frees a layer's weights after its forward, so no replay then crosses from that layer into a later one.
    Anything else that is written to, or that others can reach after forward, is copied.

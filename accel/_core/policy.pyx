@@ -273,6 +273,7 @@ cdef class FollowPlan(DropCheap):
     cdef readonly double error  # by which they are
     cdef readonly int guarded_until  # a position: before it, as without a plan, each call has to find room
     cdef double alarm, small_alarm  # the planner wants to hear of more bytes than these
+    cdef double largest_cheap  # Value that is dropped: a plan may have to restore it before it can drop others
     cdef object planner
 
     def __init__(self, Ledger ledger, planner, Trace expected, dict expansions, bint follows_small):
@@ -312,8 +313,7 @@ cdef class FollowPlan(DropCheap):
         cdef double headroom, used = self.ledger.ours + self.accounts.unfollowed
         if self.plan is None or self.accounts.trace.call_count < self.guarded_until:
             self.accounts.look_for_variables()
-            # A plan may restore any one tensor before it can drop others.
-            headroom = max(self.accounts.expect_footprint(call), self.accounts.largest)
+            headroom = max(self.accounts.expect_footprint(call), self.largest_cheap)
             if used + headroom > self.alarm:
                 self.ledger.clock = 0
                 self.alarm = self.planner.make_room(self, used, headroom)
@@ -326,6 +326,7 @@ cdef class FollowPlan(DropCheap):
     cdef decide(self, Value value):
         if self.plan is None:
             DropCheap.decide(self, value)
+            self.largest_cheap = max(self.largest_cheap, value.nbytes if value.is_dropped() else 0)
 
     cdef end_call(self, Call call):
         cdef Operand operand

@@ -1,12 +1,13 @@
 """Where a budget cannot be met, it says why, once, and is never worse than plain torch."""
 
 import copy
+import itertools
 import re
 import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -62,6 +63,15 @@ def test_a_budget_that_is_met_and_budget_zero_are_silent(budget):
     assert warnings_of(limited(model, budget), x) == []
 
 
+@pytest.mark.filterwarnings("ignore:accel cannot meet")
+def test_a_peak_that_no_plan_lowers_leaves_the_limit_on_what_is_held():
+    """As in VGG, whose peak is in its first layers."""
+    stages = [(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for _ in range(3)]
+    plain = with_gradients(nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), *itertools.chain(*stages)))
+    model, x = limited(plain, 0.25), torch.randn(4, 3, 64, 64)
+    assert [step_bytes(model, x) for _ in range(2)][-1][0] <= 0.25 * step_bytes(plain, x)[0]
+
+
 def slopes(m, points):
     """As in a physics-informed network."""
     points = points.detach().requires_grad_()
@@ -110,7 +120,8 @@ LAYERS = {
 
 @pytest.mark.filterwarnings("ignore:accel cannot meet")
 @settings(max_examples=15)
-@given(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=7), st.sampled_from([0, 0.3, 0.6, 1]))
+@given(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=7), st.sampled_from([0, 0.3, 1, "1 MiB"]))
+@example(["spread", "skip", "skip"], "1 MiB")
 def test_no_budget_peaks_above_plain_torch(names, budget):
     plain = with_gradients(nn.Sequential(*(Lambda(LAYERS[name], mix=nn.Linear(WIDTH, WIDTH)) for name in names)))
     model, x = limited(plain, budget), torch.randn(4096, WIDTH)

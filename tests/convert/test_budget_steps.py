@@ -82,6 +82,16 @@ def in_halves():
                   half_wide=linear(WIDTH // 2, WIDTH // 2))  # fmt: skip
 
 
+def experts():
+    """The backward of each expert makes a gradient for the weights of all."""
+
+    def forward(m, x):
+        parts = (TF.linear(part, m.stacked[index]).tanh() for index, part in enumerate(x.chunk(2, 1)))
+        return x + torch.cat(list(parts), 1)[..., :WIDTH]
+
+    return Lambda(forward, stacked=nn.Parameter(torch.randn(12, 128, WIDTH) / 8))
+
+
 def sequences(*shapes):
     return [(count, length, WIDTH) for count, length in shapes]
 
@@ -92,6 +102,7 @@ SCHEDULES = {
     "learnt_bias": (lambda: Stack(attention_with_a_learnt_bias, 12), LENGTHS[:3]),
     "images": (lambda: Stack(inverted_residual, 12), [(4, 8, 24, 24), (2, 8, 40, 40), (6, 8, 20, 20)]),
     "gathers": (lambda: Stack(gathering, 12), LENGTHS[:3]),
+    "experts": (lambda: Stack(experts, 16), LENGTHS[:3]),
     "small_tensors": (lambda: Stack(in_halves, 60), sequences((2, 64), (2, 96), (2, 70))),
     "loop": (Recurrent, [(steps, 512, WIDTH) for steps in (40, 30, 50)]),
 }
@@ -218,7 +229,7 @@ def test_memory_and_planning_stay_flat_over_random_lengths(budget, steps_between
     assert late <= 5 and all(len(path.plans) <= plans.MOST_PLANS for path in state.paths)
 
 
-def test_gradients_follow_torch_while_sizes_change_in_the_middle_of_a_step():
+def test_a_share_and_the_gradients_hold_while_sizes_change_in_the_middle_of_a_step():
     """The decoder's length says nothing of the encoder's, so the plan is changed under way."""
 
     def forward(m, x, length):
