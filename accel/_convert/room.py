@@ -71,8 +71,6 @@ class Room:
         may_restore = self._share != 0 and policy.can_restore()  # only a limit is worth a third run of some layers
         if search.floor:
             self._floor = max(self._floor, self._floor_with_restores(policy) if may_restore else search.floor)
-        if used + headroom <= self._floor:
-            return False  # the floor has turned out to be so high that a drop would gain nothing
         if may_restore and temporaries + search.forecast.held + 1.5 * headroom > max(self._limit, self._floor):
             self._search(trace, target(), math.inf, whole=False)  # checkpoints go too: backward can make them again
         carry_out(policy, trace)

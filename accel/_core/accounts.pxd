@@ -18,7 +18,7 @@ cdef class Accounts:
     cdef readonly double joined  # those of large ones that have no Op, since they are joined from small ones
     cdef set small_saved  # the addresses of those that are saved
     cdef readonly double largest, recent  # results
-    cdef dict expansions  # by kind of call: the bytes that it allocates, over those of its arguments
+    cdef dict expansions  # by kind of call, and by op: the bytes that it allocates, over those of its arguments
     cdef list in_variables  # Values that the model held at the last look
     cdef int first_unseen  # the index of the first Value since then
     # Of the current call.

@@ -37,6 +37,8 @@ cdef class Accounts:
                 return dry_run(call.func, call.args, call.kwargs)
         except Exception:
             pass  # the arguments are rare, or wrong: then the call itself says so
+        if expansion is None:
+            expansion = self.expansions.get(call.declared.number)
         if expansion is not None:
             return <double>expansion * self.given
         cdef bint makes_several = call.findings is not None or call.declared.products is not None
@@ -159,7 +161,7 @@ cdef class Accounts:
         record.from_one_run = call.op is not None and call.op.group is not None
         self.note_bytes(0, 0, self.gradients + record.workspace)
         if self.given:
-            learn_expansion(self, record)
+            learn_expansion(self, call, record)
         counts = self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(call.op is None) << 63
         others = self.trace.read_count | <uint64_t>self.ledger.external_escapes << 32 | <uint64_t>(made > 0) << 63
         self.signature = mixed(mixed(self.signature, counts), others + (<uint64_t>(self.gradients > 0) << 62))
@@ -225,13 +227,14 @@ cdef guess_workspace(Accounts accounts, Call call, CallRecord* record, int64_t r
         record.workspace = record.forward_workspace = max(record.workspace, 3 * inner // 4)  # it is a whole block
 
 
-cdef learn_expansion(Accounts accounts, CallRecord* record):
+cdef learn_expansion(Accounts accounts, Call call, CallRecord* record):
     cdef double taken = record.workspace
     for index in range(accounts.first_new, accounts.trace.value_count):
         taken += accounts.trace.values[index].nbytes
     if len(accounts.expansions) >= MOST_KINDS:
         accounts.expansions.clear()
-    accounts.expansions[accounts.kind] = max(taken / accounts.given, accounts.expansions.get(accounts.kind, 0))
+    for key in (accounts.kind, call.declared.number):
+        accounts.expansions[key] = max(taken / accounts.given, accounts.expansions.get(key, 0))
     accounts.given = 0
 
 

@@ -169,15 +169,18 @@ def test_compiling_is_silent_without_a_budget_and_without_gradients():
     assert not any("budget" in str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_budget_holds_round_blocks_that_are_compiled_one_by_one(backend):
+@pytest.mark.parametrize(
+    ("backend", "share"),
+    [("aot_eager", 0.3), ("aot_eager", 0.22), pytest.param("inductor", 0.3, marks=pytest.mark.slow)],
+)
+def test_a_budget_holds_round_blocks_that_are_compiled_one_by_one(backend, share):
     def block():
         layers = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, WIDTH)
         return Lambda(lambda m, x: x + m.body(x), body=nn.Sequential(*layers))
 
     torch.compiler.reset()
     plain = with_gradients(Stack(block, 16))
-    model = accel.convert(with_gradients(copy.deepcopy(plain)), budget=0.3)
+    model = accel.convert(with_gradients(copy.deepcopy(plain)), budget=share)
     for each in (*model.blocks, *plain.blocks):
         each.compile(backend=backend, dynamic=True)
     for subject in (plain, limited(model, None)):  # compiling allocates too
@@ -189,5 +192,5 @@ def test_a_budget_holds_round_blocks_that_are_compiled_one_by_one(backend):
             for subject in (model, plain):
                 torch.manual_seed(count)
                 peaks.append(step_bytes(with_gradients(subject), x)[1])
-            assert peaks[0] <= 1.05 * 0.3 * peaks[1]
+            assert peaks[0] <= 1.02 * share * peaks[1]
             assert_close(*([each.grad for each in subject.parameters()] for subject in (model, plain)))

@@ -119,3 +119,17 @@ def test_a_plan_meets_its_limit_or_else_the_floor(layers):
     for share in (0.9, 0.7, 0.5, 0.3):
         peak = Search(trace, share * whole, share * whole).forecast.peak
         assert peak <= max(share * whole, 1.05 * floor)
+
+
+def test_keeping_everything_is_a_plan_where_even_the_cheapest_replay_has_a_larger_temporary():
+    trace = Trace()
+    last = trace.add_value(100, True, False)
+    trace.add_save(last, 0)
+    for nbytes, is_saved in ((10_000, False), (100, True)):
+        trace.add_read(last)
+        last = trace.add_value(nbytes, False, True)
+        if is_saved:
+            trace.add_save(last, 0)
+        trace.describe_replay(1, False, False, 0, 3)
+        trace.end_call(0)
+    assert Search(trace, 0, 0).forecast.peak == 200 and not any(trace.marks())

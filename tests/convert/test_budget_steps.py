@@ -287,6 +287,51 @@ def test_a_first_step_makes_room_for_a_late_result_that_is_larger_than_any_befor
     assert step_bytes(limited(model, f"{size} B"), x)[1] <= 1.1 * size
 
 
+class Spline(torch.autograd.Function):
+    """It saves ten times its input."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.repeat(10, 1, 1))
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0][0] > -9)
+
+
+@pytest.mark.parametrize("tensors", [27, 31])
+def test_a_first_step_expects_of_unknown_code_what_it_took_before(tensors):
+    def block():
+        return Lambda(lambda m, x: m.body(Spline.apply(x)), body=chain(16)[0])
+
+    model, x = nn.Sequential(linear(), Stack(block, 4)), torch.randn(1024, WIDTH)
+    assert step_bytes(limited(model, f"{tensors * x.nbytes} B"), x)[1] <= 1.05 * tensors * x.nbytes
+
+
+@pytest.mark.parametrize("share", [0.35, 0.4, 0.45])
+def test_a_plan_counts_a_tensor_for_as_long_as_the_model_has_it_in_a_variable(share):
+    def forward(m, x):
+        weights = m.wide(x).tanh()
+        x = m.narrow(weights)
+        return x + x.detach().repeat(1, 12).mean()  # `weights` is still there
+
+    model = Stack(lambda: Lambda(forward, wide=linear(8 * WIDTH), narrow=linear(inputs=8 * WIDTH)), 10)
+    model, x = limited(model, share), torch.randn(1024, WIDTH)
+    model(x).sum().backward()
+    assert_within_share(model, x, share)
+
+
+def test_a_first_step_leaves_room_to_take_back_a_large_cheap_drop():
+    def residual():
+        body = nn.Sequential(linear(8 * WIDTH, 8 * WIDTH), nn.BatchNorm1d(8 * WIDTH))
+        return Lambda(lambda m, x: (x + m.body(x)).relu(), body=body)
+
+    tail, x = chain(60)
+    model = nn.Sequential(linear(8 * WIDTH), Stack(residual, 3), linear(inputs=8 * WIDTH), tail)
+    assert step_bytes(limited(model, f"{64 * x.nbytes} B"), x)[1] <= SLACK * 64 * x.nbytes
+
+
 def test_arguments_that_a_footprint_cannot_read_get_torchs_error():
     model = accel.convert(Lambda(lambda m, x: TF.conv2d(x, ones(8))), budget=0.5)
     with pytest.raises(RuntimeError, match="dimensions"):
