@@ -1,5 +1,7 @@
 """When a budget plans, for which limits, and what it carries from one step to the next."""
 
+import math
+
 from .._core.accounts import Accounts
 from .._core.ledger import Ledger
 from .._core.policy import FollowPlan
@@ -9,7 +11,7 @@ from .misses import Miss
 from .places import Place, heaviest, place_of
 from .plans import MOST_PATHS, Limits, Path
 from .room import Room, carry_out
-from .search import NEAR_ENOUGH, Search
+from .search import NEAR_ENOUGH, Search, search_with_doubt
 
 _MOST_SMALL = 0.03  # of the peak: if small tensors may hold more, later steps follow them too
 _MOST_ERROR = 0.02  # of the peak: by which sizes may be off before a plan is checked again, and a step be over its plan
@@ -41,13 +43,19 @@ class Budget:
 
     def search(self, trace: Trace, held: float, peak: float, whole: bool = True) -> Search:
         self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
-        return Search(trace, held, peak, whole)
+        return search_with_doubt(trace, held, peak, whole)
 
-    def is_below_torch(self) -> bool:
-        """In the last step."""
-        if self.share is not None:
-            return self.share < 1
-        return any((self.size or 0) < path.trace.torchs_bytes()[1] for path in self.paths[:1])
+    def note_a_graph(self) -> None:
+        """The last step's backward has built one, and so has kept all that torch does."""
+        if not self.paths or (self.miss is not None and self.miss.builds_a_graph):
+            return
+        path = max(self.paths, key=lambda each: each.trace.torchs_bytes()[1])
+        peak = path.trace.torchs_bytes()[1]
+        if peak > (self.size or 0) if self.share is None else self.share < 1:
+            path.trace.rewind()
+            solver, path.is_ready = Solver(path.trace), False
+            solver.follow(bytes(path.trace.value_count))
+            self.miss = Miss(True, int(peak), 1, heaviest(path.places, solver.bytes_by_call(None)), builds_a_graph=True)
 
     def remember(self, path: Path) -> None:
         if not self.paths or self.paths[0] is not path:
@@ -80,7 +88,10 @@ class _PassPlanner:
 
     def _limits_of(self, trace: Trace) -> Limits:
         (held, peak), share = trace.torchs_bytes(), self._budget.share
-        limits = Limits(*((self._size, self._size) if share is None else (share * held, share * peak)), held, peak)
+        if share is None:
+            limits = Limits(self._size, self._size, held, peak)
+        else:
+            limits = Limits(share * held, share * peak, held, peak)
         trace.weight_room = _MOST_FOR_WEIGHTS * limits.peak
         return limits
 
@@ -177,13 +188,14 @@ class _PassPlanner:
         limits = self._limits_of(path.trace)
         if policy.is_surprised:
             path.note_new_sizes(self._last_surprise)
+            policy.accounts.trace.most_guessed = path.trace.most_guessed
             self._meet(policy, self._limits_of(policy.accounts.trace), self._allowance(limits))
-        if self._may_miss(self._promised, limits):
+        if self._may_miss(self._promised, limits, path.trace):
             self._check_floor(path)
 
     def _end_new_path(self, policy: FollowPlan, replaced: Path | None) -> None:
         budget, trace = self._budget, policy.updated_trace()
-        limits = self._limits_of(trace)
+        limits, trace.most_guessed = self._limits_of(trace), math.inf
         self._meet(policy, limits, limits)
         trace.counts_forward = True
         reached = Solver(trace).as_it_stands()
@@ -196,7 +208,7 @@ class _PassPlanner:
                 path.add_plan(reached, limits)
         elif not budget.follows_small and self._should_follow_small(policy.accounts, path, reached):
             budget.follows_small, budget.paths = True, []
-        elif self._may_miss(reached, limits):
+        elif self._may_miss(reached, limits, trace):
             self._check_floor(path)
 
     def _meet(self, policy: FollowPlan, limits: Limits, allowed: Limits) -> None:
@@ -215,20 +227,21 @@ class _PassPlanner:
                 Solver(policy.updated_trace()).follow(marks)
         carry_out(policy, trace)
 
-    def _may_miss(self, forecast: Forecast, limits: Limits) -> bool:
-        return self._budget.miss is None and limits.fill(forecast) > NEAR_ENOUGH
+    def _may_miss(self, forecast: Forecast, limits: Limits, trace: Trace) -> bool:
+        return self._budget.miss is None and (limits.fill(forecast) > NEAR_ENOUGH or trace.most_guessed < math.inf)
 
     def _check_floor(self, path: Path) -> None:
-        path.trace.rewind()
-        solver, limits = Solver(path.trace), self._limits_of(path.trace)
-        # What is counted for torch errs on the low side, which suits a limit but not a warning.
-        torch_peak = max(limits.torch_peak, solver.follow(bytes(path.trace.value_count)).peak)
+        self._plan_whole(path)
+        solver, limits, marks = Solver(path.trace), self._limits_of(path.trace), path.trace.marks()
+        path.trace.most_guessed, path.is_ready = math.inf, True
+        # For a plan, what is counted for torch errs on the low side and a workspace on the high one. Not for a warning.
+        kept = solver.follow(bytes(path.trace.value_count))
+        torch_peak = max(limits.torch_peak, kept.peak)
         if self._budget.share is not None:
-            limits = limits._replace(peak=self._budget.share * torch_peak)
-        forecast, path.is_ready = self._plan_whole(path), True
-        # A workspace is guessed on the safe side for a plan.
+            limits = limits._replace(peak=self._budget.share * (torch_peak - kept.guessed / 2))
+        forecast = solver.follow(marks)
         limits = limits._replace(peak=limits.peak + forecast.guessed / 2 + forecast.of_weights)
-        if not self._may_miss(forecast, limits):
+        if limits.fill(forecast) <= NEAR_ENOUGH:
             return
         is_peak = forecast.peak > NEAR_ENOUGH * limits.peak
         share = forecast.peak / max(1, torch_peak) if is_peak else forecast.held / max(1, limits.torch_held)

@@ -43,8 +43,8 @@ class History:
     def warn(self) -> None:
         if (budget := self.budget) is None:
             return
-        if self.replayer.has_met_a_graph and budget.share != 0 and budget.is_below_torch():
-            self._warn_once("floor", misses.BUILDS_A_GRAPH)
+        if self.replayer.has_met_a_graph and budget.share != 0 and "floor" not in self.warned:
+            budget.note_a_graph()
         if (miss := budget.miss) is not None and "floor" not in self.warned:
             if budget.share != 0:
                 limit = readable(budget.size or 0) if budget.share is None else f"{budget.share:g}"

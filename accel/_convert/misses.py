@@ -13,10 +13,6 @@ OVERRULED = (
     "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "
     "checkpointing: turn that off"
 )
-BUILDS_A_GRAPH = (
-    "accel cannot meet its budget where backward runs with create_graph=True: the new graph saves again all that is "
-    "rebuilt for it, so such a step takes about as much memory as plain torch's. Only a smaller batch helps there"
-)
 COMPILED_WHOLE = f"accel's budget does nothing in a model that is compiled whole. {_COMPILE_BY_BLOCK}"
 
 
@@ -27,8 +23,15 @@ class Miss(NamedTuple):
     reached: int  # bytes
     share: float  # of torch's
     place: Place  # that holds the most
+    builds_a_graph: bool = False  # its backward does
 
     def message(self, budget: str) -> str:
+        if self.builds_a_graph:
+            return (
+                f"accel cannot meet a budget of {budget} where backward runs with create_graph=True: the new graph "
+                f"saves again all that is rebuilt for it. So the step takes as much as plain torch's, which is over "
+                f"{readable(self.reached)}, and only a smaller batch helps. The most is held by {self.place.describe()}"
+            )
         what = "peak" if self.is_peak else "memory after forward"
         advice = f". {_COMPILE_BY_BLOCK}" if self.is_compiled_whole() else ""
         return (

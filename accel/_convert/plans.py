@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     marks: bytes
     fill: float  # of the limits that it was made for
     share: float  # of torch's peak then
+    most_guessed: float  # the trace's, as a share of that too
 
     def suits(self, forecast: Forecast, limits: Limits) -> bool:
         """Whether a search would find little better, where it gives this forecast."""
@@ -67,6 +68,7 @@ class Path:
         """Marks the trace with one that suits these limits, if there is any."""
         solver = Solver(self.trace)
         for place, plan in enumerate(self.plans):
+            self.trace.most_guessed = plan.most_guessed * max(1, limits.torch_peak)
             if plan.suits(forecast := solver.follow(plan.marks), limits):
                 self.plans.insert(0, self.plans.pop(place))
                 return forecast
@@ -74,5 +76,6 @@ class Path:
 
     def add_plan(self, forecast: Forecast, limits: Limits) -> None:
         """The one that is marked in the trace."""
-        plan = Plan(self.trace.marks(), limits.fill(forecast), limits.share(forecast))
+        most_guessed = self.trace.most_guessed / max(1, limits.torch_peak)
+        plan = Plan(self.trace.marks(), limits.fill(forecast), limits.share(forecast), most_guessed)
         self.plans = [plan, *self.plans[: MOST_PLANS - 1]]

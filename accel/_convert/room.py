@@ -12,11 +12,8 @@ _REFILL = 0.85  # of the limit: a plan leaves room, so that plans are few
 # Of torch's bytes between two plans, so that all of them together cost linear time.
 _LEAST_GROWTH, _MOST_GROWTH = 1 / 128, 1 / 32
 _UNPLANNED, _UNPLANNED_AT_ZERO = 0.03, 0.1  # of the limit: within those bounds, what may be added between two plans
-# The first layers are over any share, by their temporaries. These are multiples of the largest tensor.
-_LEAST_PEAK = 3  # a step needs as much whatever is dropped
-_BENEFIT_OF_DOUBT = 10  # times what a share has above `_TIGHT`: later layers may meet it with no heavy replay
-_FIRST_LAYERS = 6  # once torch would hold more, that benefit fades
-_TIGHT = 0.35  # hardly any model meets a lower share without heavy replays
+_LEAP = 0.15  # of the limit: a call that takes more does not wait for that
+_LEAST_PEAK = 3  # of the largest tensor: a step needs as much whatever is dropped, so a share of less is not enforced
 
 
 class Searcher(Protocol):
@@ -45,7 +42,8 @@ class Room:
         alarm = self._limit if share is None else max(self._limit, _LEAST_PEAK * accounts.largest)
         if used > accounts.torch_peak:  # however loose the limit is
             policy.release_unread()
-        if used + headroom <= alarm or torchs <= self._next_plan:
+        is_leap = share != 0 and headroom > _LEAP * alarm and used + headroom > (1 + _UNPLANNED) * alarm
+        if used + headroom <= alarm or (torchs <= self._next_plan and not is_leap):
             return min(alarm, accounts.torch_peak + headroom)
         growth = _LEAST_GROWTH
         if self._plan(policy, used, headroom):
@@ -58,8 +56,11 @@ class Room:
     def _plan(self, policy: FollowPlan, used: float, headroom: float) -> bool:
         """Returns whether a plan was needed."""
         held = Solver(trace := policy.updated_trace()).as_it_stands().held
-        if self._has_benefit_of_doubt(policy, held):
-            return False
+        if self._share is not None:  # torch's forward would have the same temporaries
+            torchs = policy.accounts.torch_held + policy.accounts.unsaved + headroom
+            self._limit = max(self._limit, self._share * torchs)
+            if used + headroom <= (1 if policy.has_acted else 1 + _UNPLANNED) * self._limit:
+                return False  # with some slack while the step may yet need no heavy replay
         in_use, temporaries = policy.mark_in_use(), used - held
 
         def target() -> float:
@@ -75,14 +76,6 @@ class Room:
             self._search(trace, target(), math.inf, whole=False)  # checkpoints go too: backward can make them again
         carry_out(policy, trace)
         return True
-
-    def _has_benefit_of_doubt(self, policy: FollowPlan, held: float) -> bool:
-        accounts, share = policy.accounts, self._share
-        if share is None or policy.has_acted:
-            return False
-        doubt = min(1, _FIRST_LAYERS * accounts.largest / max(1, accounts.torch_held))
-        benefit = doubt * _BENEFIT_OF_DOUBT * max(0, share - _TIGHT) * accounts.largest
-        return held <= share * accounts.torch_held + benefit
 
     def _floor_with_restores(self, policy: FollowPlan) -> float:
         """Unlike the floor as things stand, it does not rise by what earlier plans have dropped."""

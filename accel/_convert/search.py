@@ -21,6 +21,20 @@ class Offer(NamedTuple):
     peak: float  # checkpoints aim at it
 
 
+def search_with_doubt(trace: Trace, held: float, peak: float, whole: bool) -> "Search":
+    """Where only a guess puts the floor above the limit, that may yet be met. So the rest of the step keeps to it.
+
+    The trace is then left with a lower `most_guessed`, which belongs to the plan.
+    """
+    trace.most_guessed = math.inf
+    search = Search(trace, held, peak, whole)
+    if not search.floor or search.floor - search.floor_guess > peak:
+        return search
+    aim = peak / NEAR_ENOUGH  # some of the guess will be right
+    trace.most_guessed = max(0, search.floor_guess - (search.floor - aim / _FOR_COPIES))
+    return Search(trace, held, aim, whole)
+
+
 class Search:
     """Leaves the cheapest plan that it finds in the Trace. Limits below the floor are raised to it."""
 
@@ -30,6 +44,7 @@ class Search:
         self._held, self._peak, self._whole = held, peak, whole
         self._has_opaque_calls = trace.has_opaque_calls
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
+        self.floor_guess = 0.0  # the part of that which may not be needed, or does not count
         keep_all = bytes(trace.value_count)
         self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
         if whole:
@@ -39,6 +54,8 @@ class Search:
         is_met = self.forecast.peak <= peak and self.forecast.held <= held
         if not is_met and not self._attempt(offer := offer._replace(heavy=True)):
             offer = self._raise_limits(offer)
+        if is_met and whole:  # a few checkpoints in a long chain of cheap replays lower both its cost and its peak
+            offer = min((offer._replace(peak=part * peak) for part in (1, 0.9, 0.8)), key=self._rank_of)
         lowest = self._best  # the plan that found the floor may be of another kind
         self._economise(offer)
         if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
@@ -61,6 +78,9 @@ class Search:
 
     def _rank(self, forecast: Forecast) -> tuple[float, float, float]:
         return max(forecast.peak, self._peak), max(forecast.held, self._held), forecast.cost
+
+    def _rank_of(self, offer: Offer) -> tuple[float, float, float]:
+        return self._rank(self._try(offer))
 
     def _economise(self, offer: Offer) -> None:
         offer = self._lowered(offer, "price")
@@ -90,15 +110,14 @@ class Search:
         aimed = [self._lowest_aim(offer)] if self._whole and self.forecast.peak > self._peak else []
         if self.forecast.peak > self._peak:
             # A Function's backward can free a rebuilt tensor sooner than a kept one, which no forecast shows.
-            # And where only a guess puts the floor above the limit, the least that can be had may well meet it.
-            may_be_met = self.forecast.peak - self.forecast.guessed - self.forecast.of_weights <= self._peak
-            if self._whole and (self._has_opaque_calls or may_be_met):
+            if self._whole and self._has_opaque_calls:
                 self._held = 0
-            self.floor, self._peak = self.forecast.peak, (1 if may_be_met else NEAR_ENOUGH) * self.forecast.peak
+            self.floor_guess = self.forecast.guessed + self.forecast.of_weights
+            self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
             if self._whole:
                 self._peak = min(self._peak, max(_FOR_COPIES * self.floor, _BELOW_TORCH * self._ceiling))
             offers = offer._replace(peak=self._peak), *aimed
-            offer = min(offers, key=lambda each: self._rank(self._try(each)))
+            offer = min(offers, key=self._rank_of)
         if self.forecast.held > self._held:
             self._held = NEAR_ENOUGH * self.forecast.held
         if self.floor and not self._whole:

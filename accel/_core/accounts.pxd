@@ -13,6 +13,7 @@ cdef class Accounts:
     cdef list values  # as the trace numbers them
     cdef readonly uint64_t signature, kind  # see `CallRecord`
     cdef readonly double torch_held, torch_peak  # what plain torch would need so far
+    cdef readonly double unsaved  # at the last update: what the model holds, and torch would not save
     cdef double unfollowed  # the bytes that are held, and are in no Value's own storage
     cdef readonly double small  # the bytes of small tensors that nodes may have saved
     cdef readonly double joined  # those of large ones that have no Op, since they are joined from small ones

@@ -7,6 +7,7 @@ class Accounts:
     kind: int
     torch_held: float
     torch_peak: float
+    unsaved: float
     small: float
     joined: float
     largest: float

@@ -14,6 +14,8 @@ from .solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
 
 import math
 
+from torch import float64
+
 from .. import _torch
 from .._runtime import fingerprints
 
@@ -147,12 +149,13 @@ cdef class Accounts:
         if not made:
             self.gradients += bytes_of_gradients(call.result if call.written is None else call.written)
         elif ask(requires_grad, call.result):
-            self.gradients += made if call.args else 2 * made
+            is_view = call.declared.moves and call.op is None and call.has_argument_in(call.result)  # as its gradient is
+            self.gradients += 0 if is_view else made if call.args else 2 * made
             if call.declared.saves_factors and len(call.slots) == 2:  # a broadcast factor's is summed only afterwards
                 self.gradients = max(self.gradients, 3 * made)
             if call.routed and call.declared.torch_keeps is not None:
                 note_replaced(self, call, &view)
-        if self.saved and self.gradients:
+        if self.saved and self.gradients and not call.routed:
             self.gradients += <int64_t>(call.declared.temporaries * max(made, (<Value>self.saved[0]).nbytes))
         # A weight's gradient is outside the budget. But it is first made apart, which is noticed in a tight one.
         record.weight_gradients = max(0, self.weight_gradients - self.gradients)
@@ -160,6 +163,8 @@ cdef class Accounts:
         guess_workspace(self, call, record, made)
         record.from_one_run = call.op is not None and call.op.group is not None
         self.note_bytes(0, 0, self.gradients + record.workspace)
+        if call.routed and call.declared.keeps_input_instead:  # its gradient overwrites that, unless the user has it
+            record.workspace, self.gradients = record.workspace + self.gradients, 0
         if self.given:
             learn_expansion(self, call, record)
         counts = self.trace.value_count | <uint64_t>len(self.saved) << 32 | <uint64_t>(call.op is None) << 63
@@ -171,7 +176,7 @@ cdef class Accounts:
     cdef update_trace(self):
         """Tells the trace what has become of each Value."""
         cdef Value value
-        self.unfollowed = 0
+        self.unfollowed = self.unsaved = 0
         for position in range(self.trace.call_count):
             self.unfollowed += self.trace.calls[position].fixed + self.trace.calls[position].copies
         for value in self.values:
@@ -185,6 +190,8 @@ cdef class Accounts:
                     self.torch_held -= value.nbytes
                     self.torch_peak -= value.nbytes
             record.last_alive = last_alive(self, value, record)
+            if value.is_ours and record.torch_saved_at == NEVER and deref(value.storage) is not None:
+                self.unsaved += value.nbytes if value.state != KEPT or is_in_use(value) else 0
             record.overwritten = value.storage is None and not value.slots  # an in-place op may have saved a copy
             record.need, record.dropped, record.in_use = value.need, value.is_dropped(), False
             record.gone, record.fidelity = False, value.fidelity
@@ -219,7 +226,10 @@ cdef guess_workspace(Accounts accounts, Call call, CallRecord* record, int64_t r
             inner, largest = inner + slot.value.nbytes, max(largest, slot.differentiable * slot.value.nbytes)
     record.workspace = <int64_t>(call.declared.workspace * accounts.gradients)
     if call.findings is None:
-        record.forward_workspace = record.workspace // 2
+        record.forward_workspace = min(record.workspace, accounts.gradients)
+        if record.workspace and call.declared.footprint is not None and call.result.dtype is float64:
+            record.forward_workspace = max(0, call.consult(call.declared.footprint) - result)  # far more, on the CPU
+            record.workspace = max(record.workspace, record.forward_workspace)
         if largest > 2 * result:  # the weights of attention that is not fused
             record.workspace += max(0, 2 * largest - accounts.gradients)
             record.forward_workspace += 5 * largest // 4

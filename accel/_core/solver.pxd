@@ -43,8 +43,8 @@ cdef struct CallRecord:
     double cost  # of a replay, in FLOPs
     int64_t gradients  # the bytes that its backward reads and makes
     int64_t weight_gradients  # those that it makes for weights, beyond as many again
-    int64_t workspace  # what else it takes while it runs, forward or backward
-    int64_t forward_workspace  # the least of that in forward
+    int64_t workspace  # what else its backward takes
+    int64_t forward_workspace  # or 0 if nothing is known, and then a replay is given the other
     int64_t fixed  # the bytes that it keeps outside any Value
     int64_t copies  # of small operands, which its replay reads
     int64_t torch_fixed, torch_working  # what plain torch keeps outside any Value, and makes in its backward
@@ -67,6 +67,7 @@ cdef class Trace:
     cdef readonly int value_count, call_count, read_count
     cdef public bint counts_forward  # its peak too, which a plan can lower only in a step that is yet to come
     cdef public double weight_room  # the most of a call's `weight_gradients` that a plan leaves room for
+    cdef public double most_guessed  # the most of a call's workspace, with those, that a forecast counts
     cdef readonly bint has_opaque_calls
     cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
 

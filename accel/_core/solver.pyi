@@ -7,6 +7,7 @@ class Trace:
     call_count: int
     counts_forward: bool
     weight_room: float
+    most_guessed: float
     has_opaque_calls: bool
     read_count: int
     def add_value(self, nbytes: int, differentiable: bool, made: bool) -> int: ...

@@ -37,7 +37,7 @@ cdef class Trace:
     """A forward pass as bare numbers. It outlives the step, and holds no tensor."""
 
     def __cinit__(self):
-        self.calls = <CallRecord*>with_room(NULL, 0, sizeof(CallRecord))
+        self.calls, self.most_guessed = <CallRecord*>with_room(NULL, 0, sizeof(CallRecord)), INFINITY
 
     def __dealloc__(self):
         PyMem_Free(self.values)
@@ -429,9 +429,10 @@ cdef class Solver:
         for at in range(self.count):
             call = &trace.calls[at]
             level += call.fixed + call.copies + self.positions[at].change
-            if level + call.forward_workspace > forecast.peak:
-                forecast.peak, forecast.top, forecast.is_in_forward = level + call.forward_workspace, at, True
-                forecast.guessed, forecast.of_weights = call.forward_workspace, 0
+            guessed = min(call.forward_workspace, trace.most_guessed)
+            if level + guessed > forecast.peak:
+                forecast.peak, forecast.top, forecast.is_in_forward = level + guessed, at, True
+                forecast.guessed, forecast.of_weights = guessed, 0
 
     cdef inline void add_replay(self, CallRecord* call, Position* there) noexcept:
         for index in range(call.first_value, call[1].first_value):
@@ -452,13 +453,13 @@ cdef class Solver:
         return self.positions[at].passing + max(self.backward_bytes(call), rebuilding)
 
     cdef inline double backward_bytes(self, CallRecord* call) noexcept:
-        return call.gradients + call.workspace + self.for_weights(call)
+        return call.gradients + min(call.workspace + self.for_weights(call), self.trace.most_guessed)
 
     cdef inline double for_weights(self, CallRecord* call) noexcept:
         return min(call.weight_gradients, self.trace.weight_room)
 
     cdef inline double temporaries_of(self, CallRecord* call) noexcept:
-        cdef double total = max(call.workspace, call.forward_workspace)
+        cdef double total = min(call.forward_workspace or call.workspace, self.trace.most_guessed)
         for index in range(call.first_read, call[1].first_read):
             value = &self.trace.values[self.trace.reads[index]]
             if self.is_temporary(value) and not self.is_fused(call, value):

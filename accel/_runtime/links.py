@@ -27,10 +27,11 @@ def shaped(tensor: Tensor) -> Tensor:
 class _Shaped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)  # only a double backward gives it one
         return tensor.new_empty_strided(tensor.shape, [0] * tensor.dim())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         return grad
 
 

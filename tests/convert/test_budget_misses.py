@@ -98,7 +98,7 @@ def test_a_backward_that_builds_a_graph_takes_no_more_than_torch_and_warns(budge
         peaks = [[peak_bytes(lambda run=run: run(x).sum().backward()) for _ in range(3)] for run in (ours, theirs)]
     assert max(peaks[0]) <= 1.02 * peaks[1][-1]
     assert_close(*([each.grad for each in subject.parameters()] for subject in (model, plain)))
-    assert sum("create_graph" in str(each.message) for each in caught) == (budget > 0)
+    assert sum(bool(re.search("create_graph.*held by tanh", str(each.message))) for each in caught) == (budget > 0)
 
 
 def spread(m, x):
@@ -125,6 +125,15 @@ LAYERS = {
 def test_no_budget_peaks_above_plain_torch(names, budget):
     plain = with_gradients(nn.Sequential(*(Lambda(LAYERS[name], mix=nn.Linear(WIDTH, WIDTH)) for name in names)))
     model, x = limited(plain, budget), torch.randn(4096, WIDTH)
+    assert max(step_bytes(model, x)[1] for _ in range(3)) <= 1.02 * step_bytes(plain, x)[1]
+
+
+@pytest.mark.filterwarnings("ignore:accel cannot meet")
+@pytest.mark.parametrize("budget", [0, 0.5, 0.7])
+def test_nor_does_one_where_a_convolution_copies_each_window_of_its_input(budget):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)
+    plain, x = with_gradients(nn.Sequential(*layers).double()), torch.randn(256, 3, 12, 12, dtype=torch.float64)
+    model = limited(plain, budget)
     assert max(step_bytes(model, x)[1] for _ in range(3)) <= 1.02 * step_bytes(plain, x)[1]
 
 

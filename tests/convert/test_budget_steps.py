@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 import tracemalloc
+import warnings
 
 import pytest
 import torch
@@ -257,6 +258,7 @@ def ones(*shape):
         (torch.matmul, (ones(3, 1, 64, 8), ones(5, 8, 96)), {}),
         (torch.baddbmm, (ones(1), ones(3, 64, 8), ones(3, 8, 96)), {"beta": 0}),
         (TF.conv2d, (ones(4, 8, 32, 32), ones(256, 8, 1, 1)), {"stride": (2, 1)}),
+        (TF.conv2d, (ones(4, 8, 32, 32).double(), ones(8, 8, 3, 3).double()), {"padding": 1}),
         (TF.conv1d, (ones(8, 2048), ones(64, 4, 1)), {"groups": 2, "stride": [2]}),
         (TF.conv_transpose2d, (ones(4, 32, 16, 16), ones(32, 32, 4, 4), None, 4), {}),
         (torch.sub, (ones(256, 1, 8), ones(128, 8)), {"alpha": 2}),
@@ -346,3 +348,18 @@ def test_the_temporaries_of_a_backward_are_torchs(name):
     result, gradient = func(x), torch.ones_like(x)
     tensors = peak_bytes(lambda: torch.autograd.grad(result, x, gradient)) / x.nbytes
     assert round(tensors) == 1 + ops.declaration_of(func).temporaries
+
+
+@pytest.mark.parametrize(("autocast", "share"), [(False, 0.35), (False, 0.5), (True, 0.5)])
+def test_a_share_holds_where_the_loss_is_most_of_the_step(autocast, share):
+    warnings.filterwarnings("ignore", "accel cannot meet")  # it would be missed if the user kept the logits
+
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=autocast):
+            logits = m.head(m.body(x)).flatten(0, 1)
+        return TF.cross_entropy(logits.float(), torch.arange(len(logits)))
+
+    body, x = transformer()
+    model = limited(Lambda(forward, body=body, head=linear(4000)), share)
+    plain = accel.revert(with_gradients(copy.deepcopy(model)))
+    assert max(step_bytes(model, x)[1] for _ in range(3)) <= 1.05 * share * step_bytes(plain, x)[1]

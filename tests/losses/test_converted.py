@@ -77,6 +77,12 @@ def test_half_type_logits_are_kept_rather_than_their_float32_copy(widen, half):
     assert_follows(model, x)
 
 
+def test_the_backward_of_half_type_logits_makes_one_float32_gradient():
+    model, x = language_model(lambda _, z: flat_loss(z.float()), torch.bfloat16), hidden(torch.bfloat16)
+    loss = accel.convert(model)(x)
+    assert peak_bytes(loss.backward) < 1.6 * 4 * LOGITS.numel()
+
+
 def test_the_original_is_kept_rather_than_a_second_copy():
     model = language_model(lambda m, z: flat_loss(z.float()) + z.amax(), torch.bfloat16)  # amax keeps them too
     assert accel.memory_report(model, (hidden(torch.bfloat16),)).accel_bytes < 1.01 * 2 * LOGITS.numel()

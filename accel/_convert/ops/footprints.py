@@ -31,9 +31,11 @@ def of_added_product(input: Tensor, *factors: Tensor, **_: object) -> float:
 def of_convolution(
     input: Tensor, weight: Tensor, bias: object = None, stride: int | Sequence[int] = 1, *_: object, **__: object
 ) -> float:
-    """With a reordered copy of its input and of its result."""
-    channels = input.shape[1 - weight.dim()]
-    return input.nbytes * (1 + 2 * weight.shape[0] / channels / _positions_in_a_step(stride, weight))
+    """With a reordered copy of its input and of its result; or, without oneDNN, with the input under each window."""
+    per_channel = input.nbytes / input.shape[1 - weight.dim()] / _positions_in_a_step(stride, weight)
+    if input.is_cpu and input.dtype is torch.float64 and weight.shape[2:].numel() > 1:
+        return per_channel * (weight.shape[0] + weight.shape[1:].numel())
+    return input.nbytes + 2 * per_channel * weight.shape[0]
 
 
 def of_transposed_convolution(
@@ -83,6 +85,7 @@ _EXPANDING = """
 # The tensors of its input's size that a backward has at once, besides the gradients, as measured for torch's formulas.
 _TRAITS: dict[str, dict[str, Any]] = {
     "sqrt log1p expm1 log2 log10 exp2 sin sinh cosh abs var std norm vector_norm amax amin prod": {"temporaries": 1},
+    "cross_entropy": {"temporaries": 1},
     "square rsqrt reciprocal rtruediv cos tan atan logsumexp": {"temporaries": 2},
     "normalize softsign": {"temporaries": 3},
     "erf erfc asin acos cosine_similarity": {"temporaries": 4},
