@@ -11,7 +11,7 @@ from .misses import Miss
 from .places import Place, heaviest, place_of
 from .plans import MOST_PATHS, Limits, Path
 from .room import Room, carry_out
-from .search import NEAR_ENOUGH, Search, search_with_doubt
+from .search import NEAR_ENOUGH, Search
 
 _MOST_SMALL = 0.03  # of the peak: if small tensors may hold more, later steps follow them too
 _MOST_ERROR = 0.02  # of the peak: by which sizes may be off before a plan is checked again, and a step be over its plan
@@ -43,7 +43,18 @@ class Budget:
 
     def search(self, trace: Trace, held: float, peak: float, whole: bool = True) -> Search:
         self.searches, self.calls_planned = self.searches + 1, self.calls_planned + trace.call_count
-        return search_with_doubt(trace, held, peak, whole)
+        return Search(trace, held, peak, whole)
+
+    def doubt(self, search: Search, trace: Trace, limits: Limits) -> Forecast:
+        """Where only a guess puts the floor above the limit, that may yet be met. So the rest of the step keeps to it.
+
+        The trace is then left with a lower `most_guessed`, which belongs to the plan.
+        """
+        if not search.floor or search.floor - search.floor_guess > limits.peak:
+            return search.forecast
+        aim = limits.peak / NEAR_ENOUGH  # some of the guess will be right
+        trace.most_guessed = max(0, search.floor_guess - (search.floor - aim / (1 + _MOST_ERROR)))
+        return self.search(trace, limits.held, aim).forecast
 
     def note_a_graph(self) -> None:
         """The last step's backward has built one, and so has kept all that torch does."""
@@ -135,7 +146,8 @@ class _PassPlanner:
         path.trace.rewind()
         limits = self._limits_of(path.trace)
         if (forecast := path.reuse_plan(limits)) is None:
-            forecast = self._budget.search(path.trace, limits.held, limits.peak).forecast
+            path.trace.most_guessed = math.inf
+            forecast = self._budget.doubt(self._budget.search(path.trace, limits.held, limits.peak), path.trace, limits)
             path.add_plan(forecast, limits)
         return forecast
 
@@ -216,15 +228,22 @@ class _PassPlanner:
         trace = policy.updated_trace()
         if allowed.fill(Solver(trace).as_it_stands()) <= 1:
             return
-        forecast, marks = self._budget.search(trace, limits.held, limits.peak).forecast, trace.marks()
-        if forecast.peak > (1 + _MOST_ERROR) * limits.peak and policy.can_restore():
+        budget, trace.most_guessed, with_restores = self._budget, math.inf, False
+        search = budget.search(trace, limits.held, limits.peak)
+        peak, marks = search.forecast.peak, trace.marks()
+        if peak > (1 + _MOST_ERROR) * limits.peak and policy.can_restore():
             # Forward has dropped tensors that the plan would rather keep, to cut a long replay in two.
             trace.allow_restores()
-            lower = self._budget.search(trace, limits.held, limits.peak).forecast.peak
-            if forecast.peak > (1 + (_WORTH_RESTORES if lower > NEAR_ENOUGH * limits.peak else _MOST_ERROR)) * lower:
-                policy.put_off_restores()
+            lower = budget.search(trace, limits.held, limits.peak)
+            is_out_of_reach = lower.floor - lower.floor_guess > NEAR_ENOUGH * limits.peak
+            with_restores = not is_out_of_reach or peak > (1 + _WORTH_RESTORES) * lower.forecast.peak
+            if with_restores:
+                search = lower
             else:
                 Solver(policy.updated_trace()).follow(marks)
+        budget.doubt(search, trace, limits)
+        if with_restores:
+            policy.put_off_restores()
         carry_out(policy, trace)
 
     def _may_miss(self, forecast: Forecast, limits: Limits, trace: Trace) -> bool:

@@ -1,5 +1,6 @@
 """The plans that a budget keeps: a few for each of the last paths through the model, each for a range of sizes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,15 +29,22 @@ class Limits(NamedTuple):
     def share(self, forecast: Forecast) -> float:
         return forecast.peak / max(1, self.torch_peak)
 
+    def guess(self, forecast: Forecast) -> float:
+        return (forecast.guessed + forecast.of_weights) / max(1, self.torch_peak)
+
 
 class Plan(NamedTuple):
     marks: bytes
     fill: float  # of the limits that it was made for
     share: float  # of torch's peak then
-    most_guessed: float  # the trace's, as a share of that too
+    # As shares of that too: the trace's `most_guessed`, and the whole guess at the plan's peak.
+    most_guessed: float
+    guess: float
 
     def suits(self, forecast: Forecast, limits: Limits) -> bool:
         """Whether a search would find little better, where it gives this forecast."""
+        if self.most_guessed < math.inf and not math.isclose(limits.guess(forecast), self.guess, rel_tol=0.1):
+            return False  # with a guess of another size, there may be no need to doubt it
         fill = limits.fill(forecast)
         if fill <= ROOM:
             return not forecast.is_heavy or fill >= _LEAST_FILL * min(1, self.fill)
@@ -77,5 +85,6 @@ class Path:
     def add_plan(self, forecast: Forecast, limits: Limits) -> None:
         """The one that is marked in the trace."""
         most_guessed = self.trace.most_guessed / max(1, limits.torch_peak)
-        plan = Plan(self.trace.marks(), limits.fill(forecast), limits.share(forecast), most_guessed)
+        shares = limits.fill(forecast), limits.share(forecast), most_guessed, limits.guess(forecast)
+        plan = Plan(self.trace.marks(), *shares)
         self.plans = [plan, *self.plans[: MOST_PLANS - 1]]

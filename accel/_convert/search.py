@@ -21,20 +21,6 @@ class Offer(NamedTuple):
     peak: float  # checkpoints aim at it
 
 
-def search_with_doubt(trace: Trace, held: float, peak: float, whole: bool) -> "Search":
-    """Where only a guess puts the floor above the limit, that may yet be met. So the rest of the step keeps to it.
-
-    The trace is then left with a lower `most_guessed`, which belongs to the plan.
-    """
-    trace.most_guessed = math.inf
-    search = Search(trace, held, peak, whole)
-    if not search.floor or search.floor - search.floor_guess > peak:
-        return search
-    aim = peak / NEAR_ENOUGH  # some of the guess will be right
-    trace.most_guessed = max(0, search.floor_guess - (search.floor - aim / _FOR_COPIES))
-    return Search(trace, held, aim, whole)
-
-
 class Search:
     """Leaves the cheapest plan that it finds in the Trace. Limits below the floor are raised to it."""
 

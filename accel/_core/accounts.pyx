@@ -149,8 +149,9 @@ cdef class Accounts:
         if not made:
             self.gradients += bytes_of_gradients(call.result if call.written is None else call.written)
         elif ask(requires_grad, call.result):
-            is_view = call.declared.moves and call.op is None and call.has_argument_in(call.result)  # as its gradient is
-            self.gradients += 0 if is_view else made if call.args else 2 * made
+            self.gradients += made if call.args else 2 * made
+            if call.declared.moves and call.op is None and call.written is None and call.has_argument_in(call.result):
+                self.gradients = 0  # it has only viewed its input, and so does its backward
             if call.declared.saves_factors and len(call.slots) == 2:  # a broadcast factor's is summed only afterwards
                 self.gradients = max(self.gradients, 3 * made)
             if call.routed and call.declared.torch_keeps is not None:
