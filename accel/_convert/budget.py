@@ -54,7 +54,11 @@ class Budget:
             return search.forecast
         aim = limits.peak / NEAR_ENOUGH  # some of the guess will be right
         trace.most_guessed = max(0, search.floor_guess - (search.floor - aim / (1 + _MOST_ERROR)))
-        return self.search(trace, limits.held, aim).forecast
+        trace.doubted_at = search.floor_at
+        if not (search := self.search(trace, limits.held, aim)).floor:
+            return search.forecast
+        trace.most_guessed = math.inf  # each layer has such a guess, and only holding the least will do
+        return self.search(trace, 0, limits.peak).forecast
 
     def note_a_graph(self) -> None:
         """The last step's backward has built one, and so has kept all that torch does."""
@@ -200,8 +204,9 @@ class _PassPlanner:
         limits = self._limits_of(path.trace)
         if policy.is_surprised:
             path.note_new_sizes(self._last_surprise)
-            policy.accounts.trace.most_guessed = path.trace.most_guessed
-            self._meet(policy, self._limits_of(policy.accounts.trace), self._allowance(limits))
+            live = policy.accounts.trace
+            live.doubted_at, live.most_guessed = path.trace.doubted_at, path.trace.most_guessed
+            self._meet(policy, self._limits_of(live), self._allowance(limits))
         if self._may_miss(self._promised, limits, path.trace):
             self._check_floor(path)
 

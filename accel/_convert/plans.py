@@ -1,6 +1,5 @@
 """The plans that a budget keeps: a few for each of the last paths through the model, each for a range of sizes."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,22 +28,16 @@ class Limits(NamedTuple):
     def share(self, forecast: Forecast) -> float:
         return forecast.peak / max(1, self.torch_peak)
 
-    def guess(self, forecast: Forecast) -> float:
-        return (forecast.guessed + forecast.of_weights) / max(1, self.torch_peak)
-
 
 class Plan(NamedTuple):
     marks: bytes
     fill: float  # of the limits that it was made for
     share: float  # of torch's peak then
-    # As shares of that too: the trace's `most_guessed`, and the whole guess at the plan's peak.
-    most_guessed: float
-    guess: float
+    doubted_at: int  # see `Trace`
+    most_guessed: float  # as a share of that peak too
 
     def suits(self, forecast: Forecast, limits: Limits) -> bool:
         """Whether a search would find little better, where it gives this forecast."""
-        if self.most_guessed < math.inf and not math.isclose(limits.guess(forecast), self.guess, rel_tol=0.1):
-            return False  # with a guess of another size, there may be no need to doubt it
         fill = limits.fill(forecast)
         if fill <= ROOM:
             return not forecast.is_heavy or fill >= _LEAST_FILL * min(1, self.fill)
@@ -76,6 +69,7 @@ class Path:
         """Marks the trace with one that suits these limits, if there is any."""
         solver = Solver(self.trace)
         for place, plan in enumerate(self.plans):
+            self.trace.doubted_at = plan.doubted_at
             self.trace.most_guessed = plan.most_guessed * max(1, limits.torch_peak)
             if plan.suits(forecast := solver.follow(plan.marks), limits):
                 self.plans.insert(0, self.plans.pop(place))
@@ -85,6 +79,6 @@ class Path:
     def add_plan(self, forecast: Forecast, limits: Limits) -> None:
         """The one that is marked in the trace."""
         most_guessed = self.trace.most_guessed / max(1, limits.torch_peak)
-        shares = limits.fill(forecast), limits.share(forecast), most_guessed, limits.guess(forecast)
-        plan = Plan(self.trace.marks(), *shares)
+        fill, share = limits.fill(forecast), limits.share(forecast)
+        plan = Plan(self.trace.marks(), fill, share, self.trace.doubted_at, most_guessed)
         self.plans = [plan, *self.plans[: MOST_PLANS - 1]]

@@ -31,6 +31,7 @@ class Search:
         self._has_opaque_calls = trace.has_opaque_calls
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
         self.floor_guess = 0.0  # the part of that which may not be needed, or does not count
+        self.floor_at = 0  # its position
         keep_all = bytes(trace.value_count)
         self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
         if whole:
@@ -98,7 +99,7 @@ class Search:
             # A Function's backward can free a rebuilt tensor sooner than a kept one, which no forecast shows.
             if self._whole and self._has_opaque_calls:
                 self._held = 0
-            self.floor_guess = self.forecast.guessed + self.forecast.of_weights
+            self.floor_guess, self.floor_at = self.forecast.guessed + self.forecast.of_weights, self.forecast.top
             self.floor, self._peak = self.forecast.peak, NEAR_ENOUGH * self.forecast.peak
             if self._whole:
                 self._peak = min(self._peak, max(_FOR_COPIES * self.floor, _BELOW_TORCH * self._ceiling))

@@ -458,7 +458,7 @@ cdef class FollowPlan(DropCheap):
                 planned.replayed, planned.needed_at = True, plan.call_count
 
     def carry_out(self, Trace plan not None):
-        """For the calls so far. What it keeps after all is rebuilt one Value at a time, and its inputs go right after."""
+        """For the calls so far. What it keeps after all is rebuilt a Value at a time, whose inputs go right after."""
         cdef Value value
         cdef Operand operand
         cdef list later = []

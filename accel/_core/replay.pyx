@@ -100,16 +100,17 @@ cdef restore(Value value, bint faithfully=False):
 
 cdef restore_late_checkpoints(Value target):
     """They cut a long replay into parts. By now backward has freed the later layers, which leaves room to make them."""
-    cdef Value value
+    cdef Value value, source
     cdef Operand operand
     cdef list walked = [target]
     cdef set seen = {target}
     for value in walked:  # it grows meanwhile
         value.is_behind_late_checkpoints = False
         for operand in value.op.inputs:
-            if operand.value.state == DROPPED and operand.value.is_behind_late_checkpoints and operand.value not in seen:
-                seen.add(operand.value)
-                walked.append(operand.value)
+            source = operand.value
+            if source.state == DROPPED and source.is_behind_late_checkpoints and source not in seen:
+                seen.add(source)
+                walked.append(source)
     for value in sorted(walked, key=order_of_calls):
         if value.is_late_checkpoint and value.is_dropped():
             restore(value)

@@ -2,7 +2,7 @@
 """Foretells the sizes of a step from those of its first calls, and from the trace of a past step with the same calls.
 
 Layers repeat. So once the first one has run, the sizes of all others are known, whether they grow with a sequence's
-length, with its square, or not at all. Any other tensor is taken to grow as an earlier one of its size, or as its input.
+length, with its square, or not at all. Any other tensor is taken to grow as an earlier one of its size, or its input.
 """
 
 from libc.math cimport fabs

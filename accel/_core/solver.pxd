@@ -67,7 +67,8 @@ cdef class Trace:
     cdef readonly int value_count, call_count, read_count
     cdef public bint counts_forward  # its peak too, which a plan can lower only in a step that is yet to come
     cdef public double weight_room  # the most of a call's `weight_gradients` that a plan leaves room for
-    cdef public double most_guessed  # the most of a call's workspace, with those, that a forecast counts
+    cdef public int doubted_at  # the position of a call of whose workspace, with those, a forecast counts only a part
+    cdef public double most_guessed  # that part
     cdef readonly bint has_opaque_calls
     cdef bint has_demanding_saves  # that need more than the least fidelity, other than masks
 

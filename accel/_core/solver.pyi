@@ -7,6 +7,7 @@ class Trace:
     call_count: int
     counts_forward: bool
     weight_room: float
+    doubted_at: int
     most_guessed: float
     has_opaque_calls: bool
     read_count: int

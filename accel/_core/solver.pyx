@@ -429,7 +429,7 @@ cdef class Solver:
         for at in range(self.count):
             call = &trace.calls[at]
             level += call.fixed + call.copies + self.positions[at].change
-            guessed = min(call.forward_workspace, trace.most_guessed)
+            guessed = self.counted(call, call.forward_workspace)
             if level + guessed > forecast.peak:
                 forecast.peak, forecast.top, forecast.is_in_forward = level + guessed, at, True
                 forecast.guessed, forecast.of_weights = guessed, 0
@@ -453,13 +453,16 @@ cdef class Solver:
         return self.positions[at].passing + max(self.backward_bytes(call), rebuilding)
 
     cdef inline double backward_bytes(self, CallRecord* call) noexcept:
-        return call.gradients + min(call.workspace + self.for_weights(call), self.trace.most_guessed)
+        return call.gradients + self.counted(call, call.workspace + self.for_weights(call))
+
+    cdef inline double counted(self, CallRecord* call, double guess) noexcept:
+        return min(guess, self.trace.most_guessed) if call - self.trace.calls == self.trace.doubted_at else guess
 
     cdef inline double for_weights(self, CallRecord* call) noexcept:
         return min(call.weight_gradients, self.trace.weight_room)
 
     cdef inline double temporaries_of(self, CallRecord* call) noexcept:
-        cdef double total = min(call.forward_workspace or call.workspace, self.trace.most_guessed)
+        cdef double total = self.counted(call, call.forward_workspace or call.workspace)
         for index in range(call.first_read, call[1].first_read):
             value = &self.trace.values[self.trace.reads[index]]
             if self.is_temporary(value) and not self.is_fused(call, value):
