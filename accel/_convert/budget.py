@@ -3,9 +3,10 @@
 import math
 
 from .._core.accounts import Accounts
+from .._core.following import FollowPlan
 from .._core.ledger import Ledger
-from .._core.policy import FollowPlan
-from .._core.solver import Forecast, Solver, Trace
+from .._core.solver import Forecast, Solver
+from .._core.trace import Trace
 from .._runtime import heap
 from .misses import Miss
 from .places import Place, heaviest, place_of

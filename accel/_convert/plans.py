@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._core.scaling import link_alike
-from .._core.solver import Forecast, Solver, Trace
+from .._core.solver import Forecast, Solver
+from .._core.trace import Trace
 from .places import Place
 
 MOST_PATHS = MOST_PLANS = 16

@@ -3,8 +3,9 @@
 import math
 from typing import Protocol
 
-from .._core.policy import FollowPlan
-from .._core.solver import Solver, Trace
+from .._core.following import FollowPlan
+from .._core.solver import Solver
+from .._core.trace import Trace
 from .._runtime import watch
 from .search import Search
 

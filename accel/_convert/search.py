@@ -3,7 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from .._core.solver import LOWEST_PRICE, Forecast, Solver, Trace
+from .._core.solver import LOWEST_PRICE, Forecast, Solver
+from .._core.trace import Trace
 
 _HIGHEST_PRICE = 1e6
 NEAR_ENOUGH = 1.05  # to the floor, whose last percents can cost more than all the rest

@@ -4,7 +4,7 @@ from .._host.dlpack cimport View
 from .calls cimport Call
 from .graph cimport Value
 from .ledger cimport Ledger
-from .solver cimport Trace
+from .trace cimport Trace
 
 
 cdef class Accounts:

@@ -1,5 +1,5 @@
 from .ledger import Ledger
-from .solver import Trace
+from .trace import Trace
 
 class Accounts:
     trace: Trace

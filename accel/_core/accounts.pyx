@@ -10,7 +10,7 @@ from .._host.tensors cimport (
 )
 from .calls cimport bytes_in, mixed
 from .graph cimport KEPT, External, Op, Operand, Slot, deref, is_made_from_nothing
-from .solver cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
+from .trace cimport FLOPS_PER_BYTE, NEVER, CallRecord, ValueRecord
 
 import math
 

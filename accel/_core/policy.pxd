@@ -26,3 +26,21 @@ cdef class Policy:
     cdef forget_ops(self)  # before code whose writes go unseen
     cdef successor(self)  # if a backward inside forward ends it: makes a Policy for the calls that follow
     cdef finish(self)
+
+
+cdef class Schedule:
+    cdef list signatures
+    cdef bytearray details
+    cdef int misses  # passes that skipped calls on its word, and then took another path
+
+
+cdef class DropCheap(Policy):
+    cdef list waiting  # the refused Rebuilds that miss a kept input
+    cdef Schedule schedule, last, next  # the model's; a copy, while it matches; this pass, while all is recorded
+    cdef int bypasses
+
+    cdef require_at(self, int64_t position, Detail detail)
+    cdef require_saves_of(self, Value value)
+    cpdef note_save(self, Slot slot, Value value, int need, int64_t position)
+    cdef decide(self, Value value)
+    cdef reconsider(self, Value kept)

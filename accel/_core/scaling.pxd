@@ -1,4 +1,4 @@
-from .solver cimport Trace
+from .trace cimport Trace
 
 
 cpdef link_alike(Trace trace)

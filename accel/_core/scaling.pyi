@@ -1,3 +1,3 @@
-from .solver import Trace
+from .trace import Trace
 
 def link_alike(trace: Trace) -> None: ...

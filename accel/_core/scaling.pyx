@@ -7,7 +7,7 @@ length, with its square, or not at all. Any other tensor is taken to grow as an 
 
 from libc.math cimport fabs
 
-from .solver cimport NEVER, CallRecord
+from .trace cimport NEVER, CallRecord
 
 
 cpdef link_alike(Trace trace):

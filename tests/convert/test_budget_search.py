@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from accel._convert.search import Search
 from accel._core.graph import Fidelity
-from accel._core.solver import Trace
+from accel._core.trace import Trace
 
 SIZE = 1000
 CHEAP, DEAR = 200, 2000  # FLOPs for each byte of a result

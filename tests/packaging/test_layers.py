@@ -29,8 +29,8 @@ LAYERS = [
 HEIGHTS = {name: -row for row, names in enumerate(LAYERS) for name in names.split()}
 # Each compiled module of the core may import from those before it.
 CORE = [
-    "solver", "scaling", "graph", "replay", "nodes", "ledger", "calls", "accounts", "policy", "operands", "signs",
-    "results", "describe", "opaque", "record",
+    "trace", "solver", "scaling", "graph", "replay", "nodes", "ledger", "calls", "accounts", "policy", "following",
+    "operands", "signs", "results", "describe", "opaque", "record",
 ]  # fmt: skip
 
 
@@ -83,9 +83,9 @@ def test_the_modules_of_the_core_import_one_way():
     assert {"describe", "policy"} <= uses["record"]
     for position, name in enumerate(CORE):
         assert not uses[name] & set(CORE[position:]), name
-    assert not graph["_core", "solver"]  # it knows nothing of tensors
-    for name in set(CORE) - {"solver", "scaling", "accounts", "policy"}:  # nor these of budgets
-        assert not uses[name] & {"solver", "accounts"}, name
+    assert not graph["_core", "trace"] and len(graph["_core", "solver"]) == 1  # they know nothing of tensors
+    for name in set(CORE) - {"solver", "scaling", "accounts", "policy", "following"}:  # nor these of budgets
+        assert not uses[name] & {"trace", "solver", "accounts", "following"}, name
 
 
 def test_no_compiled_module_includes_another_file():
@@ -97,7 +97,7 @@ def test_no_compiled_module_includes_another_file():
 def test_only_the_graph_changes_the_state_of_a_value():
     assignment = re.compile(r"^[^=#\n]*\.(state|readers|tensor_version|unserved)\b[^=#\n]* [-+]?= ", re.MULTILINE)
     writers = {path.stem for path in ROOT.glob("accel/_core/*.pyx") if assignment.search(path.read_text())}
-    assert writers - {"solver"} == {"graph"}  # the solver has records of its own
+    assert writers - {"trace"} == {"graph"}  # the solver has records of its own
 
 
 def test_no_two_classes_share_a_name():

@@ -1,0 +1,1 @@
+# No compiled module imports this one. Python sees following.pyi.
