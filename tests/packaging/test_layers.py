@@ -97,7 +97,7 @@ def test_no_compiled_module_includes_another_file():
 def test_only_the_graph_changes_the_state_of_a_value():
     assignment = re.compile(r"^[^=#\n]*\.(state|readers|tensor_version|unserved)\b[^=#\n]* [-+]?= ", re.MULTILINE)
     writers = {path.stem for path in ROOT.glob("accel/_core/*.pyx") if assignment.search(path.read_text())}
-    assert writers - {"trace"} == {"graph"}  # the solver has records of its own
+    assert writers - {"trace"} == {"graph"}  # a trace has records of its own
 
 
 def test_no_two_classes_share_a_name():
