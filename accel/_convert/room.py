@@ -43,14 +43,14 @@ class Room:
         alarm = self._limit if share is None else max(self._limit, _LEAST_PEAK * accounts.largest)
         if used > accounts.torch_peak:  # however loose the limit is
             policy.release_unread()
-        is_leap = share != 0 and headroom > _LEAP * alarm and used + headroom > (1 + _UNPLANNED) * alarm
-        if used + headroom <= alarm or (torchs <= self._next_plan and not is_leap):
+        is_leap = headroom > _LEAP * alarm and used + headroom > (1 + _UNPLANNED) * alarm
+        if used + headroom <= alarm or (accounts.torch_held < self._next_plan and not is_leap):
             return min(alarm, accounts.torch_peak + headroom)
         growth = _LEAST_GROWTH
         if self._plan(policy, used, headroom):
             unplanned = (_UNPLANNED_AT_ZERO if share == 0 else _UNPLANNED) * alarm
             growth = min(_MOST_GROWTH, max(growth, unplanned / max(1, torchs)))
-        self._next_plan = (1 + growth) * torchs
+        self._next_plan = (1 + growth) * accounts.torch_held
         policy.release_unread()
         return 0
 

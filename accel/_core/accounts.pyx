@@ -39,7 +39,7 @@ cdef class Accounts:
                 return dry_run(call.func, call.args, call.kwargs)
         except Exception:
             pass  # the arguments are rare, or wrong: then the call itself says so
-        if expansion is None:
+        if expansion is None and call.findings is not None:
             expansion = self.expansions.get(call.declared.number)
         if expansion is not None:
             return <double>expansion * self.given

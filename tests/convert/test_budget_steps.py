@@ -334,6 +334,14 @@ def test_a_first_step_leaves_room_to_take_back_a_large_cheap_drop():
     assert step_bytes(limited(model, f"{64 * x.nbytes} B"), x)[1] <= SLACK * 64 * x.nbytes
 
 
+def test_a_call_that_takes_far_less_than_was_expected_does_not_put_off_later_plans():
+    """A sum of an expanded tensor seems to have huge arguments."""
+    body, x = chain(200)
+    model = limited(Lambda(lambda m, x: m.body(x + x.expand(300, -1, -1).sum(0) / 300), body=body), 0)
+    first, later = (step_bytes(model, x)[1] for _ in range(2))
+    assert first <= 1.2 * later
+
+
 def test_arguments_that_a_footprint_cannot_read_get_torchs_error():
     model = accel.convert(Lambda(lambda m, x: TF.conv2d(x, ones(8))), budget=0.5)
     with pytest.raises(RuntimeError, match="dimensions"):
