@@ -34,8 +34,8 @@ class Search:
         self.floor_guess = 0.0  # the part of that which may not be needed, or does not count
         self.floor_at = 0  # its position
         keep_all = bytes(trace.value_count)
-        self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
         if whole:
+            self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
             self._peak = peak = min(peak, self._ceiling)
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far
