@@ -6,6 +6,7 @@ import random
 import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as TF
@@ -340,6 +341,12 @@ def test_a_call_that_takes_far_less_than_was_expected_does_not_put_off_later_pla
     model = limited(Lambda(lambda m, x: m.body(x + x.expand(300, -1, -1).sum(0) / 300), body=body), 0)
     first, later = (step_bytes(model, x)[1] for _ in range(2))
     assert first <= 1.2 * later
+
+
+def test_a_stride_may_be_a_numpy_number():
+    plain = Lambda(lambda m, x: TF.conv2d(x, ones(8, 8, 3, 3).double(), stride=np.int64(2)))
+    x = torch.randn(4, 8, 32, 32, dtype=torch.float64)
+    assert_close(limited(plain, 1)(x), plain(x))
 
 
 def test_arguments_that_a_footprint_cannot_read_get_torchs_error():

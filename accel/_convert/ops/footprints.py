@@ -46,7 +46,7 @@ def of_transposed_convolution(
 
 
 def _positions_in_a_step(stride: int | Sequence[int], weight: Tensor) -> float:
-    strides = [stride] if isinstance(stride, int) else stride
+    strides = stride if isinstance(stride, Sequence) else [stride]
     return float(math.prod(strides) ** ((weight.dim() - 2) // len(strides)))
 
 
