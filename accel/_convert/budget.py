@@ -70,7 +70,7 @@ class Budget:
         if peak > (self.size or 0) if self.share is None else self.share < 1:
             path.trace.rewind()
             solver, path.is_ready = Solver(path.trace), False
-            solver.follow(bytes(path.trace.value_count))
+            solver.keep_all()
             self.miss = Miss(True, int(peak), 1, heaviest(path.places, solver.bytes_by_call(None)), builds_a_graph=True)
 
     def remember(self, path: Path) -> None:
@@ -260,7 +260,7 @@ class _PassPlanner:
         solver, limits, marks = Solver(path.trace), self._limits_of(path.trace), path.trace.marks()
         path.trace.most_guessed, path.is_ready = math.inf, True
         # For a plan, what is counted for torch errs on the low side and a workspace on the high one. Not for a warning.
-        kept = solver.follow(bytes(path.trace.value_count))
+        kept = solver.keep_all()
         torch_peak = max(limits.torch_peak, kept.peak)
         if self._budget.share is not None:
             limits = limits._replace(peak=self._budget.share * (torch_peak - kept.guessed / 2))

@@ -43,16 +43,21 @@ class History:
     def warn(self) -> None:
         if (budget := self.budget) is None:
             return
-        if self.replayer.has_met_a_graph and budget.share != 0 and "floor" not in self.warned:
-            budget.note_a_graph()
-        if (miss := budget.miss) is not None and "floor" not in self.warned:
-            if budget.share != 0:
-                limit = readable(budget.size or 0) if budget.share is None else f"{budget.share:g}"
-                self._warn_once("floor", miss.message(limit))
-            elif miss.is_compiled_whole():
-                self._warn_once("floor", misses.COMPILED_WHOLE)
+        if "floor" not in self.warned:
+            self._warn_of_a_miss(budget)
         if budget.overruled:
             self._warn_once("checkpointing", misses.OVERRULED)
+
+    def _warn_of_a_miss(self, budget: Budget) -> None:
+        if self.replayer.has_met_a_graph and budget.share != 0:
+            budget.note_a_graph()
+        if (miss := budget.miss) is None:
+            return
+        if budget.share != 0:
+            limit = readable(budget.size or 0) if budget.share is None else f"{budget.share:g}"
+            self._warn_once("floor", miss.message(limit))
+        elif miss.is_compiled_whole():
+            self._warn_once("floor", misses.COMPILED_WHOLE)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned and not self.is_silent:

@@ -33,9 +33,8 @@ class Search:
         self.floor, self.trials = 0.0, 1  # the least peak, if that is above its limit
         self.floor_guess = 0.0  # the part of that which may not be needed, or does not count
         self.floor_at = 0  # its position
-        keep_all = bytes(trace.value_count)
         if whole:
-            self._ceiling = max(self._solver.follow(keep_all).peak, trace.torchs_bytes()[1])  # plain torch's peak
+            self._ceiling = max(self._solver.keep_all().peak, trace.torchs_bytes()[1])  # plain torch's peak
             self._peak = peak = min(peak, self._ceiling)
         self._best = offer = Offer(_HIGHEST_PRICE, trace.call_count, 0, False, peak)
         self.forecast = self._solver.plan(offer)  # of the best plan so far
@@ -49,7 +48,7 @@ class Search:
         if (lowest.split, lowest.peak, lowest.price) != (offer.split, offer.peak, offer.price):
             self._economise(lowest)
         if whole and self.forecast.peak > _FOR_COPIES * self._ceiling:
-            self.forecast = self._solver.follow(keep_all)
+            self.forecast = self._solver.keep_all()
         else:
             self._solver.plan(self._best, marks=True)
 

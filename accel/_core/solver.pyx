@@ -110,6 +110,10 @@ cdef class Solver:
         self.marks = NULL
         return self.measure()
 
+    def keep_all(self):
+        """`follow`, for the plan that replays nothing."""
+        return self.follow(bytes(self.trace.value_count))
+
     def bytes_by_call(self, Forecast forecast):
         """Who has made what is in use under the plan that is marked: at this peak, or with None after forward."""
         cdef Trace trace = self.trace
