@@ -30,6 +30,9 @@ class CpuTeam(Team):
     def across_members(self, value: Lanes, combine: Callable[[Lanes, Lanes], Lanes], apart: int = 1) -> Lanes:
         return value
 
+    def across_neighbours(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes], neighbours: int) -> Lanes:
+        return scalar
+
     def prefetch(self, first: Pointer) -> None:
         for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
         for offset in range(0, self.width * first.dtype.itemsize, _LINE):

@@ -25,6 +25,8 @@ cdef enum:
     CPU = 1
     CUDA = 2
     ROCM = 10
+    INT = 0
+    UINT = 1
     FLOAT = 2
     BFLOAT = 4
     COMPLEX = 5

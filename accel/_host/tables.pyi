@@ -12,7 +12,14 @@ class Table:
     def __init__(self, capacity: int, columns: int) -> None: ...
 
 def partition(
-    columns: list[list[Tensor]], chunk: int, *, counters: list[Tensor] | None = None, memory: bytearray | None = None
+    columns: list[list[Tensor]],
+    kinds: bytes,
+    chunk: int,
+    *,
+    counters: list[Tensor] | None = None,
+    memory: bytearray | None = None,
 ) -> tuple[list[Table], list[int]]: ...
 def addresses(tensors: Sequence[Tensor]) -> Tensor | None: ...
-def with_gradients(params: list[Tensor], state: Any, keys: tuple[str, ...]) -> list[list[Tensor]] | None: ...
+def with_gradients(
+    params: list[Tensor], state: Any, keys: tuple[str, ...], sizes: range | None = None
+) -> list[list[Tensor]] | None: ...

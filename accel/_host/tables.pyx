@@ -11,8 +11,8 @@ from libc.stdlib cimport qsort
 
 from accel._host.tripwires cimport quiet_exchange
 from accel._host.dlpack cimport (
-    BFLOAT, FLOAT, Exchange, View, ask, count_of, device_of, exchange_of, is_dense, is_real, plain_types_of,
-    read_plain, read_view, same_layout,
+    BFLOAT, FLOAT, INT, UINT, Exchange, View, ask, count_of, device_of, exchange_of, is_contiguous, is_dense, is_real,
+    plain_types_of, read_plain, read_view, same_layout,
 )
 from accel._host.prefetch cimport fetch_ahead, impl_word_of
 
@@ -23,10 +23,12 @@ cdef Exchange* to_write = exchange_of(torch.Tensor)  # its views trip wires
 cdef tuple plain_types = plain_types_of(torch)
 cdef int impl_word = impl_word_of(torch)
 cdef object grad_of = torch.Tensor.grad  # the property itself
+cdef object numel_of = torch.Tensor.numel
 
 cdef enum:
     MOST_COLUMNS = 23  # whose dtypes fit in one word, beside the device
     GRADS = 1  # the column whose tensors are new at each step
+    PER_SCALE = 32  # as in `_lanes/kernel.py`
 
 
 cdef class Table:
@@ -76,8 +78,21 @@ cdef inline bint is_counter(View* view, View* param) noexcept:
     return view.code == FLOAT and view.bits == 32 and view.ndim == 0 and device_of(view) == device_of(param)
 
 
-def partition(list columns, int64_t chunk, *, list counters=None, bytearray memory=None):
-    """Sorts rows of float tensors into tables. Also returns the positions of the rows that no table can take.
+cdef inline bint suits(View* view, char kind, View* param) noexcept:
+    if kind == b"s":
+        return (
+            view.code == BFLOAT and device_of(view) == device_of(param) and is_contiguous(view)
+            and count_of(view) == (count_of(param) + PER_SCALE - 1) // PER_SCALE
+        )
+    if kind == b"f":
+        return is_real(view) and same_layout(param, view)
+    return view.bits == 8 and view.code == (UINT if kind == b"u" else INT) and same_layout(param, view)
+
+
+def partition(list columns, bytes kinds, int64_t chunk, *, list counters=None, bytearray memory=None):
+    """Sorts rows of tensors into tables. Also returns the positions of the rows that no table can take.
+
+    `kinds` has a letter for each column: f for floats, i for int8, u for uint8, and s for the scales of blocks.
 
     A table takes a row whose tensors are dense in one layout. If the tensors of the first column overlap, threads
     would race on them, so no row is taken. `counters` adds a last column, of float32 scalars on the row's device.
@@ -97,6 +112,9 @@ def partition(list columns, int64_t chunk, *, list counters=None, bytearray memo
     cdef list rest = []
     if width > MOST_COLUMNS or any(len(tensors) != length for tensors in columns + [counters] * is_counted):
         raise ValueError(f"expected at most {MOST_COLUMNS} lists of one length")
+    if len(kinds) != width:
+        raise ValueError(f"expected {width} kinds")
+    cdef const char* kind = kinds
     cdef bint remembers = memory is not None
     if remembers and len(memory) != 8 * length * width:
         memory[:] = bytes(8 * length * width)
@@ -113,8 +131,7 @@ def partition(list columns, int64_t chunk, *, list counters=None, bytearray memo
                 view = &other if column else &first
                 if not (
                     read_view(to_write, plain_types, tensor, view)
-                    and is_real(view)
-                    and same_layout(&first, view)
+                    and suits(view, kind[column], &first)
                     and (
                         (remembers and column != GRADS and known[position * width + column] == view.data)
                         or not ask(plain_types[2], tensor)
@@ -175,11 +192,12 @@ def addresses(tensors):
     return result
 
 
-def with_gradients(list params, state, tuple keys):
+def with_gradients(list params, state, tuple keys, sizes=None):
     """Lists of the parameters that have a gradient, of those gradients, and of `state[param][key]` for each key.
 
-    None, if any of that state is missing.
+    None, if any of that state is missing. With `sizes`, only parameters with such a number of elements count.
     """
+    cdef int64_t fewest = 0 if sizes is None else sizes.start, too_many = 0 if sizes is None else sizes.stop, size
     cdef list found = [], grads = [], entries = []
     cdef Py_ssize_t position, cursor = 0
     cdef PyObject* next_param = NULL
@@ -189,7 +207,11 @@ def with_gradients(list params, state, tuple keys):
     cdef bint walking = isinstance(state, dict) and PyDict_Next(state, &cursor, &next_param, &next_entry)
     for position, param in enumerate(params):
         fetch_ahead(impl_word, plain_types, params, position)
-        grad = ask(grad_of, param) if type(param) is plain_types[0] or type(param) is plain_types[1] else param.grad
+        is_plain = type(param) is plain_types[0] or type(param) is plain_types[1]
+        grad = ask(grad_of, param) if is_plain else param.grad
+        if sizes is not None and grad is not None:
+            size = ask(numel_of, param) if is_plain else param.numel()
+            grad = grad if fewest <= size < too_many else None
         if walking and next_param == <PyObject*>param:
             entry = <object>next_entry
             walking = PyDict_Next(state, &cursor, &next_param, &next_entry)

@@ -9,8 +9,9 @@ import torch
 
 from .._lanes.kernel import kernel
 from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import Lanes, Number, fma
-from .._rules.optimizers import COUNTER, GRAD, MASTER, OVERFLOW_GUARDS, PARAM, StepRule, precise
+from .._lanes.values import I32, Lanes, Number, constant, fma
+from .._rules import columns
+from .._rules.optimizers import COUNTER, GRAD, OVERFLOW_GUARDS, PARAM, SCALES, StepRule
 from .chunks import CHUNK, chunk_of
 
 Dtypes = tuple[tuple[str, torch.dtype], ...]  # the name and the dtype of each column
@@ -30,38 +31,44 @@ def _unless(team: Team, found_inf: Pointer | None) -> AbstractContextManager[Non
 
 
 def _named_chunk(team: Team, table: Pointer, rows: Lanes, dtypes: Dtypes) -> tuple[dict[str, Pointer], Iterator[Tile]]:
-    names, kinds = zip(*dtypes, strict=True)
-    tensors, tiles = chunk_of(team, table, rows, kinds, CHUNK)
-    return dict(zip(names, tensors, strict=True)), tiles
+    kinds = {name: torch.int16 if name.endswith(SCALES) else dtype for name, dtype in dtypes}  # a scale is read as bits
+    tensors, tiles = chunk_of(team, table, rows, tuple(kinds.values()), CHUNK)
+    return dict(zip(kinds, tensors, strict=True)), tiles
+
+
+def _load(tile: Tile, name: str, tensor: Pointer) -> Lanes:
+    value = tile.load_scale(tensor) if name.endswith(SCALES) else tile.load(tensor)
+    return value if value.is_float else value.to(I32)
 
 
 @_over_chunks
 def update(
-    team: Team, rule: StepRule, options: object, settings_type: type, dtypes: Dtypes, table: Pointer, rows: Lanes,
-    step: Lanes, factor: Setting, grad_scale: Setting | None, found_inf: Pointer | None, *numbers: Setting,
+    team: Team, rule: StepRule, options: object, settings_type: type, squares: tuple[str, ...], dtypes: Dtypes,
+    table: Pointer, rows: Lanes, step: Lanes, factor: Setting, grad_scale: Setting | None, found_inf: Pointer | None,
+    *numbers: Setting,
 ) -> None:  # fmt: skip
     """Applies `rule` to gradients that are unscaled, in place, and then multiplied by `factor`.
 
-    `step` serves where the table has no counters.
+    `step` serves where the table has no counters. `squares` is explained in `_rules/columns.py`.
     """
     with _unless(team, found_inf):
         tensors, tiles = _named_chunk(team, table, rows, dtypes)
         if COUNTER in tensors:
             step = tensors.pop(COUNTER)[0].to(team.real) + 1
         factor, scale, settings = _read(factor), _read(grad_scale), settings_type(*map(_read, numbers))
+        dtype, lanes = tensors[PARAM].dtype, constant(team.builder, I32, range(team.width))
         for tile in tiles:
-            state = {name: tile.load(tensor) for name, tensor in tensors.items()}
-            param, grad = state.pop(PARAM), state.pop(GRAD)
-            if MASTER in state:
-                param = precise(param, state.pop(MASTER), tensors[PARAM].dtype)
+            loaded = {name: _load(tile, name, tensor) for name, tensor in tensors.items()}
+            param, grad, state = columns.read_param(loaded, dtype), loaded[GRAD], columns.read_state(loaded, squares)
             if scale is not None:
                 grad = grad / scale
                 tile.store(tensors[GRAD], grad)
             result = rule(options, settings, step, param, grad * factor, **state)
             param = fma(result.direction, -result.rate, result.start)
-            for name, value in {PARAM: param, MASTER: param, **result.state}.items():
-                if name in tensors:
-                    tile.store(tensors[name], value)
+            blocks = columns.Blocks(tile.largest_of_block, columns.noise_at(step, tile.start.to(I32), lanes))
+            stored = columns.write_param(param, tensors, dtype, blocks)
+            for name, value in (stored | columns.write_state(result.state, tensors, squares, blocks)).items():
+                (tile.store_scale if name.endswith(SCALES) else tile.store)(tensors[name], value)
 
 
 @kernel(cooperative=False, whole_rows=True)

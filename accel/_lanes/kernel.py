@@ -13,6 +13,7 @@ from .._host.launch import Launcher
 # Columns in one item. Long enough to hide the item's set-up, short enough to fill a GPU with a million elements.
 SPAN = 1024
 WARP, BLOCK = 32, 256  # threads on CUDA
+PER_SCALE = 32  # columns in a block that shares a scale: one vector on the CPU, and a few threads on CUDA
 
 
 @dataclass(frozen=True)

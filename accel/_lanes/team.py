@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .kernel import KernelSpec
+from .kernel import PER_SCALE, KernelSpec
 from .values import BOOL, F32, F64, I8, I16, I32, I64, Lanes, Number, constant, larger, smaller, where
 
 STORED_AS = {
     torch.float64: F64, torch.float32: F32, torch.bfloat16: I16, torch.float16: I16,
-    torch.bool: I8, torch.uint8: I8, torch.int32: I32, torch.int64: I64,
+    torch.bool: I8, torch.uint8: I8, torch.int8: I8, torch.int16: I16, torch.int32: I32, torch.int64: I64,
 }  # fmt: skip
 
 
@@ -111,6 +111,19 @@ class Tile:
         """Writes whole words, with zeros past the end."""
         self.team.store_bits(self, words, self.pad(bits.spread(self.team.width), False))
 
+    def load_scale(self, scales: Pointer) -> Lanes:
+        """That of this thread's block, or of the last block if the thread is past the end."""
+        return scales[(self.start if self.stop is None else smaller(self.start, self.stop - 1)) // PER_SCALE]
+
+    def store_scale(self, scales: Pointer, scale: Lanes) -> None:
+        is_first = self.start % PER_SCALE == 0 if self.team.width < PER_SCALE else constant(scale.builder, BOOL, True)
+        with self.team.when(is_first if self.stop is None else is_first & (self.start < self.stop)):
+            scales[self.start // PER_SCALE] = scale
+
+    def largest_of_block(self, integers: Lanes) -> Lanes:
+        """Of some that are not negative. All members must call it."""
+        return self.team.across_neighbours(self.pad(integers, 0).fold(larger), larger, PER_SCALE // self.team.width)
+
 
 class Team(abc.ABC):
     """The state of one kernel while it is being emitted."""
@@ -188,6 +201,8 @@ class Team(abc.ABC):
     # Stored forms.
 
     def decode(self, raw: Lanes, dtype: torch.dtype) -> Lanes:
+        if dtype == torch.int8:  # `to` would widen it with zeros
+            return Lanes(self.builder, self.builder.sext(raw.llvm, raw.shaped(I32)))
         if dtype not in (torch.bfloat16, torch.float16):
             return raw != 0 if dtype == torch.bool else raw
         value = self.from_half(raw) if dtype == torch.float16 else (raw.to(I32) << 16).reinterpret(F32)
@@ -246,6 +261,10 @@ class Team(abc.ABC):
     @abc.abstractmethod
     def across_members(self, value: Lanes, combine: Callable[[Lanes, Lanes], Lanes], apart: int = 1) -> Lanes:
         """Folds, lane by lane, the values of the members that are a multiple of `apart` away. All must call it."""
+
+    @abc.abstractmethod
+    def across_neighbours(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes], neighbours: int) -> Lanes:
+        """Folds the scalars of each run of so many members. All must call it."""
 
     @abc.abstractmethod
     def load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes: ...

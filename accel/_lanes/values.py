@@ -15,7 +15,7 @@ from llvmlite import ir
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
-# A kernel's value or a Python number. Rules without bit tricks take torch tensors as well.
+# A kernel's value or a Python number. Rules that use no method of `Lanes` take torch tensors as well.
 Number = Any
 Rule = Callable[..., Number]  # scalar maths on values; it may return several
 
@@ -58,7 +58,8 @@ class Lanes:
     __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")
     __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __lshift__, __rlshift__ = _arithmetic("", "shl"), _arithmetic("", "shl", swap=True)
+    __rshift__ = _arithmetic("", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
@@ -193,6 +194,25 @@ def fma(factor: Number, other: Number, term: Number) -> Number:
 
 def sqrt(value: Number) -> Number:
     return value.builder.team.square_root(value) if isinstance(value, Lanes) else value.sqrt()
+
+
+def single(value: Number) -> Number:
+    """As a float32."""
+    return value.to(F32) if isinstance(value, Lanes) else value.float()
+
+
+def truncated(value: Number) -> Number:
+    """As a 32-bit integer, which it must fit."""
+    return value.to(I32) if isinstance(value, Lanes) else value.int()
+
+
+def bits_of(value: Number) -> Number:
+    """Those of the nearest float32."""
+    return value.to(F32).as_integer() if isinstance(value, Lanes) else value.float().view(torch.int32)
+
+
+def from_bits(bits: Number) -> Number:
+    return bits.reinterpret(F32) if isinstance(bits, Lanes) else bits.view(torch.float32)
 
 
 def rounded(value: Number, dtype: torch.dtype) -> Number:

@@ -1,4 +1,4 @@
-"""Integer hashes of 64-bit words. They guard against accidents, not against an adversary."""
+"""Integer hashes, mostly of 64-bit words. They guard against accidents, not against an adversary."""
 
 from .._lanes.values import Number
 
@@ -13,6 +13,13 @@ def keyed(word: Number, key: Number) -> Number:
     """
     word = word ^ key
     return (word & _LOW) * (word >> 32) + word
+
+
+def mixed(word: Number) -> Number:
+    """Of 32 bits, with the constants of Wellons' "lowbias32". The masks are for tensors, whose shifts keep the sign."""
+    word = (word ^ word >> 16 & 0xFFFF) * 0x7FEB352D
+    word = (word ^ word >> 15 & 0x1FFFF) * (0x846CA68B - 2**32)
+    return word ^ word >> 16 & 0xFFFF
 
 
 def scrambled(word: Number, position: Number) -> Number:

@@ -13,6 +13,9 @@ from .._lanes.values import Number, rounded, where
 
 # The names of a parameter's tensors in a step, besides the rule's own state.
 PARAM, GRAD, MASTER, COUNTER = "param", "grad", "master_weight", "step"
+# In 8 bits: what stands for the master, and what follows the name of each of the rule's tensors. A distributed
+# checkpoint that cannot load on this number of ranks says only the name, so that has to give the reason.
+CORRECTION, CODES, SCALES = "master_correction", "_codes", "_scales_by_rank"
 
 
 class Update(NamedTuple):

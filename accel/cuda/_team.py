@@ -32,12 +32,12 @@ class CudaTeam(Team):
     def across_members(self, value: Lanes, combine: Combine, apart: int = 1) -> Lanes:
         threads = self.spec.threads
         scalars = [value[lane] for lane in range(value.width)] if value.width else [value]
-        scalars = [self._fold(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
+        scalars = [self.across_neighbours(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
         if threads > WARP:
             scalars = self._across_warps(scalars, combine, apart)
         return vector(scalars) if value.width else scalars[0]
 
-    def _fold(self, scalar: Lanes, combine: Combine, neighbours: int, apart: int = 1) -> Lanes:
+    def across_neighbours(self, scalar: Lanes, combine: Combine, neighbours: int, apart: int = 1) -> Lanes:
         while (neighbours := neighbours // 2) >= apart:
             scalar = combine(scalar, self._exchange(scalar, neighbours))
         return scalar
@@ -134,7 +134,7 @@ class CudaTeam(Team):
         for lane in range(self.width):
             own |= bits[lane].to(I32) << lane
         place = (tile.start & 31).to(I32)
-        word = self._fold(own << place, lambda one, other: one | other, 32 // self.width)
+        word = self.across_neighbours(own << place, lambda one, other: one | other, 32 // self.width)
         with self.when(place == 0 if tile.stop is None else (place == 0) & (tile.start < tile.stop)):
             words[tile.start >> 5] = word
 

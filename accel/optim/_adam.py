@@ -31,6 +31,7 @@ class FusedAdam(FusedOptimizer):
         *,
         maximize: bool = False,
         master_weights: bool = False,
+        state_bits: int | None = None,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
         foreach: bool | None = None,
@@ -46,6 +47,7 @@ class FusedAdam(FusedOptimizer):
         defaults = {
             "lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
             "maximize": maximize, "decoupled_weight_decay": self._always_decouples, "master_weights": master_weights,
+            "state_bits": state_bits,
         }  # fmt: skip
         super().__init__(params, defaults, max_grad_norm, unscale_in_step)
 
@@ -53,11 +55,13 @@ class FusedAdam(FusedOptimizer):
         lr, weight_decay, eps = (number(name, group[name]) for name in ("lr", "weight_decay", "eps"))
         betas = (form for beta in _checked_betas(group["betas"]) for form in (beta, 1 - beta, log(beta)))
         decouples = group.get("decoupled_weight_decay", self._always_decouples)
+        squares = ("exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"]))
         return StepConfig(
             rules.adam,
             rules.AdamOptions(decays_gradient=not decouples and may_be_nonzero(weight_decay)),
             rules.AdamHyperparameters(lr, weight_decay, eps, *betas),
-            state=("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])),
+            state=("exp_avg", *squares),
+            squares=squares,
             maximize=bool(group["maximize"]),
             refusal_of_sparse=f"{type(self).__name__} does not support sparse gradients: use torch.optim.SparseAdam",
         )
@@ -94,6 +98,7 @@ class FusedAdamW(FusedAdam):
         *,
         maximize: bool = False,
         master_weights: bool = False,
+        state_bits: int | None = None,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
         foreach: bool | None = None,
@@ -102,7 +107,7 @@ class FusedAdamW(FusedAdam):
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, master_weights=master_weights,
-            max_grad_norm=max_grad_norm, unscale_in_step=unscale_in_step,
+            state_bits=state_bits, max_grad_norm=max_grad_norm, unscale_in_step=unscale_in_step,
         )  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -13,12 +12,14 @@ from .. import _torch
 from .._convert.logits import product
 from .._host import interrupts, storages
 from . import _interception
+from ._clipping import Sums
 from ._early import EarlySteps
 from ._graph import Uses, members, uses_of
 from ._locks import Locks, is_from_a_lock
 from ._pre_hooks import GradientsOnDemand
 from ._replicas import wrapper_of
 from ._scalers import is_scaled
+from ._shards import sharding_of
 
 _SECOND_BACKWARD = (
     "step_in_backward() has already stepped, so this block can have no further backward through those parameters. "
@@ -53,12 +54,14 @@ class _Optimizer(Protocol):
 
     param_groups: list[dict[str, Any]]
     max_grad_norm: Any
-    _warnings_given: set[str]
+    _early_sums: Sums | None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any: ...
     def zero_grad(self) -> None: ...
+    def _clips(self) -> bool: ...
+    def _warn_once(self, message: str) -> None: ...
     def _check_group(self, index: int, params: list[Tensor]) -> None: ...
-    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None: ...
+    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]], is_early: bool) -> None: ...
 
 
 def stepping_in_backward(optimizer: _Optimizer, own_step: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -83,6 +86,7 @@ class _SteppingContext:
         _interception.start(self)
 
     def undo(self) -> None:
+        self.optimizer._early_sums = None
         self.locks.unlock()
         _interception.stop(self)
 
@@ -135,7 +139,7 @@ class _SteppingContext:
         self.locks = Locks(self.params)
         on_demand = GradientsOnDemand(self.params, backward)
         interrupts.call_then(on_demand.stop, self._call_step, on_demand, uses, backward)
-        self.has_stepped = True
+        self.has_stepped, self.optimizer._early_sums = True, None
         for param in self.params:
             param.grad = None
         self.locks.lock(self.stepped.values())
@@ -154,6 +158,8 @@ class _SteppingContext:
         else:
             early = EarlySteps(self.params, uses, self._step_and_free)
             self._check_before(early)
+            if self.optimizer.max_grad_norm is not None:  # the ranks may step in different orders, but must sum in one
+                self.optimizer._early_sums = {sharding_of(param): [] for param in self.params}
             interrupts.call_then(self.locks.unlock, early.run, backward)  # step hooks see the weights, as usual
             _check_no_gradients([self.params[position] for position in early.stepped])
         self.stepped |= {id(param): param for param in self.params if param.grad is not None}
@@ -163,7 +169,7 @@ class _SteppingContext:
             raise RuntimeError(_STEPPED_WEIGHT) from error
 
     def _find_reason_to_wait(self, retains_graph: bool) -> str | None:
-        if self.optimizer.max_grad_norm is not None:
+        if self.optimizer._clips():
             return "max_grad_norm needs all the gradients"
         if wrapper := wrapper_of(self.params):
             return f"{wrapper} averages the gradients only as backward ends"
@@ -188,20 +194,21 @@ class _SteppingContext:
 
     def _step_and_free(self, positions: list[int]) -> list[int]:
         """Returns those that it has stepped. The others wait for the end."""
+        if self.optimizer._clips():  # a step pre-hook has set a limit
+            return []
         positions = [position for position in positions if self.locks.can_cover(self.params[position])]
         params = [self.params[position] for position in positions]
         product.unshare_weights(params)
-        by_group = itertools.groupby(positions, key=self.groups.__getitem__)
-        self.optimizer._step_parameters((index, [self.params[each] for each in some]) for index, some in by_group)
+        runs = itertools.groupby(positions, key=self.groups.__getitem__)
+        by_group = ((index, [self.params[each] for each in some]) for index, some in runs)
+        self.optimizer._step_parameters(by_group, is_early=True)
         for param in params:
             param.grad, self.stepped[id(param)] = None, param
         self.locks.lock(params)
         return positions
 
     def warn(self, cause: str) -> None:
-        if cause not in self.optimizer._warnings_given:
-            self.optimizer._warnings_given.add(cause)
-            warnings.warn(f"step_in_backward() saves no memory here: {cause}.", stacklevel=3)
+        self.optimizer._warn_once(f"step_in_backward() saves no memory here: {cause}.")
 
 
 def _check_no_gradients(stepped: Sequence[Tensor]) -> None:

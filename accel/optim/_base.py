@@ -1,6 +1,7 @@
 """What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -12,31 +13,33 @@ from torch.optim.optimizer import ParamsT
 from .. import _torch
 from .._host import tables
 from .._rules.optimizers import GRAD, PARAM
-from . import _callers
+from . import _callers, _packing
 from ._backward import stepping_in_backward
 from ._buckets import Bucket, buckets_of, check
-from ._clipping import clipped
+from ._clipping import Sums, add_squares, clipped, clips
 from ._engine import Scaling, StepConfig, Stepper
 from ._grad_mode import with_gradients
+from ._loading import LoadableOptimizer
 from ._numbers import Number, is_remote, optional_number
 from ._shards import ParamTensors
-from ._state import Group, StatefulOptimizer
+from ._state import Group, State
 
 
 class _Work(NamedTuple):
     config: StepConfig
     buckets: list[Bucket]
     is_first: bool
-    to_store: list[ParamTensors]  # those that may have new state
+    to_store: list[tuple[ParamTensors, State]]  # those that may have new state, with what they had
 
 
-class FusedOptimizer(StatefulOptimizer):
+class FusedOptimizer(LoadableOptimizer):
     """A subclass has a constructor, and `_step_config`, which names its rule and reads a group's settings."""
 
     # These also serve the pickles that lack them.
     max_grad_norm: Number | None = None
     grad_norm: Tensor | None = None
     unscale_in_step: bool | None = None
+    _early_sums: Sums | None = None  # while `step_in_backward` runs: of the gradients that it has freed
 
     def __init__(
         self, params: ParamsT, defaults: Group, max_grad_norm: Number | None, unscale_in_step: bool | None
@@ -45,7 +48,7 @@ class FusedOptimizer(StatefulOptimizer):
         if unscale_in_step not in (None, False, True):
             raise TypeError(f"unscale_in_step must be True, False or None, not {unscale_in_step!r}")
         self.max_grad_norm, self.unscale_in_step = max_grad_norm, unscale_in_step
-        self._addresses: dict[int, bytearray] = {}  # by group; see `tables.partition`
+        self._addresses: dict[object, bytearray] = {}  # by group and sizes; see `tables.partition`
         self._warnings_given: set[str] = set()
         super().__init__(params, defaults)
 
@@ -93,23 +96,29 @@ class FusedOptimizer(StatefulOptimizer):
         return stepping_in_backward(self, FusedOptimizer.step)
 
     @_torch.outside_compiler
-    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
-        with_gradients(False, self._prepare_and_step, by_group)
+    def _step_parameters(self, by_group: Iterable[tuple[int, list[Tensor]]], is_early: bool = False) -> None:
+        """If it `is_early`, the step of the other parameters is still to come."""
+        with_gradients(False, self._prepare_and_step, by_group, is_early)
 
-    def _prepare_and_step(self, by_group: Iterable[tuple[int, list[Tensor]]]) -> None:
+    def _clips(self) -> bool:
+        return clips(_checked_limit(self.max_grad_norm))
+
+    def _prepare_and_step(self, by_group: Iterable[tuple[int, list[Tensor]]], is_early: bool) -> None:
         scaling = Scaling.of(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        if (limit := _checked_limit(self.max_grad_norm)) is not None:
+        if (limit := _checked_limit(self.max_grad_norm)) is not None and not is_early:
             self._check_has_all_gradients()
-        may_skip = scaling.found_inf is not None or (limit is not None and self._runs_ahead())
+        may_skip = scaling.found_inf is not None or (clips(limit) and self._runs_ahead())
         all_work = [work for index, params in by_group for work in self._prepare(index, params, may_skip)]
         if limit is not None:
-            buckets = [bucket for work in all_work for bucket in work.buckets]
-            self.grad_norm, scaling = clipped(buckets, scaling, limit, may_skip)
+            sums = {} if self._early_sums is None else self._early_sums
+            add_squares(sums, [bucket for work in all_work for bucket in work.buckets], scaling.grad_scale)
+            if not is_early:
+                self.grad_norm, scaling = clipped(sums, scaling, limit, may_skip)
         if scaling.skips():
             return
         for work in all_work:  # the first write
-            for tensors in work.to_store:
-                self._store(tensors, work.config.state, may_be_skipped=may_skip and work.is_first)
+            for tensors, state in work.to_store:
+                self._store(tensors, state, work.config.state, may_be_skipped=may_skip and work.is_first)
             for bucket in work.buckets:
                 Stepper(work.config, scaling, work.is_first).run(bucket)
 
@@ -134,9 +143,10 @@ class FusedOptimizer(StatefulOptimizer):
         """What a step checks of its settings, and of these parameters' state."""
         group = self.param_groups[index]
         _check_has_no_limit(group)
-        names = self._step_config(group).state
+        _packing.wants_packing(group)
+        config = self._step_config(group)
         for param in params:
-            self._starts_afresh(param, names)
+            self._starts_afresh(param, config)
 
     def _prepare(self, index: int, params: list[Tensor], may_skip: bool) -> list[_Work]:
         """Checks and sorts these parameters of one group."""
@@ -145,27 +155,44 @@ class FusedOptimizer(StatefulOptimizer):
         group = self.param_groups[index]
         config = self._step_config(group)
         _check_has_no_limit(group)
+        if (buckets := self._usual_buckets(index, params, config)) is not None:
+            return [_Work(config, buckets, is_first=False, to_store=[])]
 
-        # In the usual step all state exists, and chunk tables take all parameters, which leaves nothing to check.
-        names = self._usual_state_names(group, config.state)
-        if lists := tables.with_gradients(params, self.state, tuple(map(self._key, names))):
-            memory = self._addresses.setdefault(index, bytearray()) if params is group["params"] else None
-            bucket = Bucket(dict(zip((PARAM, GRAD, *names), lists, strict=True)), memory)
-            if not bucket.rest:
-                return [_Work(config, [bucket], is_first=False, to_store=[])]
-
-        cohorts: dict[tuple[bool, tuple[str, ...]], list[ParamTensors]] = {}
-        by_id: dict[int, ParamTensors] = {}  # torch lets a group have a parameter twice
+        cohorts: dict[tuple[bool, tuple[str, ...]], list[tuple[ParamTensors, State]]] = {}
+        by_id: dict[int, tuple[ParamTensors, State]] = {}  # torch lets a group have a parameter twice
         for param in params:
             if (grad := param.grad) is None:
                 continue
-            is_first = self._starts_afresh(param, config.state)
+            is_first = self._starts_afresh(param, config)
             if id(param) not in by_id:
-                by_id[id(param)] = self._tensors_of(group, config.state, param, grad, is_first, may_skip)
-            tensors = by_id[id(param)]
+                state = self._in_own_width(group, config, param, self.state.get(param, {}))
+                by_id[id(param)] = self._tensors_of(group, config, param, grad, state, is_first, may_skip), state
+            tensors, _ = by_id[id(param)]
             check(tensors, config.refusal_of_sparse, f"the {{}} of a parameter in group {index}")
-            cohorts.setdefault((is_first, tuple(tensors)), []).append(tensors)
-        return [_Work(config, buckets_of(cohort), is_first, cohort) for (is_first, _), cohort in cohorts.items()]
+            cohorts.setdefault((is_first, tuple(tensors)), []).append(by_id[id(param)])
+            if param.is_complex() and group.get("state_bits"):
+                self._warn_once("state_bits leaves the state of complex parameters in floats.")
+        return [
+            _Work(config, buckets_of([tensors for tensors, _ in cohort], config.squares), is_first, cohort)
+            for (is_first, _), cohort in cohorts.items()
+        ]
+
+    def _usual_buckets(self, index: int, params: list[Tensor], config: StepConfig) -> list[Bucket] | None:
+        """In the usual step all state exists, and chunk tables take all parameters, which leaves nothing to check."""
+        group, buckets = self.param_groups[index], []
+        for sizes, keys in self._usual_keys(group, config.state).items():
+            lists = tables.with_gradients(params, self.state, tuple(keys.values()), sizes)
+            if lists is None:
+                return None
+            if lists[0]:
+                memory = self._addresses.setdefault((index, sizes), bytearray()) if params is group["params"] else None
+                buckets.append(Bucket(dict(zip((PARAM, GRAD, *keys), lists, strict=True)), config.squares, memory))
+        return None if any(bucket.rest for bucket in buckets) else buckets
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings_given:
+            self._warnings_given.add(message)
+            warnings.warn(message, stacklevel=4)
 
     def __getstate__(self) -> dict[str, Any]:
         names = "max_grad_norm", "grad_norm", "unscale_in_step"

@@ -15,32 +15,36 @@ from ._shards import Sharding, own_part
 
 _UNIT = 2.0**24  # in which no norm of up to 2^48 finite gradients overflows
 
+Sums = dict[Sharding | None, list[Tensor]]  # of the squares of this rank's gradients; see `OverflowGuard`
 
-def clipped(buckets: Sequence[Bucket], scaling: Scaling, limit: Number, runs_ahead: bool) -> tuple[Tensor, Scaling]:
+
+def clips(limit: Number | None) -> bool:
+    """An infinite limit only asks for the norm."""
+    return isinstance(limit, Tensor) or limit not in (None, math.inf)
+
+
+def add_squares(sums: Sums, buckets: Sequence[Bucket], grad_scale: Number | None) -> None:
+    for bucket in buckets:
+        sums.setdefault(bucket.sharding, []).extend(_sums_in(bucket, grad_scale))
+
+
+def clipped(sums: Sums, scaling: Scaling, limit: Number, runs_ahead: bool) -> tuple[Tensor, Scaling]:
     """The 2-norm of all unscaled gradients, in float32 or wider, and the scaling that holds it to `limit`.
 
     That skips the step if the norm is not finite. If the host `runs_ahead` of the device, only the device knows.
     Over DTensors it is a collective.
     """
-    roots = _sums_of_squares(buckets, scaling.grad_scale).sqrt()
+    totals = [_total(own) if each is None else each.total(_total(own)) for each, own in sums.items() if own]
+    roots = (_total(totals) if totals else torch.zeros(2, dtype=torch.float32)).sqrt()
     in_units = torch.hypot(roots[0] / _UNIT, roots[1] / (OVERFLOW_GUARDS[roots.dtype].shrink * _UNIT))
     norm = (in_units * _UNIT).clamp(max=torch.finfo(roots.dtype).max).maximum(in_units)  # inf and NaN stay
-    if isinstance(limit, float) and limit == math.inf:
+    if not clips(limit):
         return norm, scaling
     clip = (limit / _UNIT / (in_units + 1e-6 / _UNIT)).clamp(max=1)  # as torch clips
     spoiled: Number = norm - norm  # 0, or else NaN
     if scaling.found_inf is not None:
         spoiled = spoiled + beside(norm, scaling.found_inf)
     return norm, Scaling(scaling.grad_scale, spoiled if runs_ahead else float(spoiled) or None, clip)
-
-
-def _sums_of_squares(buckets: Sequence[Bucket], grad_scale: Number | None) -> Tensor:
-    """Two numbers, as `OverflowGuard` explains."""
-    sums: dict[Sharding | None, list[Tensor]] = {}
-    for bucket in buckets:
-        sums.setdefault(bucket.sharding, []).extend(_sums_in(bucket, grad_scale))
-    totals = [_total(own) if sharding is None else sharding.total(_total(own)) for sharding, own in sums.items()]
-    return _total(totals) if totals else torch.zeros(2, dtype=torch.float32)
 
 
 def _sums_in(bucket: Bucket, grad_scale: Number | None) -> Iterator[Tensor]:

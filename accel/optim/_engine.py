@@ -12,12 +12,17 @@ from torch.compiler import is_compiling
 from .. import _torch
 from .._host import views
 from .._kernels import optimizers as kernels
-from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, StepRule, precise
+from .._rules import columns
+from .._rules.optimizers import COUNTER, GRAD, MASTER, PARAM, SCALES, StepRule, precise
 from .._runtime import gate
 from .._runtime.layout import Layout
 from ._buckets import Bucket, DeviceTable
 from ._numbers import Number, beside, optional_number
+from ._packing import is_packed
 from ._shards import ParamTensors
+from ._slices import dim_order, slices_of
+
+_PACKED_CUDA_LANES = 4  # one word of codes. With the 8 that half types have otherwise, AdamW spills its registers
 
 
 class StepConfig(NamedTuple):
@@ -27,6 +32,7 @@ class StepConfig(NamedTuple):
     options: tuple[object, ...]
     settings: Any  # the rule's named tuple of Numbers
     state: tuple[str, ...]  # the names of the tensors that the rule keeps for each parameter
+    squares: tuple[str, ...]  # those of them that add up squared gradients, which `state_bits` packs in their own way
     maximize: bool
     refusal_of_sparse: str  # the error for a sparse gradient; empty if the rule takes one
 
@@ -59,13 +65,13 @@ class Stepper:
 
     def run(self, bucket: Bucket) -> None:
         if not is_compiling():  # first, while the tensors' records are in the cache
-            written = (each for name, each in bucket.lists.items() if self._writes(name))
+            written = (each for name, each in bucket.lists.items() if self._writes(name) and not is_packed(name))
             for each in (bucket.wrappers, *written):
                 _torch.bump_versions(each)
         for table in bucket.chunk_tables:
             self._launch(table)
         for tensors in bucket.rest:
-            if not self._launch_on_copies(tensors):
+            if not self._step_copies(tensors):
                 self._with_torch(tensors)
 
     def _writes(self, name: str) -> bool:
@@ -79,29 +85,47 @@ class Stepper:
             if found_inf:
                 return
             found_inf = None
-        update = kernels.update(config.rule, config.options, type(config.settings), table.dtypes, dtype=param.dtype)
+        statics = config.rule, config.options, type(config.settings), config.squares, table.dtypes
+        lanes = _PACKED_CUDA_LANES if any(map(is_packed, table.sample)) else None
+        update = kernels.update(*statics, dtype=param.dtype, cuda_lanes=lanes)
         count, width = table.rows.shape
         update(table.chunks, table.mean_chunk, table.rows, count, self.number, factor, grad_scale, found_inf, *numbers)
         if COUNTER in table.sample:
             kernels.count()(count, width, table.rows, found_inf)
 
-    def _launch_on_copies(self, tensors: ParamTensors) -> bool:
-        """For a strided parameter, or a gradient in another layout."""
-        if not gate.serves_all(*tensors.values()):
+    def _step_copies(self, tensors: ParamTensors) -> bool:
+        """For a strided parameter, a gradient in another layout, or packed state that no kernel serves."""
+        codes = next((each for name, each in tensors.items() if is_packed(name)), None)
+        if codes is None and not gate.serves_all(*tensors.values()):
             return False
-        like = tensors[PARAM] if views.dense(tensors[PARAM]) else tensors[PARAM].contiguous()
-        copies = {
-            name: each if name == COUNTER or views.alike(like, each) else Layout.of(like).empty(each.dtype).copy_(each)
-            for name, each in tensors.items()
-        }
-        bucket = Bucket({name: [copy] for name, copy in copies.items()})
-        if bucket.rest:
+        copies = _laid_out_like(tensors[PARAM] if codes is None else codes, tensors)
+        bucket = Bucket({name: [copy] for name, copy in copies.items()}, self.config.squares)
+        if not bucket.rest:
+            self._launch(*bucket.chunk_tables)
+        elif codes is not None:
+            self._in_slices(copies, dim_order(codes))
+        else:
             return False
-        self._launch(*bucket.chunk_tables)
         for name, copy in copies.items():
             if copy is not tensors[name] and self._writes(name):
                 tensors[name].copy_(copy)
         return True
+
+    def _in_slices(self, tensors: ParamTensors, order: list[int]) -> None:
+        config, param, counter = self.config, tensors[PARAM], tensors[COUNTER]
+        factor, grad_scale, found_inf, *numbers = (beside(param, value) for value in self.given)
+        step, settings = beside(param, counter) + 1, type(config.settings)(*numbers)
+        elementwise = {name: each for name, each in tensors.items() if name != COUNTER}
+        for part in slices_of(elementwise, order, param.device):
+            loaded, blocks = {name: part.read(name) for name in elementwise}, part.rounding(step)
+            start, state = columns.read_param(loaded, param.dtype), columns.read_state(loaded, config.squares)
+            grad = loaded[GRAD]
+            if grad_scale is not None:
+                part.write({GRAD: (grad := grad / grad_scale)}, found_inf)
+            result = config.rule(config.options, settings, step, start, grad * factor, **state)
+            stored = columns.write_param(result.start - result.direction * result.rate, loaded, param.dtype, blocks)
+            part.write(stored | columns.write_state(result.state, loaded, config.squares, blocks), found_inf)
+        counter += 1 if found_inf is None else found_inf == 0
 
     def _with_torch(self, tensors: ParamTensors) -> None:
         config, param, is_sparse = self.config, tensors[PARAM], tensors[GRAD].layout != torch.strided
@@ -138,6 +162,19 @@ class Stepper:
                 write(MASTER, stepped)
         if COUNTER in tensors:
             write(COUNTER, tensors[COUNTER] + 1)
+
+
+def _laid_out_like(anchor: Tensor, tensors: ParamTensors) -> ParamTensors:
+    """Dense, with their dims in the anchor's order. Only those that are not so already are copied."""
+    layout = Layout.like(anchor)
+
+    def laid_out(name: str, tensor: Tensor) -> Tensor:
+        if name == COUNTER or name.endswith(SCALES):
+            return tensor.contiguous()
+        is_alike = (views.dense(anchor) and views.alike(anchor, tensor)) or tensor.stride() == layout.strides
+        return tensor.resolve_neg() if is_alike else layout.empty(tensor.dtype).copy_(tensor)
+
+    return {name: laid_out(name, tensor) for name, tensor in tensors.items()}
 
 
 def for_kernel(table: DeviceTable, like: Tensor, value: Number | None) -> Number | None:

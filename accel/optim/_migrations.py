@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._rules.optimizers import COUNTER
+from ._packing import is_packed
 
 Group = dict[str, Any]
 
@@ -33,4 +34,5 @@ def upgrade(attributes: dict[str, Any], has_float32_state: Callable[[Group, Tens
 
 
 def _is_half(name: str, value: object) -> bool:
-    return name != COUNTER and isinstance(value, Tensor) and value.is_floating_point() and value.itemsize == 2
+    is_half = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize == 2
+    return is_half and name != COUNTER and not is_packed(name)

@@ -22,6 +22,8 @@ class FusedSGD(FusedOptimizer):
 
     - With `master_weights=True`, half-type parameters get a float32 copy and float32 state, so that small updates add
       up. If you change such a parameter yourself, your value wins over its copy.
+    - With `state_bits=8`, state takes a byte for each element, and a master weight is the parameter plus one more byte.
+      That gives up precision. Tensors under 4,096 elements keep float32 state.
     - With `max_grad_norm`, the step is the one that would follow `clip_grad_norm_`, and `grad_norm` is then the norm
       before clipping. The gradients stay as they are. If that norm is not finite, the step is skipped.
     - `unscale_in_step` says whether `GradScaler` leaves unscaling to the step. By default it does only for float16
@@ -49,6 +51,7 @@ class FusedSGD(FusedOptimizer):
         *,
         maximize: bool = False,
         master_weights: bool = False,
+        state_bits: int | None = None,
         max_grad_norm: float | None = None,
         unscale_in_step: bool | None = None,
         foreach: bool | None = None,
@@ -64,7 +67,7 @@ class FusedSGD(FusedOptimizer):
             )
         defaults = {
             "lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay,
-            "nesterov": nesterov, "maximize": maximize, "master_weights": master_weights,
+            "nesterov": nesterov, "maximize": maximize, "master_weights": master_weights, "state_bits": state_bits,
         }  # fmt: skip
         super().__init__(params, defaults, max_grad_norm, unscale_in_step)
 
@@ -84,6 +87,7 @@ def _config_of(group: Group) -> StepConfig:
         rules.SGDOptions(decays, bool(group["nesterov"])),
         rules.SGDHyperparameters(lr, weight_decay, momentum, 1 - dampening),
         state=(_BUFFER,) if group["momentum"] else (),
+        squares=(),
         maximize=bool(group["maximize"]),
         refusal_of_sparse="weight_decay does not support sparse gradients: give them a group without" * decays,
     )

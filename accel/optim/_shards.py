@@ -3,9 +3,9 @@
 import sys
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
-from .._rules.optimizers import COUNTER, GRAD, PARAM
+from .._runtime.layout import Dims, strides_in_order
 
 ParamTensors = dict[str, Tensor]  # a parameter, its gradient and its state, by name
 
@@ -33,14 +33,25 @@ def own_part(tensor: Any) -> Tensor:
     return tensor if sharding_of(tensor) is None else tensor.to_local()
 
 
-def own_parts(tensors: ParamTensors) -> ParamTensors:
-    """This rank's part of each. State that is placed unlike its parameter leaves them all to DTensor's own ops."""
-    sharding = sharding_of(tensors[PARAM])
+def joined(part: Tensor, shape: Dims, sharding: Sharding | None) -> Tensor:
+    """The tensor of which this rank has that contiguous part."""
     if sharding is None:
-        return tensors
-    grad: Any = tensors[GRAD]
-    if sharding_of(grad) not in (sharding, None):  # such as a partial sum
-        tensors = tensors | {GRAD: grad.redistribute(*sharding)}
-    if any(sharding_of(tensor) != sharding for name, tensor in tensors.items() if name != COUNTER):
-        return tensors
-    return {name: own_part(tensor) for name, tensor in tensors.items()}
+        return part
+    from torch.distributed.tensor import DTensor
+
+    strides = strides_in_order(shape, range(len(shape))[::-1])
+    whole = DTensor.from_local(part, *sharding, shape=Size(shape), stride=strides)
+    return whole.to(part.device)  # `from_local` moves it to the mesh's device, where offloaded shards are not
+
+
+def resharded(tensor: Any, sharding: Sharding | None) -> Tensor:
+    """A plain tensor is taken to be the same on all ranks."""
+    if sharding_of(tensor) == sharding:
+        return tensor
+    if sharding is None:
+        return tensor.full_tensor()
+    from torch.distributed.tensor import distribute_tensor
+
+    if sharding_of(tensor) is None:
+        return distribute_tensor(tensor, *sharding, src_data_rank=None)
+    return tensor.redistribute(*sharding)

@@ -17,7 +17,7 @@ USUAL = {
     FusedAdam: {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-3},  # a large eps, so that a gradient's scale shows
     FusedAdamW: {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-3},
 }
-_OURS_ALONE = "master_weights", "max_grad_norm", "unscale_in_step"
+_OURS_ALONE = "master_weights", "state_bits", "max_grad_norm", "unscale_in_step"
 
 each_optimizer = pytest.mark.parametrize("kind", TORCHS, ids=lambda kind: kind.__name__)
 each_rule = pytest.mark.parametrize("kind", [FusedSGD, FusedAdamW], ids=lambda kind: kind.__name__)
@@ -73,11 +73,33 @@ def stepped_early(optimizer):
     """A list that gets the parameters which are stepped while a backward runs."""
     found, step = [], optimizer._step_parameters
 
-    def spy(by_group):
+    def spy(by_group, **options):
         by_group = list(by_group)
         if torch._C._current_graph_task_id() >= 0:
             found.extend(param for _, params in by_group for param in params)
-        step(by_group)
+        step(by_group, **options)
 
     with mock.patch.object(optimizer, "_step_parameters", spy):
         yield found
+
+
+def packed_pair(kind, params, **settings):
+    """Ours with 8 bits, torch's on copies in float32 or wider, and the values that both start from."""
+    start = [param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True) for param in params]
+    theirs = torchs(kind, [each.clone().requires_grad_() for each in start], **settings)
+    return kind(params, state_bits=8, **USUAL[kind] | settings), theirs, start
+
+
+def in_floats(optimizer):
+    """An optimizer of the same parameters, with that one's state unpacked."""
+    (other := type(optimizer)(params_of(optimizer))).load_state_dict(optimizer.state_dict())
+    return other
+
+
+def assert_moved_alike(ours, theirs, start, only=..., error=0.02):
+    """Where a parameter has a master, that is what counts."""
+    state = in_floats(ours).state
+    for param, expected, first in zip(params_of(ours), params_of(theirs), start, strict=True):
+        found = state[param].get("master_weight", param)
+        assert (found - expected)[only].norm() <= error * (expected - first)[only].norm()
+        assert torch.equal(found.to(param.dtype)[only], param[only])

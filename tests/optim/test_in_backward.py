@@ -589,3 +589,44 @@ def test_an_exception_leaves_no_hook_behind(when, either_way):
     loss_of(model, rows()).backward()
     assert_unchanged(optimizer, before)
     assert kept.grad_fn is not None and all(param.grad is not None for param in model.parameters())
+
+
+@each_optimizer
+def test_an_infinite_limit_gives_the_norm_and_still_frees_each_gradient(kind):
+    reference = copy.deepcopy(model := model_of(chain))
+    ours = kind(model.parameters(), max_grad_norm=torch.inf, **USUAL[kind])
+    theirs = torchs(kind, reference.parameters())
+    for in_backward in (True, True, False):
+        loss_of(reference, x := rows()).backward()
+        norm = nn.utils.clip_grad_norm_(reference.parameters(), torch.inf)
+        theirs.step(), theirs.zero_grad()
+        with stepped_early(ours) as stepped, ours.step_in_backward() if in_backward else contextlib.nullcontext():
+            loss_of(model, x).backward()
+        if not in_backward:
+            ours.step()
+        assert (len(stepped) >= 6) == in_backward
+        assert_close(ours.grad_norm, norm)
+    assert_same(ours, theirs)
+
+
+def test_a_backward_that_fails_leaves_nothing_in_the_next_norm():
+    optimizer = FusedSGD((model := model_of(chain)).parameters(), max_grad_norm=torch.inf)
+    (x := rows().requires_grad_()).register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError), stepped_early(optimizer) as stepped, optimizer.step_in_backward():
+        loss_of(model, x).backward()
+    loss_of(model, rows()).backward()
+    optimizer.step()
+    assert stepped
+    assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(model.parameters(), torch.inf))
+
+
+def test_a_limit_that_a_step_pre_hook_sets_clips_all_gradients():
+    reference = copy.deepcopy(model := model_of(chain))
+    ours, theirs = FusedSGD(model.parameters(), **USUAL[FusedSGD]), torchs(FusedSGD, reference.parameters())
+    ours.register_step_pre_hook(lambda optimizer, *_: setattr(optimizer, "max_grad_norm", 0.01))
+    loss_of(reference, x := rows()).backward()
+    nn.utils.clip_grad_norm_(reference.parameters(), 0.01)
+    theirs.step()
+    with ours.step_in_backward():
+        loss_of(model, x).backward()
+    assert_same(ours, theirs)

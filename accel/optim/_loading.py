@@ -1,0 +1,122 @@
+"""State dicts and pickles of accel's optimizers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._rules.optimizers import COUNTER
+from . import _migrations, _packing
+from ._engine import StepConfig
+from ._grad_mode import with_gradients
+from ._saved_state import check_shapes, checked_copy
+from ._state import Group, State, StatefulOptimizer, counter_for, forget_implementation, is_packed
+
+
+class LoadableOptimizer(StatefulOptimizer):
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in the format of torch's optimizer but for what `state_bits` packs."""
+        self._drop_unstepped_state()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a state of this class or of torch's optimizer, and keeps its own `state_bits`.
+
+        State that is damaged, or of another algorithm, raises.
+        """
+        # torch casts all state to the parameter's dtype. These hooks see it after the user's pre-hooks, and put back
+        # what must not be cast before the user's post-hooks.
+        uncast: dict[Tensor, State] = {}
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, state: self._check_before_loading(state)),
+            self.register_load_state_dict_pre_hook(lambda _, state: with_gradients(False, self._take_out, state, uncast)),
+            self.register_load_state_dict_post_hook(lambda _: self._put_back(uncast), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _check_before_loading(self, state_dict: dict[str, Any]) -> None:
+        for number, group in enumerate(map(dict, state_dict["param_groups"])):
+            _migrations.upgrade_group(group, self.defaults)
+            _packing.wants_packing(group)
+            names = self._step_config(self.defaults).state
+            refusal: Exception | None = None  # of its settings. A missing tensor tells more
+            try:
+                names = self._step_config(group).state
+            except KeyError as error:
+                refusal = ValueError(
+                    f"stored group {number} lacks the setting {error.args[0]}: is it that of another algorithm than "
+                    f"{type(self).__name__}?"
+                )
+            except TypeError as error:
+                refusal = error
+            for index in group["params"]:
+                stored = state_dict["state"].get(index, {})
+                # torch's SGD lets other state lie beside its own, or in place of it.
+                is_strict = self._counts_steps or refusal or not stored.keys().isdisjoint(_packing.keys_of(names))
+                if is_strict and any(each is not None for each in stored.values()):
+                    self._check_whole(stored, names, f"the stored state of parameter {index!r}")
+            if refusal:
+                raise refusal
+
+    def _take_out(self, state_dict: dict[str, Any], uncast: dict[Tensor, State]) -> dict[str, Any]:
+        """Copies to `uncast` what torch must not cast, and returns the rest."""
+        saved_groups, rest = state_dict["param_groups"], dict(state_dict["state"])
+        if [len(each["params"]) for each in saved_groups] != [len(each["params"]) for each in self.param_groups]:
+            return state_dict  # for torch to refuse
+        for own, saved_group in zip(self.param_groups, saved_groups, strict=True):
+            group = dict(saved_group)
+            _keep_own_choices(group, own)
+            _migrations.upgrade_group(group, self.defaults)
+            config = self._step_config(group)
+            for param, index in zip(own["params"], saved_group["params"], strict=True):
+                if saved := state_dict["state"].get(index):
+                    label = f"the stored {{}} of parameter {index!r}"
+                    uncast[param] = taken = self._uncast(group, config, param, saved, label)
+                    is_whole = _involves_packing(group, param, saved)
+                    rest[index] = {} if is_whole else saved | dict.fromkeys(taken)
+        return state_dict | {"state": rest}
+
+    def _uncast(self, group: Group, config: StepConfig, param: Tensor, saved: State, label: str) -> State:
+        dtype = self._float_dtype(group, param)
+        if group.get("state_bits") or _involves_packing(group, param, saved):
+            check_shapes(param, saved, config, label)
+        if not _involves_packing(group, param, saved):
+            tensors = {key: each for key, each in saved.items() if isinstance(each, Tensor) and dtype != param.dtype}
+            return {key: each.to(param.device, torch.float32, copy=True) for key, each in tensors.items()}
+        state = saved | checked_copy(param, saved, config, label)
+        if saved.get(COUNTER) is not None:
+            state[COUNTER] = counter_for(param, saved[COUNTER]).clone()
+        state = self._in_own_width(group, config, param, state)
+        shared = {key: each for key, each in state.items() if each is saved.get(key) and isinstance(each, Tensor)}
+        return state | {key: each.to(param.device, copy=True) for key, each in shared.items()}
+
+    def _put_back(self, uncast: dict[Tensor, State]) -> None:
+        for param, state in uncast.items():
+            self.state[param].update(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._drop_unstepped_state()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        earlier = getattr(self, "param_groups", [])
+        super().__setstate__(state)
+        self._maybe_unstepped = set()
+        for group, before in zip(self.param_groups, earlier, strict=False):
+            _keep_own_choices(group, before)
+        for group in self.param_groups:
+            forget_implementation(group)
+        _migrations.upgrade(vars(self), self._has_float32_state)
+
+
+def _keep_own_choices(loaded: Group, own: Group) -> None:
+    if own.get("master_weights"):  # a state that was saved without them does not turn them off
+        loaded["master_weights"] = True
+    if "state_bits" in own:
+        loaded["state_bits"] = own["state_bits"]
+    else:
+        loaded.pop("state_bits", None)
+
+
+def _involves_packing(group: Group, param: Tensor, saved: State) -> bool:
+    return is_packed(group, param) or any(map(_packing.is_packed, saved))

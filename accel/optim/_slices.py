@@ -1,0 +1,64 @@
+"""Packed state through torch's ops. It goes a slice at a time, so that none of it is ever whole in float32."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._lanes.kernel import PER_SCALE
+from .._rules import columns
+from .._rules.optimizers import SCALES
+from .._runtime.layout import order_of
+from ._shards import ParamTensors
+
+_ON_CPU, _ELSEWHERE = 1 << 16, 1 << 22  # elements in a slice: within the cache, or worth a launch
+
+
+def dim_order(tensor: Tensor) -> list[int]:
+    """Outermost first. Blocks follow the memory of the codes."""
+    return order_of(tensor.stride())[::-1]
+
+
+class Slice:
+    """Some blocks of a parameter's tensors, as matrices with a row for each block."""
+
+    def __init__(self, flat: ParamTensors, first: int, end: int, device: torch.device) -> None:
+        self.first, self.end, self.device = first, end, device
+        self.blocks = slice(first // PER_SCALE, -(-end // PER_SCALE))
+        self.parts = {
+            name: each[self.blocks] if name.endswith(SCALES) else each[first:end] for name, each in flat.items()
+        }
+        self.parts |= {name: each.view(torch.int16) for name, each in self.parts.items() if name.endswith(SCALES)}
+
+    def read(self, name: str) -> Tensor:
+        part = self.parts[name].to(self.device)
+        part = part.to(torch.promote_types(part.dtype, torch.float32)) if part.is_floating_point() else part.int()
+        return part[:, None] if name.endswith(SCALES) else self._padded(part)
+
+    def write(self, values: columns.Columns, found_inf: Tensor | None = None) -> None:
+        for name, value in values.items():
+            part = self.parts[name]
+            value = value.flatten()[: len(part)].to(part.dtype)
+            part.copy_(value if found_inf is None else torch.where(found_inf != 0, part, value))
+
+    def rounding(self, step: Tensor | None) -> columns.Blocks:
+        """With the noise of that step, or else to the nearest."""
+        if step is None:
+            return columns.Blocks(self._largest, columns.no_noise)
+        places = torch.arange(self.blocks.start * PER_SCALE, self.blocks.stop * PER_SCALE, device=self.device)
+        return columns.Blocks(self._largest, columns.noise_at(step, 0, places.int().view(-1, PER_SCALE)))
+
+    def _largest(self, integers: Tensor) -> Tensor:
+        return self._padded(integers.flatten()[: self.end - self.first]).amax(1, keepdim=True)
+
+    def _padded(self, flat: Tensor) -> Tensor:
+        missing = -len(flat) % PER_SCALE
+        return (torch.nn.functional.pad(flat, (0, missing)) if missing else flat).view(-1, PER_SCALE)
+
+
+def slices_of(tensors: ParamTensors, order: list[int], device: torch.device) -> Iterator[Slice]:
+    """Of plain tensors. Those that get written must be dense, with their dims in this order."""
+    flat = {name: (each if name.endswith(SCALES) else each.permute(order)).flatten() for name, each in tensors.items()}
+    count, size = max(map(len, flat.values())), _ON_CPU if device.type == "cpu" else _ELSEWHERE
+    for first in range(0, count, size):
+        yield Slice(flat, first, min(first + size, count), device)
