@@ -1,5 +1,7 @@
 """Each op, forward and backward, beside its fastest peer and beside a plain copy of the bytes that it must move."""
 
+import importlib.util
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -139,9 +141,20 @@ def many_tensors() -> Iterator[Row]:
         )
 
 
+def small_state() -> Iterator[Row]:
+    for name, shapes in (("ResNet-50", resnet50_shapes()), ("1,000 of 4K", [(4 * K,)] * 1000)):
+        ours, traffic = stepper(accel.optim.FusedAdamW, shapes, state_bits=8), 16 * sum(map(math.prod, shapes))
+        yield Row(f"AdamW, 8 bits, {name}", ours, {"fused": stepper(torch.optim.AdamW, shapes, fused=True)}, traffic)
+        if importlib.util.find_spec("bitsandbytes"):
+            import bitsandbytes
+
+            peers = {"bitsandbytes": stepper(bitsandbytes.optim.AdamW8bit, shapes)}
+            yield Row(f"AdamW, 8 bits, {name}", ours, peers, traffic)
+
+
 def run(device: torch.device, only: str) -> None:
     print(f"| op, on {device} | accel, ms | fastest peer | accel / peer | accel / copy |\n|---|---:|---|---:|---:|")
-    for group in (activations, functions, many_tensors):
+    for group in (activations, functions, many_tensors, small_state):
         rows = group()
         while True:
             with device:  # only while making tensors: it slows every call

@@ -23,6 +23,7 @@ class Way(NamedTuple):
     options: dict[str, Any] | None = None  # of `convert`
     checkpoints: bool = False
     steps_in_backward: bool = False
+    state_bits: int | None = None
 
 
 class Job(NamedTuple):
@@ -48,7 +49,8 @@ class Training:
             self.optimizer = getattr(torch.optim, job.optimizer)(params, **job.settings, fused=True)
         else:
             accel.convert(self.model, **way.options)
-            self.optimizer = getattr(accel.optim, f"Fused{job.optimizer}")(params, **job.settings)
+            kind = getattr(accel.optim, f"Fused{job.optimizer}")
+            self.optimizer = kind(params, **job.settings, state_bits=way.state_bits)
 
     def step(self) -> None:
         torch.manual_seed(len(self.losses))  # the ways take turns, and should draw the same numbers
@@ -141,9 +143,9 @@ def jobs() -> Iterator[Job]:
     tight = {"defer_logits": True, "budget": 0.1}
     ways = [*usual, Way("+ defer_logits", {"defer_logits": True}), Way("+ budget=0.1", tight)]
     language = functools.partial(Job, batch=tokens, block="LlamaDecoderLayer", optimizer="AdamW", settings=ADAMW)
-    yield language(
-        "SmolLM2-135M, AdamW", smol_lm, ways=[*ways, Way("+ step_in_backward", tight, steps_in_backward=True)]
-    )
+    lean = Way("+ step_in_backward", tight, steps_in_backward=True)
+    packed = lean._replace(name="+ state_bits=8", state_bits=8)
+    yield language("SmolLM2-135M, AdamW", smol_lm, ways=[*ways, lean, packed])
     yield language("SmolLM2-135M, LoRA", smol_lm_with_lora, ways=ways)
     yield language("SmolLM2-135M, QLoRA", smol_lm_with_qlora, ways=ways)
     limited = Way("+ budget=0.15", {"budget": 0.15})

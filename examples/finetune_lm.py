@@ -46,7 +46,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=positive, default=512, help="tokens that are predicted in a passage")
     parser.add_argument("--lr", type=float, default=5e-5, help="the first learning rate, which falls to zero")
     parser.add_argument("--budget", type=share_or_size, default=0.1, help="a share of torch's activations, or a size")
-    parser.add_argument("--plain", action="store_true", help="train without accel")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--state-bits", type=int, choices=[8], help="shrink the optimizer's state, for less precision")
+    either.add_argument("--plain", action="store_true", help="train without accel")
     return parser.parse_args()
 
 
@@ -70,7 +72,7 @@ def train(model: torch.nn.Module, tokens: torch.Tensor, args: argparse.Namespace
         optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     else:
         accel.convert(model, budget=args.budget, defer_logits=True)  # 1
-        optimizer = accel.optim.FusedAdamW(model.parameters(), lr=args.lr)  # 2
+        optimizer = accel.optim.FusedAdamW(model.parameters(), lr=args.lr, state_bits=args.state_bits)  # 2
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, args.steps)
     passages = tokens.unfold(0, min(args.length + 1, len(tokens)), 1)  # a view, with a row for each place in the text
     has_bfloat16 = tokens.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
+from .._lanes.team import STORED_AS, BlockStages, Pointer, Team, Tile, Variable
 from .._lanes.values import F32, I8, I16, I32, I64, Lanes, Number, constant, where
+from .stages import map_in_stages
 from .target import has_fast_masks, has_half_conversions
 
 # Up to this stride, one wide masked access and a shuffle beat a gather.
@@ -30,8 +31,8 @@ class CpuTeam(Team):
     def across_members(self, value: Lanes, combine: Callable[[Lanes, Lanes], Lanes], apart: int = 1) -> Lanes:
         return value
 
-    def across_neighbours(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes], neighbours: int) -> Lanes:
-        return scalar
+    def map_blocks(self, first: Lanes, end: Lanes, most: int, stages: BlockStages) -> None:
+        map_in_stages(self, first, end, most, stages)
 
     def prefetch(self, first: Pointer) -> None:
         for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)

@@ -1,15 +1,14 @@
 """An optimizer's kernels, over a chunk table with named columns: a map, a reduction, and the count of steps."""
 
 import operator
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from .._lanes.kernel import kernel
-from .._lanes.team import Pointer, Team, Tile, Variable
-from .._lanes.values import I32, Lanes, Number, constant, fma
+from .._lanes.team import BlockStages, Pointer, Team, Tile, Variable
+from .._lanes.values import I32, Lanes, Number, fma
 from .._rules import columns
 from .._rules.optimizers import COUNTER, GRAD, OVERFLOW_GUARDS, PARAM, SCALES, StepRule
 from .chunks import CHUNK, chunk_of
@@ -22,6 +21,14 @@ Setting = Lanes | Pointer  # a number, which may live on the device
 _over_chunks = kernel(whole_rows=True, grain=1 << 17, on_demand_from=1 << 22)
 
 
+def cuda_lanes(dtypes: Dtypes) -> int | None:
+    """Packed state takes more registers. A thread has one word of each tensor's codes, or half, to stay within 128."""
+    sizes = [dtype.itemsize for _, dtype in dtypes]
+    if min(sizes) > 1:
+        return None
+    return 4 if len(sizes) <= 8 and max(sizes) <= 4 else 2
+
+
 def _read(setting: Setting | None) -> Any:
     return setting[0] if isinstance(setting, Pointer) else setting
 
@@ -30,10 +37,10 @@ def _unless(team: Team, found_inf: Pointer | None) -> AbstractContextManager[Non
     return nullcontext() if found_inf is None else team.when(found_inf[0] == 0)
 
 
-def _named_chunk(team: Team, table: Pointer, rows: Lanes, dtypes: Dtypes) -> tuple[dict[str, Pointer], Iterator[Tile]]:
+def _named_chunk(team: Team, table: Pointer, rows: Lanes, dtypes: Dtypes) -> tuple[dict[str, Pointer], Lanes, Lanes]:
     kinds = {name: torch.int16 if name.endswith(SCALES) else dtype for name, dtype in dtypes}  # a scale is read as bits
-    tensors, tiles = chunk_of(team, table, rows, tuple(kinds.values()), CHUNK)
-    return dict(zip(kinds, tensors, strict=True)), tiles
+    tensors, first, end = chunk_of(team, table, rows, tuple(kinds.values()), CHUNK)
+    return dict(zip(kinds, tensors, strict=True)), first, end
 
 
 def _load(tile: Tile, name: str, tensor: Pointer) -> Lanes:
@@ -52,12 +59,18 @@ def update(
     `step` serves where the table has no counters. `squares` is explained in `_rules/columns.py`.
     """
     with _unless(team, found_inf):
-        tensors, tiles = _named_chunk(team, table, rows, dtypes)
+        tensors, first, end = _named_chunk(team, table, rows, dtypes)
         if COUNTER in tensors:
             step = tensors.pop(COUNTER)[0].to(team.real) + 1
         factor, scale, settings = _read(factor), _read(grad_scale), settings_type(*map(_read, numbers))
-        dtype, lanes = tensors[PARAM].dtype, constant(team.builder, I32, range(team.width))
-        for tile in tiles:
+        dtype = tensors[PARAM].dtype
+
+        def store(tile: Tile, values: columns.Columns) -> None:
+            for name, value in values.items():
+                (tile.store_scale if name.endswith(SCALES) else tile.store)(tensors[name], value)
+
+        def step_weights(tile: Tile) -> columns.Columns:
+            """Returns the new state."""
             loaded = {name: _load(tile, name, tensor) for name, tensor in tensors.items()}
             param, grad, state = columns.read_param(loaded, dtype), loaded[GRAD], columns.read_state(loaded, squares)
             if scale is not None:
@@ -65,10 +78,20 @@ def update(
                 tile.store(tensors[GRAD], grad)
             result = rule(options, settings, step, param, grad * factor, **state)
             param = fma(result.direction, -result.rate, result.start)
-            blocks = columns.Blocks(tile.largest_of_block, columns.noise_at(step, tile.start.to(I32), lanes))
-            stored = columns.write_param(param, tensors, dtype, blocks)
-            for name, value in (stored | columns.write_state(result.state, tensors, squares, blocks)).items():
-                (tile.store_scale if name.endswith(SCALES) else tile.store)(tensors[name], value)
+            store(tile, columns.write_param(param, tensors, dtype, columns.noise_at(step, tile.block())))
+            return result.state
+
+        if any(name.endswith(SCALES) for name in tensors):
+            stages = BlockStages(
+                compute=lambda tile: columns.to_pack(step_weights(tile), squares),
+                measure=lambda values: columns.measures_of(values, squares),
+                summarise=lambda block, largest: columns.grids_of(largest, squares, columns.noise_at(step, block)),
+                finish=lambda tile, values, grids: store(tile, columns.packed(values, grids, squares)),
+            )
+            team.map_blocks(first, end, CHUNK, stages)
+        else:
+            for tile in team.tiles(first, end):
+                store(tile, step_weights(tile))
 
 
 @kernel(cooperative=False, whole_rows=True)
@@ -85,9 +108,9 @@ def squares(team: Team, dtypes: Dtypes, sums: Pointer, table: Pointer, rows: Lan
     scale, guard = _read(grad_scale), OVERFLOW_GUARDS[sums.dtype]
 
     def sum_of_squares(shrink: float | None) -> Lanes:
-        tensors, tiles = _named_chunk(team, table, rows, dtypes)
+        tensors, first, end = _named_chunk(team, table, rows, dtypes)
         total = Variable(team.full(0))
-        for tile in tiles:
+        for tile in team.tiles(first, end):
             grad = tile.load(tensors[GRAD])
             grad = grad if scale is None else grad / scale
             grad = grad if shrink is None else grad * shrink

@@ -10,7 +10,7 @@ import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -111,6 +111,10 @@ class Tile:
         """Writes whole words, with zeros past the end."""
         self.team.store_bits(self, words, self.pad(bits.spread(self.team.width), False))
 
+    def block(self) -> Lanes:
+        """The number of this thread's block."""
+        return (self.start // PER_SCALE).to(I32)
+
     def load_scale(self, scales: Pointer) -> Lanes:
         """That of this thread's block, or of the last block if the thread is past the end."""
         return scales[(self.start if self.stop is None else smaller(self.start, self.stop - 1)) // PER_SCALE]
@@ -120,9 +124,14 @@ class Tile:
         with self.team.when(is_first if self.stop is None else is_first & (self.start < self.stop)):
             scales[self.start // PER_SCALE] = scale
 
-    def largest_of_block(self, integers: Lanes) -> Lanes:
-        """Of some that are not negative. All members must call it."""
-        return self.team.across_neighbours(self.pad(integers, 0).fold(larger), larger, PER_SCALE // self.team.width)
+
+class BlockStages(NamedTuple):
+    """Work in which each element needs something of its whole block. Stages hand on dicts of 32-bit values."""
+
+    compute: Callable[[Tile], Any]  # gives the values of a tile
+    measure: Callable[[Any], Any]  # gives lists of integers for those
+    summarise: Callable[[Lanes, Any], Any]  # takes a block's number, and the largest of each integer in it
+    finish: Callable[[Tile, Any, Any], None]  # takes a tile, its values and its block's summary
 
 
 class Team(abc.ABC):
@@ -263,8 +272,8 @@ class Team(abc.ABC):
         """Folds, lane by lane, the values of the members that are a multiple of `apart` away. All must call it."""
 
     @abc.abstractmethod
-    def across_neighbours(self, scalar: Lanes, combine: Callable[[Lanes, Lanes], Lanes], neighbours: int) -> Lanes:
-        """Folds the scalars of each run of so many members. All must call it."""
+    def map_blocks(self, first: Lanes, end: Lanes, most: int, stages: BlockStages) -> None:
+        """Takes each block through the stages. The columns start with a block, and are `most` at most."""
 
     @abc.abstractmethod
     def load(self, first: Pointer, stride: Number, only: Lanes | None) -> Lanes: ...

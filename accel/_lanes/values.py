@@ -118,10 +118,13 @@ class Lanes:
 
     def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         """Combines this thread's lanes into a scalar."""
+        return self.fold_to(1, combine)[0]
+
+    def fold_to(self, width: int, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         lanes = self
-        while (half := (lanes.width or 1) // 2) > 0:
+        while (half := (lanes.width or 1) // 2) >= width:
             lanes = combine(lanes.shuffle(range(half)), lanes.shuffle(range(half, 2 * half)))
-        return lanes[0]
+        return lanes
 
 
 def constant(builder: ir.IRBuilder, kind: ir.Type, number: float | Sequence[float]) -> Lanes:
@@ -198,12 +201,19 @@ def sqrt(value: Number) -> Number:
 
 def single(value: Number) -> Number:
     """As a float32."""
-    return value.to(F32) if isinstance(value, Lanes) else value.float()
+    if isinstance(value, torch.Tensor):
+        return value.float()
+    return value.to(F32) if isinstance(value, Lanes) else float(value)
 
 
 def truncated(value: Number) -> Number:
     """As a 32-bit integer, which it must fit."""
     return value.to(I32) if isinstance(value, Lanes) else value.int()
+
+
+def halved(integer: Number, times: Number) -> Number:
+    """A shift that keeps the sign."""
+    return _arithmetic("", "ashr")(integer, times) if isinstance(integer, Lanes) else integer >> times
 
 
 def bits_of(value: Number) -> Number:

@@ -6,68 +6,98 @@ noise and then cuts, so on average it changes nothing, however small the change 
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from .._lanes.values import Number, bits_of, from_bits, larger, single, truncated, where
+from .._lanes.values import Number, bits_of, fma, from_bits, halved, larger, single, smaller, truncated, where
 
-Largest = Callable[[Number], Number]  # of the integers in each block, none of which is negative
-Noise = Callable[[Number], Number]  # for each element, an integer from 0 to the given 2^n - 1
+Noise = Callable[[Number], Number]  # for each block, an integer from 0 to the given 2^n - 1
 
-_SIZE, _SIGN, _INFINITY = 0x7FFFFFFF, -0x80000000, 0x7F800000  # of a float32's bits
+_SIZE, _SIGN = 0x7FFFFFFF, -0x80000000  # of a float32's bits
 _OCTAVE = 1 << 23
 
-# Squares. A float32's bits are nearly its logarithm, so a code counts equal steps of those bits: from just below the
-# smallest square of its block, in steps of 2^shift that are as fine as lets 255 of them reach the largest.
 
-_LARGEST_SQUARE = 2.0**112  # below it, steps of an octave cover any block
-_FINEST_SHIFT = 16
-_SHIFT_BITS = 7  # the mask of the scale's last bits, which hold the shift
+class Grid(NamedTuple):
+    """How one block is rounded in this step. Only its scale is stored."""
 
-
-def fits_as_square(value: Number) -> Number:
-    return single(value) < _LARGEST_SQUARE
+    scale: Number
+    spacing: Number
+    offset: Number
 
 
-def encode_squares(values: Number, largest: Largest, noise: Noise) -> tuple[Number, Number]:
-    """Codes from 0 to 255, and scales. Code 0 is zero, and also stands for what does not fit, such as NaN."""
-    bits = where(fits_as_square(values), bits_of(values), 0)
-    high, low = largest(bits), -largest(-bits & _SIZE) & _SIZE  # the lowest but for zeros
-    span = single(high - low) * (17 / 16)  # with room for the steps below `low`
-    shift = larger((bits_of(span) >> 23) - (127 + 7), _FINEST_SHIFT)
-    step = 1 << shift
-    base = larger(low - step, 0) & -step & ~(_SHIFT_BITS << 16)
-    codes = larger(bits + noise(step - 1) - base, 0) >> shift
-    return codes, base >> 16 | shift - _FINEST_SHIFT
+class Squares:
+    """Codes from 1 to 255 count equal steps of a float32's bits, which are nearly its logarithm. Code 0 is zero.
+
+    They start just below the smallest square of the block, and the step is the finest 2^shift that reaches the largest.
+    The scale is that start, with the shift in its last bits.
+    """
+
+    LIMIT = 2.0**112  # below it, steps of an octave cover any block
+    _FINEST_SHIFT, _SHIFT_MASK = 16, 7
+
+    @staticmethod
+    def measures(values: Number) -> list[Number]:
+        """`grid` takes the largest of each of these integers over a block."""
+        return [bits_of(values), _SIGN - bits_of(values)]  # the second wraps round, so that zeros do not count
+
+    @classmethod
+    def grid(cls, high: Number, minus_low: Number, noise: Noise) -> Grid:
+        low = -minus_low & _SIZE
+        span = single(high - low) * (17 / 16)  # with room for the steps below `low`
+        shift = larger((bits_of(span) >> 23) - (127 + 7), cls._FINEST_SHIFT)
+        step = 1 << shift
+        start = larger(low - step, 0) & -step & ~(cls._SHIFT_MASK << 16)
+        return Grid(start >> 16 | shift - cls._FINEST_SHIFT, shift, noise(step - 1) - start)
+
+    @staticmethod
+    def encode(values: Number, grid: Grid) -> Number:
+        return _as_byte(halved(bits_of(values) + grid.offset, grid.spacing))
+
+    @classmethod
+    def decode(cls, codes: Number, scales: Number) -> Number:
+        start, shift = (scales & ~cls._SHIFT_MASK) << 16, (scales & cls._SHIFT_MASK) + cls._FINEST_SHIFT
+        bits = start + (codes << shift)
+        return from_bits(where(bits > start, bits, 0))  # `codes != 0` compiles to more instructions
 
 
-def decode_squares(codes: Number, scales: Number) -> Number:
-    base, shift = (scales & ~_SHIFT_BITS) << 16, (scales & _SHIFT_BITS) + _FINEST_SHIFT
-    return from_bits(where(codes == 0, 0, base + (codes << shift)))
+class Signed:
+    """A code from -127 to 127, times the scale."""
+
+    _SMALLEST_SCALE = _OCTAVE >> 16  # that is not subnormal
+
+    @staticmethod
+    def measures(values: Number) -> list[Number]:
+        return [bits_of(values) & _SIZE]
+
+    @classmethod
+    def grid(cls, top: Number, noise: Noise) -> Grid:
+        scale = larger(bits_of(from_bits(top) * (1 / 126.99)) + 0xFFFF >> 16, cls._SMALLEST_SCALE)
+        return Grid(scale, 1 / from_bits(scale << 16), fma(single(noise(0xFFFF)), 2.0**-16, 128))
+
+    @staticmethod
+    def encode(values: Number, grid: Grid) -> Number:
+        """Only its last 8 bits count."""
+        return _as_byte(truncated(fma(values, grid.spacing, grid.offset))) ^ 128
+
+    @staticmethod
+    def decode(codes: Number, scales: Number) -> Number:
+        return single(codes) * from_bits(scales << 16)
 
 
-def rough_root(square: Number) -> Number:
-    """Within 6% of the square root, and never zero."""
-    return from_bits((bits_of(square) >> 1) + 127 * _OCTAVE // 2)
+def _as_byte(integers: Number) -> Number:
+    return smaller(larger(integers, 0), 255)
 
 
-# Signed numbers: a code times its scale.
-
-_SMALLEST_SCALE = 127 - 110 << 7  # 2^-110, so that 2^16 over it is finite
-
-
-def encode_signed(values: Number, largest: Largest, noise: Noise) -> tuple[Number, Number]:
-    """Codes from -127 to 127, in their last 8 bits, and scales. What is not finite becomes zero."""
-    size = bits_of(values) & _SIZE
-    is_finite = size < _INFINITY
-    top = from_bits(largest(where(is_finite, size, 0)))
-    scales = larger(bits_of(top * (1 / 126.99)) + 0xFFFF >> 16, _SMALLEST_SCALE)
-    in_65536ths = truncated(where(is_finite, single(values), 0) * (65536 / from_bits(scales << 16)))
-    return in_65536ths + noise(0xFFFF) >> 16, scales
+def over_root(values: Number, squares: Number) -> Number:
+    """About values / sqrt(squares) / 2^63.5, by a difference of bits. A division costs time, and a GPU's registers."""
+    bits = bits_of(values)
+    return from_bits(bits - smaller(bits & _SIZE, bits_of(squares) >> 1))
 
 
-def decode_signed(codes: Number, scales: Number) -> Number:
-    return single(codes) * from_bits(scales << 16)
+def times_root(ratios: Number, squares: Number) -> Number:
+    """Undoes `over_root` exactly, but that zero becomes 1e-19 of the root."""
+    return from_bits(bits_of(ratios) + (bits_of(squares) >> 1))
 
 
 # Corrections: the 8 bits that follow the last one of a half-type weight, signed so that the weight is the nearest.

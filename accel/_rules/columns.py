@@ -5,8 +5,9 @@ other state is packed as a ratio to the root of the first of those, or small gra
 """
 
 import functools
+import math
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,20 +17,14 @@ from .hashing import mixed
 from .optimizers import CODES, CORRECTION, GRAD, MASTER, PARAM, SCALES, precise
 
 Columns = dict[str, Number]  # by name
+Noise = Callable[[int, Number], Number]  # `codes.Noise`, for the column with this number
 
-_STRIDE = 0x2C1B3C6D  # between the noise of neighbours
-
-
-class Blocks(NamedTuple):
-    """What packing needs of the elements at hand."""
-
-    largest: codes.Largest
-    noise: Callable[[int, Number], Number]  # `codes.Noise`, for the column with this number
+_STRIDE = 0x2C1B3C6D  # between the noise of neighbouring blocks
 
 
-def noise_at(step: Number, first: Number, offsets: Number) -> Callable[[int, Number], Number]:
-    """For the elements `first + offsets`. It depends on nothing else, so replicas and resumed runs agree."""
-    return lambda column, mask: (mixed(mixed(bits_of(step)) + column) + first * _STRIDE + offsets * _STRIDE) & mask
+def noise_at(step: Number, block: Number) -> Noise:
+    """For the block with that number. It depends on nothing else, so replicas and resumed runs agree."""
+    return lambda column, mask: (mixed(mixed(bits_of(step)) + column) + block * _STRIDE) & mask
 
 
 def no_noise(column: int, mask: Number) -> Number:
@@ -44,9 +39,9 @@ def read_param(columns: Columns, dtype: torch.dtype) -> Number:
     return precise(columns[PARAM], columns[MASTER], dtype) if MASTER in columns else columns[PARAM]
 
 
-def write_param(param: Number, names: Collection[str], dtype: torch.dtype, blocks: Blocks) -> Columns:
+def write_param(param: Number, names: Collection[str], dtype: torch.dtype, noise: Noise) -> Columns:
     if CORRECTION in names:
-        weight, correction = codes.split_master(param, dtype, functools.partial(blocks.noise, 0))
+        weight, correction = codes.split_master(param, dtype, functools.partial(noise, 0))
         return {PARAM: weight, CORRECTION: correction}
     return {name: param for name in (PARAM, MASTER) if name in names}
 
@@ -55,24 +50,41 @@ def read_state(columns: Columns, squares: tuple[str, ...]) -> Columns:
     names = [name.removesuffix(CODES) for name in columns if name.endswith(CODES)]
     if not names:
         return {name: each for name, each in columns.items() if name not in (PARAM, GRAD, MASTER, CORRECTION)}
-    state = {name: codes.decode_squares(columns[name + CODES], columns[name + SCALES]) for name in squares}
-    for name in names:
-        if name not in squares:
-            value = codes.decode_signed(columns[name + CODES], columns[name + SCALES])
-            state[name] = value * codes.rough_root(state[squares[0]]) if squares else value
-    return state
+    state = {name: _code_of(name, squares).decode(columns[name + CODES], columns[name + SCALES]) for name in names}
+    ratios = [name for name in names if squares and name not in squares]
+    return state | {name: codes.times_root(state[name], state[squares[0]]) for name in ratios}
 
 
-def write_state(state: Columns, names: Collection[str], squares: tuple[str, ...], blocks: Blocks) -> Columns:
-    columns = {}
-    for number, (name, value) in enumerate(state.items(), start=1):
-        if name + CODES not in names:
-            columns[name] = value
-            continue
-        if squares and name not in squares:
-            unit = state[squares[0]]
-            value = where(codes.fits_as_square(unit), single(value) / codes.rough_root(unit), 0)
-        encode = codes.encode_squares if name in squares else codes.encode_signed
-        noise = functools.partial(blocks.noise, number)
-        columns[name + CODES], columns[name + SCALES] = encode(value, blocks.largest, noise)
-    return columns
+# Packing takes four calls, with the largest of each measure over each block taken between the second and the third.
+
+
+def to_pack(state: Columns, squares: tuple[str, ...]) -> Columns:
+    """The numbers that get codes. Those that are not finite become zero, or they would spoil their block's scale."""
+    values = {name: single(value) for name, value in state.items()}
+    if not squares:
+        return {name: where(abs(value) < math.inf, value, 0) for name, value in values.items()}
+    fits, unit = {name: values[name] < codes.Squares.LIMIT for name in squares}, squares[0]
+    return {
+        name: where(fits.get(name, fits[unit]), value if name in squares else codes.over_root(value, values[unit]), 0)
+        for name, value in values.items()
+    }
+
+
+def measures_of(values: Columns, squares: tuple[str, ...]) -> dict[str, list[Number]]:
+    return {name: _code_of(name, squares).measures(value) for name, value in values.items()}
+
+
+def grids_of(largest: dict[str, list[Number]], squares: tuple[str, ...], noise: Noise) -> dict[str, codes.Grid]:
+    return {
+        name: _code_of(name, squares).grid(*measures, functools.partial(noise, number))
+        for number, (name, measures) in enumerate(largest.items(), start=1)
+    }
+
+
+def packed(values: Columns, grids: dict[str, codes.Grid], squares: tuple[str, ...]) -> Columns:
+    encoded = {name + CODES: _code_of(name, squares).encode(value, grids[name]) for name, value in values.items()}
+    return encoded | {name + SCALES: grid.scale for name, grid in grids.items()}
+
+
+def _code_of(name: str, squares: tuple[str, ...]) -> Any:
+    return codes.Squares if name in squares else codes.Signed

@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from .._lanes.kernel import WARP
-from .._lanes.team import STORED_AS, Pointer, Team, Tile, Variable
-from .._lanes.values import BOOL, F32, F64, I16, I32, I64, Lanes, Number, constant, vector
+from .._lanes.kernel import PER_SCALE, WARP
+from .._lanes.team import STORED_AS, BlockStages, Pointer, Team, Tile, Variable
+from .._lanes.values import BOOL, F32, F64, I16, I32, I64, Lanes, Number, constant, larger, vector
+from .._torch import pytree
 
 _WIDEST = 16  # bytes in one access
 _BUTTERFLY = 3  # the mode of shfl.sync that pairs lanes by xor
@@ -32,12 +33,12 @@ class CudaTeam(Team):
     def across_members(self, value: Lanes, combine: Combine, apart: int = 1) -> Lanes:
         threads = self.spec.threads
         scalars = [value[lane] for lane in range(value.width)] if value.width else [value]
-        scalars = [self.across_neighbours(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
+        scalars = [self._fold(scalar, combine, min(threads, WARP), apart) for scalar in scalars]
         if threads > WARP:
             scalars = self._across_warps(scalars, combine, apart)
         return vector(scalars) if value.width else scalars[0]
 
-    def across_neighbours(self, scalar: Lanes, combine: Combine, neighbours: int, apart: int = 1) -> Lanes:
+    def _fold(self, scalar: Lanes, combine: Combine, neighbours: int, apart: int = 1) -> Lanes:
         while (neighbours := neighbours // 2) >= apart:
             scalar = combine(scalar, self._exchange(scalar, neighbours))
         return scalar
@@ -70,6 +71,15 @@ class CudaTeam(Team):
         operands = I32(-1), I32(_BUTTERFLY), scalar.reinterpret(I32).llvm, I32(distance), I32(31)
         result = self.call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, BOOL]), *operands)
         return Lanes(self.builder, self.builder.extract_value(result.llvm, 0)).reinterpret(scalar.type)
+
+    def map_blocks(self, first: Lanes, end: Lanes, most: int, stages: BlockStages) -> None:
+        for tile in self.tiles(first, end):
+            values = stages.compute(tile)
+            largest = pytree.tree_map(functools.partial(self._largest_of_block, tile), stages.measure(values))
+            stages.finish(tile, values, stages.summarise(tile.block(), largest))
+
+    def _largest_of_block(self, tile: Tile, integers: Lanes) -> Lanes:
+        return self._fold(tile.pad(integers, 0).fold(larger), larger, PER_SCALE // self.width)
 
     def _access_bytes(self, first: Pointer, stride: Number) -> int | None:
         """How much one instruction can move, if that is whole words, and more than one element."""
@@ -134,7 +144,7 @@ class CudaTeam(Team):
         for lane in range(self.width):
             own |= bits[lane].to(I32) << lane
         place = (tile.start & 31).to(I32)
-        word = self.across_neighbours(own << place, lambda one, other: one | other, 32 // self.width)
+        word = self._fold(own << place, lambda one, other: one | other, 32 // self.width)
         with self.when(place == 0 if tile.stop is None else (place == 0) & (tile.start < tile.stop)):
             words[tile.start >> 5] = word
 

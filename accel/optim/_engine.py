@@ -22,8 +22,6 @@ from ._packing import is_packed
 from ._shards import ParamTensors
 from ._slices import dim_order, slices_of
 
-_PACKED_CUDA_LANES = 4  # one word of codes. With the 8 that half types have otherwise, AdamW spills its registers
-
 
 class StepConfig(NamedTuple):
     """How one group of parameters is stepped."""
@@ -86,8 +84,7 @@ class Stepper:
                 return
             found_inf = None
         statics = config.rule, config.options, type(config.settings), config.squares, table.dtypes
-        lanes = _PACKED_CUDA_LANES if any(map(is_packed, table.sample)) else None
-        update = kernels.update(*statics, dtype=param.dtype, cuda_lanes=lanes)
+        update = kernels.update(*statics, dtype=param.dtype, cuda_lanes=kernels.cuda_lanes(table.dtypes))
         count, width = table.rows.shape
         update(table.chunks, table.mean_chunk, table.rows, count, self.number, factor, grad_scale, found_inf, *numbers)
         if COUNTER in table.sample:
@@ -117,14 +114,14 @@ class Stepper:
         step, settings = beside(param, counter) + 1, type(config.settings)(*numbers)
         elementwise = {name: each for name, each in tensors.items() if name != COUNTER}
         for part in slices_of(elementwise, order, param.device):
-            loaded, blocks = {name: part.read(name) for name in elementwise}, part.rounding(step)
+            loaded, noise = {name: part.read(name) for name in elementwise}, part.noise_at(step)
             start, state = columns.read_param(loaded, param.dtype), columns.read_state(loaded, config.squares)
             grad = loaded[GRAD]
             if grad_scale is not None:
                 part.write({GRAD: (grad := grad / grad_scale)}, found_inf)
             result = config.rule(config.options, settings, step, start, grad * factor, **state)
-            stored = columns.write_param(result.start - result.direction * result.rate, loaded, param.dtype, blocks)
-            part.write(stored | columns.write_state(result.state, loaded, config.squares, blocks), found_inf)
+            stored = columns.write_param(result.start - result.direction * result.rate, loaded, param.dtype, noise)
+            part.write(stored | part.packed(result.state, config.squares, noise), found_inf)
         counter += 1 if found_inf is None else found_inf == 0
 
     def _with_torch(self, tensors: ParamTensors) -> None:

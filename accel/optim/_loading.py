@@ -29,7 +29,9 @@ class LoadableOptimizer(StatefulOptimizer):
         uncast: dict[Tensor, State] = {}
         with (
             self.register_load_state_dict_pre_hook(lambda _, state: self._check_before_loading(state)),
-            self.register_load_state_dict_pre_hook(lambda _, state: with_gradients(False, self._take_out, state, uncast)),
+            self.register_load_state_dict_pre_hook(
+                lambda _, state: with_gradients(False, self._take_out, state, uncast)
+            ),
             self.register_load_state_dict_post_hook(lambda _: self._put_back(uncast), prepend=True),
         ):
             super().load_state_dict(state_dict)

@@ -67,9 +67,11 @@ def zeros(param: Tensor, keys: Iterable[str], squares: tuple[str, ...]) -> Param
 
 
 def order_in(state: dict[str, Any]) -> dict[str, Tensor]:
-    """The entry that records it, if there are codes."""
+    """The entry that records it, if there are codes. torch's checkpoints want all state on one device."""
     found = next((each for key, each in state.items() if is_packed(key) and key.endswith(CODES)), None)
-    return {} if found is None else {ORDER: torch.tensor(dim_order(found), device="cpu")}
+    if found is None:
+        return {}
+    return {ORDER: torch.tensor(dim_order(found), device="cpu").to(found.device, non_blocking=True)}
 
 
 def own_parts(tensors: ParamTensors, param: Tensor) -> ParamTensors:
@@ -88,7 +90,7 @@ def packed(param: Tensor, floats: ParamTensors, squares: tuple[str, ...]) -> Par
     floats = {name: resharded(each, sharding_of(param)) for name, each in floats.items()}
     for part in _slices(param, floats | state, next(iter(state.values()))):
         values = {name: part.read(name).abs() if name in squares else part.read(name) for name in floats}  # -0.0
-        part.write(columns.write_state(values, state, squares, part.rounding(None)))
+        part.write(part.packed(values, squares, columns.no_noise))
     return state
 
 
@@ -137,10 +139,10 @@ def _check_form(param: Tensor, key: str, tensor: object, squares: tuple[str, ...
 
 def are_sound(param: Tensor, state: ParamTensors, squares: tuple[str, ...]) -> bool:
     """Whether a step could have left these values, in tensors that have passed `check_forms`."""
-    verdicts = [torch.ones((), dtype=torch.bool, device=param.device)]
+    scales = [own_part(each) for key, each in state.items() if key.endswith(SCALES)]
+    verdicts = [((each >= 0) & each.isfinite()).all() for each in scales]
     for part in _slices(param, state, next(each for key, each in state.items() if key.endswith(CODES))):
-        scales = {key: part.read(key) for key in state if key.endswith(SCALES)}
-        tops = (codes.decode_squares(part.read(name + CODES).amax(1, True), scales[name + SCALES]) for name in squares)
-        values = torch.cat([*tops, *(codes.decode_signed(each * 0 + 1, each) for each in scales.values())])
-        verdicts.append(((values >= 0) & values.isfinite()).all())
+        for name in squares:
+            top = codes.Squares.decode(part.read(name + CODES).amax(1, True), part.read(name + SCALES))
+            verdicts.append((top <= 2 * codes.Squares.LIMIT).all())
     return bool(torch.stack(verdicts).all())

@@ -47,7 +47,7 @@ def checked_copy(param: Tensor, saved: State, config: StepConfig, label: str) ->
     order = _checked_order(param, saved, next(iter(packed.values())), label)
     state = {key: _copy_for(param, key, tensor, order) for key, tensor in packed.items()}
     if any(key.endswith(CODES) for key in state) and not _packing.are_sound(param, state, config.squares):
-        raise ValueError(f"{label.format('state')} is damaged: it has scales that are negative or not finite")
+        raise ValueError(f"{label.format('state')} is damaged: no step could have left its scales")
     return state | _packing.order_in(state)
 
 

@@ -41,12 +41,14 @@ class Slice:
             value = value.flatten()[: len(part)].to(part.dtype)
             part.copy_(value if found_inf is None else torch.where(found_inf != 0, part, value))
 
-    def rounding(self, step: Tensor | None) -> columns.Blocks:
-        """With the noise of that step, or else to the nearest."""
-        if step is None:
-            return columns.Blocks(self._largest, columns.no_noise)
-        places = torch.arange(self.blocks.start * PER_SCALE, self.blocks.stop * PER_SCALE, device=self.device)
-        return columns.Blocks(self._largest, columns.noise_at(step, 0, places.int().view(-1, PER_SCALE)))
+    def noise_at(self, step: Tensor) -> columns.Noise:
+        blocks = torch.arange(self.blocks.start, self.blocks.stop, device=self.device)
+        return columns.noise_at(step, blocks.int()[:, None])
+
+    def packed(self, state: columns.Columns, squares: tuple[str, ...], noise: columns.Noise) -> columns.Columns:
+        values = columns.to_pack(state, squares)
+        largest = {name: list(map(self._largest, each)) for name, each in columns.measures_of(values, squares).items()}
+        return columns.packed(values, columns.grids_of(largest, squares, noise), squares)
 
     def _largest(self, integers: Tensor) -> Tensor:
         return self._padded(integers.flatten()[: self.end - self.first]).amax(1, keepdim=True)

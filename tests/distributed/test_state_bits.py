@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from accel.optim import FusedAdamW, FusedSGD
 from tests.convert.support import Lambda
-from tests.optim.support import USUAL, in_floats, stepped_early, torchs
+from tests.optim.support import USUAL, in_floats, params_of, stepped_early, torchs
 from tests.support import kernels_run
 
 from .test_optimizers import whole
@@ -52,7 +52,8 @@ def weights_of(model):
 
 
 def moments_of(optimizer):
-    return [{key: whole(each) for key, each in state.items()} for state in in_floats(optimizer).state.values()]
+    state = in_floats(optimizer).state
+    return [{key: whole(each) for key, each in sorted(state[param].items())} for param in params_of(optimizer)]
 
 
 def assert_near(found, expected, start):
@@ -82,11 +83,14 @@ def test_shards_of_any_size_follow_one_process(two, kind, mesh_shape, dim):
 
 
 def optimizer_of(model, bits=8):
-    return FusedAdamW(model.parameters(), state_bits=bits, master_weights=True, **USUAL[FusedAdamW])
+    """torch's helper loads a full state dict only into groups that have all its keys."""
+    return FusedAdamW([{"params": model.parameters(), "state_bits": bits}], master_weights=True, **USUAL[FusedAdamW])
 
 
 def load(model, folder, **options):
-    dcp.load(state := get_optimizer_state_dict(model, optimizer := optimizer_of(model)), checkpoint_id=folder, **options)
+    dcp.load(
+        state := get_optimizer_state_dict(model, optimizer := optimizer_of(model)), checkpoint_id=folder, **options
+    )
     set_optimizer_state_dict(model, optimizer, state)
     return optimizer
 

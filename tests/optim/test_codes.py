@@ -9,32 +9,38 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from accel._rules import codes, columns
+from accel.optim._packing import dtype_of
 
 BLOCKS = 4096
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def largest(integers):
-    assert integers.min() >= 0
-    return integers.amax(1, keepdim=True)
-
-
 def noise_of_steps(count):
     """The rows of a matrix stand for one block in that many steps."""
-    at = columns.noise_at(torch.arange(1.0, count + 1)[:, None], 0, torch.arange(32, dtype=torch.int32))
+    at = columns.noise_at(torch.arange(1.0, count + 1)[:, None], 7)
     return lambda mask: at(1, mask)
 
 
+def packed_and_read(state, squares):
+    values = columns.to_pack(state, squares)
+    measures = columns.measures_of(values, squares)
+    largest = {name: [each.amax(1, keepdim=True) for each in some] for name, some in measures.items()}
+    noise = columns.noise_at(torch.arange(1.0, len(values["x"]) + 1)[:, None], 7)
+    stored = columns.packed(values, columns.grids_of(largest, squares, noise), squares)
+    assert all(0 <= each.min() <= each.max() < 0x7F80 for key, each in stored.items() if "scales" in key)
+    return columns.read_state({key: as_stored(key, each, squares) for key, each in stored.items()}, squares)["x"]
+
+
+def as_stored(key, integers, squares):
+    return integers if "scales" in key else integers.to(dtype_of(key, squares)).int()
+
+
 def squares_again(values):
-    found, scales = codes.encode_squares(values, largest, noise_of_steps(len(values)))
-    assert 0 <= found.min() <= found.max() <= 255 and 0 <= scales.min() <= scales.max() < 0x7F80
-    return codes.decode_squares(found, scales)
+    return packed_and_read({"x": values}, ("x",))
 
 
 def signed_again(values):
-    found, scales = codes.encode_signed(values, largest, noise_of_steps(len(values)))
-    assert found.abs().max() <= 127 and 0 <= scales.min() <= scales.max() < 0x7F80
-    return codes.decode_signed(found.to(torch.int8), scales)
+    return packed_and_read({"x": values}, ())
 
 
 @given(st.integers(-120, 111), st.floats(0, 1), st.integers(0, 99))
@@ -56,6 +62,16 @@ def test_a_signed_number_is_within_a_step_and_is_right_on_average(top, seed):
     found, step = signed_again(block.float().expand(BLOCKS, -1)).double(), block.abs().max().item() / 125
     assert_close(found, block.expand_as(found), rtol=0, atol=step)
     assert_close(found.mean(0), block, rtol=0, atol=step / 20)
+
+
+@given(st.integers(-40, 40), st.integers(0, 99))
+def test_a_mean_beside_its_square_is_right_on_average_whatever_its_neighbours(top, seed):
+    torch.manual_seed(seed)
+    roots = 2.0 ** (top - 20 * torch.rand(32))
+    means = roots * torch.randn(32).clamp(-2, 2).index_fill(0, torch.tensor(3), 0)
+    found = packed_and_read({"x": means.expand(BLOCKS, -1), "y": roots.square().expand(BLOCKS, -1)}, ("y",))
+    assert_close(found.mean(0) / roots, means / roots, rtol=0.02, atol=0.002)
+    assert (found[:, 3] / roots[3]).abs().max() < 1e-18
 
 
 @pytest.mark.parametrize("again", [squares_again, signed_again])
@@ -101,7 +117,7 @@ def test_a_master_has_8_more_bits_and_is_right_on_average(dtype, size):
 
 
 def test_noise_is_even_and_unrelated_between_steps_and_columns():
-    at = columns.noise_at(torch.arange(1.0, 20001), 0, 5)
+    at = columns.noise_at(torch.arange(1.0, 20001), 5)
     first, second = (at(column, 0xFF) / 255 for column in (0, 1))
     assert abs(first.mean() - 0.5) < 0.01
     related = torch.corrcoef(torch.stack([first[1:], first[:-1], second[1:], second[:-1]])) - torch.eye(4)

@@ -135,7 +135,7 @@ DAMAGE = [
     (8, "exp_avg_codes", None), (8, "exp_avg_sq_codes", torch.Tensor.tolist), (8, "step", None),
     (8, "exp_avg_scales_by_rank", None), (8, "exp_avg_scales_by_rank", lambda each: each[1:]),
     (8, "exp_avg_scales_by_rank", filled(math.nan)), (8, "exp_avg_scales_by_rank", filled(-1)),
-    (8, "exp_avg_sq_scales_by_rank", filled(math.inf)), (8, "exp_avg_sq_scales_by_rank", filled(3.38e38)),
+    (8, "exp_avg_sq_scales_by_rank", filled(math.inf)), (8, "exp_avg_sq_scales_by_rank", filled(1e36)),
     (8, "master_correction", torch.Tensor.bfloat16), (8, "master_correction", torch.Tensor.flatten),
     (8, "step", filled(math.nan)), (8, "step", torch.neg), (8, "step", lambda each: each.repeat(2)),
     (8, "dim_order", torch.zeros_like),

@@ -80,6 +80,16 @@ def test_kernels_give_what_torchs_ops_give(device, kind, dtype, settings):
         assert all((found[key] != expected[key]).float().mean() < 0.02 for key in found)
 
 
+def test_the_heaviest_kernel_keeps_to_its_registers(gpu):
+    """The emulator fails a kernel that does not. Here the host knows neither the rate, the scale nor the clipping."""
+    settings = {"amsgrad": True, "master_weights": True, "max_grad_norm": 1.0, "lr": torch.tensor(0.01, device=gpu)}
+    ours = FusedAdam(leaves(gpu, torch.float16, LARGE), state_bits=8, **USUAL[FusedAdam] | settings)
+    ours.grad_scale, start = torch.tensor(4.0, device=gpu), snapshot(ours)[0]
+    with kernels_run(3):
+        train(ours, steps=1)
+    assert not any(map(torch.equal, params_of(ours), start))
+
+
 @given(
     st.sampled_from(WAYS[:3]), st.lists(st.integers(2, 40), min_size=0, max_size=2), st.integers(0, 200),
     st.integers(-8, 2), st.booleans(), st.randoms(),
@@ -170,7 +180,10 @@ def test_state_that_was_tampered_with_raises_before_anything_changes(key, damage
     train(optimizer := FusedAdamW(params := leaves(shapes=LARGE), state_bits=8))
     optimizer.state[params[0]][key] = damage(optimizer.state[params[0]][key])
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match=key), optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+    with (
+        pytest.raises(ValueError, match=key),
+        optimizer.step_in_backward() if in_backward else contextlib.nullcontext(),
+    ):
         sum(param.sum() for param in params).backward()
         optimizer.step()
     assert_unchanged(optimizer, before)
