@@ -78,6 +78,8 @@ def rows(count: int) -> Iterator[Callable[[], Row]]:
     yield later(rebuilt, "rebuilt layer norm, float32", lambda: [nn.LayerNorm(1024)], matrix(1024), Tensor.float)
     yield later(rebuilt, "rebuilt silu", lambda: [nn.SiLU()], matrix(1024))
     yield later(stepped, "AdamW, float32", accel.optim.FusedAdamW, torch.optim.AdamW, count, 7)
+    packed = functools.partial(accel.optim.FusedAdamW, state_bits=8)
+    yield later(stepped, "AdamW, float32, state in 8 bits", packed, torch.optim.AdamW, count, 4)
     yield later(stepped, "SGD, float32", accel.optim.FusedSGD, torch.optim.SGD, count, 5, momentum=0.9)
     yield from (later(cross_entropy, count, classes) for classes in (32000, 50257))
     yield later(fingerprint, count)

@@ -192,10 +192,11 @@ def addresses(tensors):
     return result
 
 
-def with_gradients(list params, state, tuple keys, sizes=None):
+def with_gradients(list params, state, tuple keys, sizes=None, tuple unwanted=()):
     """Lists of the parameters that have a gradient, of those gradients, and of `state[param][key]` for each key.
 
-    None, if any of that state is missing. With `sizes`, only parameters with such a number of elements count.
+    None, if any of that state is missing, or has an `unwanted` key. With `sizes`, only parameters with such a number
+    of elements count.
     """
     cdef int64_t fewest = 0 if sizes is None else sizes.start, too_many = 0 if sizes is None else sizes.stop, size
     cdef list found = [], grads = [], entries = []
@@ -226,6 +227,10 @@ def with_gradients(list params, state, tuple keys, sizes=None):
         if (column := column_of(entries, key)) is None:
             return None
         columns.append(column)
+    for key in unwanted:
+        for entry in entries:
+            if entry is not None and key in entry:
+                return None
     return columns
 
 

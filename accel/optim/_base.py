@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _torch
 from .._host import tables
-from .._rules.optimizers import GRAD, PARAM
+from .._rules.optimizers import CORRECTION, GRAD, MASTER, PARAM
 from . import _callers, _packing
 from ._backward import stepping_in_backward
 from ._buckets import Bucket, buckets_of, check
@@ -22,7 +22,7 @@ from ._grad_mode import with_gradients
 from ._loading import LoadableOptimizer
 from ._numbers import Number, is_remote, optional_number
 from ._shards import ParamTensors
-from ._state import Group, State
+from ._state import HALF_TYPES, Group, State
 
 
 class _Work(NamedTuple):
@@ -158,6 +158,8 @@ class FusedOptimizer(LoadableOptimizer):
         if (buckets := self._usual_buckets(index, params, config)) is not None:
             return [_Work(config, buckets, is_first=False, to_store=[])]
 
+        if group.get("state_bits") and any(map(_torch.is_sharded_by_fsdp1, params)):
+            raise RuntimeError("FSDP1 could not save state in 8 bits: use fully_shard, or leave state_bits out")
         cohorts: dict[tuple[bool, tuple[str, ...]], list[tuple[ParamTensors, State]]] = {}
         by_id: dict[int, tuple[ParamTensors, State]] = {}  # torch lets a group have a parameter twice
         for param in params:
@@ -181,13 +183,16 @@ class FusedOptimizer(LoadableOptimizer):
         """In the usual step all state exists, and chunk tables take all parameters, which leaves nothing to check."""
         group, buckets = self.param_groups[index], []
         for sizes, keys in self._usual_keys(group, config.state).items():
-            lists = tables.with_gradients(params, self.state, tuple(keys.values()), sizes)
+            replaced = (*config.state, MASTER) if any(map(_packing.is_packed, keys)) else ()  # a user may assign them
+            lists = tables.with_gradients(params, self.state, tuple(keys.values()), sizes, replaced)
             if lists is None:
                 return None
             if lists[0]:
                 memory = self._addresses.setdefault((index, sizes), bytearray()) if params is group["params"] else None
                 buckets.append(Bucket(dict(zip((PARAM, GRAD, *keys), lists, strict=True)), config.squares, memory))
-        return None if any(bucket.rest for bucket in buckets) else buckets
+        samples = (table.sample for bucket in buckets for table in bucket.chunk_tables)
+        was_widened = any(CORRECTION in sample and sample[PARAM].dtype not in HALF_TYPES for sample in samples)
+        return None if was_widened or any(bucket.rest for bucket in buckets) else buckets
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings_given:

@@ -1,4 +1,4 @@
-"""Wrappers that change what a step must do, and leave no mark on the optimizer. The call stack shows them."""
+"""Wrappers that change what a step or a load must do, and leave no mark on the optimizer. The call stack shows them."""
 
 import sys
 from collections.abc import Iterator
@@ -44,6 +44,13 @@ def wrapper_with_own_limit(limit: object) -> str | None:
         if own is not limit and own != limit:
             return type(wrapper).__name__
     return None
+
+
+def is_loading_from_rank0() -> bool:
+    """Whether torch's helper is loading a state dict on all ranks, which it has just broadcast."""
+    frames = _frames_in(("torch.distributed.checkpoint.state_dict",))
+    options = (frame.f_locals.get("info") for frame in frames if frame.f_code.co_name == "_load_optim_state_dict")
+    return any(getattr(each, "broadcast_from_rank0", False) for each in options) and torch.distributed.is_initialized()
 
 
 def is_sharded_scaler(frame: FrameType) -> bool:

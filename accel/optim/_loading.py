@@ -8,6 +8,7 @@ from torch import Tensor
 from .._rules.optimizers import COUNTER
 from . import _migrations, _packing
 from ._engine import StepConfig
+from ._from_rank0 import Unsent
 from ._grad_mode import with_gradients
 from ._saved_state import check_shapes, checked_copy
 from ._state import Group, State, StatefulOptimizer, counter_for, forget_implementation, is_packed
@@ -65,13 +66,16 @@ class LoadableOptimizer(StatefulOptimizer):
         saved_groups, rest = state_dict["param_groups"], dict(state_dict["state"])
         if [len(each["params"]) for each in saved_groups] != [len(each["params"]) for each in self.param_groups]:
             return state_dict  # for torch to refuse
+        indices = (index for group in saved_groups for index in group["params"])
+        entries = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])
+        unsent = Unsent(rest, dict(zip(indices, entries, strict=True)))
         for own, saved_group in zip(self.param_groups, saved_groups, strict=True):
             group = dict(saved_group)
             _keep_own_choices(group, own)
             _migrations.upgrade_group(group, self.defaults)
             config = self._step_config(group)
             for param, index in zip(own["params"], saved_group["params"], strict=True):
-                if saved := state_dict["state"].get(index):
+                if saved := state_dict["state"].get(index, {}) | unsent.of(index):
                     label = f"the stored {{}} of parameter {index!r}"
                     uncast[param] = taken = self._uncast(group, config, param, saved, label)
                     is_whole = _involves_packing(group, param, saved)

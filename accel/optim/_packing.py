@@ -62,7 +62,8 @@ def zeros(param: Tensor, keys: Iterable[str], squares: tuple[str, ...]) -> Param
             part = own.new_zeros(scales.own_shape(own), dtype=dtype_of(key, squares))
             state[key] = joined(part, scales.shape, scales.sharding(sharding))
         else:
-            state[key] = joined(layout.empty(dtype_of(key, squares)).zero_(), param.shape, sharding)
+            part = own.new_empty_strided(own.shape, layout.strides, dtype=dtype_of(key, squares)).zero_()
+            state[key] = joined(part, param.shape, sharding)
     return state
 
 
@@ -84,19 +85,26 @@ def _slices(param: Tensor, tensors: ParamTensors, like: Tensor) -> Iterable[Slic
     return slices_of(own_parts(tensors, param), dim_order(own_part(like)), param.device)
 
 
+def _placed_like(param: Tensor, name: str, floats: Tensor) -> Tensor:
+    if floats.shape != param.shape:
+        raise ValueError(f"{name} has shape {tuple(floats.shape)}, but its parameter has {tuple(param.shape)}")
+    return resharded(floats.to_dense() if floats.is_sparse else floats, sharding_of(param))
+
+
 def packed(param: Tensor, floats: ParamTensors, squares: tuple[str, ...]) -> ParamTensors:
     state = zeros(param, keys_of(floats), squares)
-    floats = {name: each.to_dense() if each.is_sparse else each for name, each in floats.items()}
-    floats = {name: resharded(each, sharding_of(param)) for name, each in floats.items()}
+    floats = {name: _placed_like(param, name, each) for name, each in floats.items()}
     for part in _slices(param, floats | state, next(iter(state.values()))):
         values = {name: part.read(name).abs() if name in squares else part.read(name) for name in floats}  # -0.0
         part.write(part.packed(values, squares, columns.no_noise))
     return state
 
 
-def unpacked(param: Tensor, state: ParamTensors, squares: tuple[str, ...], dtype: torch.dtype) -> ParamTensors:
-    floats = {key.removesuffix(CODES): each for key, each in state.items() if key.endswith(CODES)}
-    floats = {name: torch.empty_like(each, dtype=dtype) for name, each in floats.items()}
+def unpacked(
+    param: Tensor, stored: ParamTensors, names: tuple[str, ...], squares: tuple[str, ...], dtype: torch.dtype
+) -> ParamTensors:
+    state = {key: stored[key] for key in keys_of(names)}
+    floats = {name: torch.empty_like(state[name + CODES], dtype=dtype) for name in names}
     for part in _slices(param, floats | state, next(iter(floats.values()))):
         part.write(columns.read_state({key: part.read(key) for key in state}, squares))
     return floats
@@ -105,7 +113,7 @@ def unpacked(param: Tensor, state: ParamTensors, squares: tuple[str, ...], dtype
 def correction_of(param: Tensor, master: Tensor) -> Tensor:
     """Against the master's own weight, since the model's may be loaded later."""
     state = zeros(param, [CORRECTION], ())
-    for part in _slices(param, {MASTER: resharded(master, sharding_of(param))} | state, state[CORRECTION]):
+    for part in _slices(param, {MASTER: _placed_like(param, MASTER, master)} | state, state[CORRECTION]):
         weight = part.read(MASTER).to(param.dtype).float()
         part.write({CORRECTION: codes.correction_between(weight, part.read(MASTER), param.dtype)})
     return state[CORRECTION]

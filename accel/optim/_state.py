@@ -83,9 +83,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _starts_afresh(self, param: Tensor, config: StepConfig) -> bool:
         stored, names = self.state.get(param, {}), config.state
         packed = {key: stored[key] for key in _packed_keys(names, True) if key in stored}
-        is_fresh = all(stored.get(name) is None for name in names) and not packed.keys() - {CORRECTION}
-        is_reset = stored.keys() >= set(names)  # a user may set them to None
-        is_fresh &= COUNTER not in stored or is_reset or (CORRECTION in stored and not self._counts_steps)
+        is_new = stored.keys().isdisjoint(_packing.keys_of(names)) and all(stored.get(name) is None for name in names)
+        has_stepped = COUNTER in stored and (self._counts_steps or CORRECTION not in stored)
+        is_fresh = _is_reset(stored, names) or (is_new and not has_stepped)
         if not is_fresh:
             self._check_whole(stored, names, f"the state of a parameter of shape {tuple(param.shape)}")
         _packing.check_forms(param, packed, config.squares, "the {} of a parameter")
@@ -94,8 +94,10 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _check_whole(self, stored: State, names: tuple[str, ...], label: str) -> None:
         keys = (*names, *[COUNTER] * self._counts_steps)
         if not stored.keys().isdisjoint(_packing.keys_of(names)):
-            keys = (*_packing.keys_of(names), COUNTER)
-        if lacking := [key for key in keys if stored.get(key) is None]:
+            in_floats = [] if _is_reset(stored, names) else [name for name in names if name in stored]
+            keys = (*_packing.keys_of(names), *in_floats, COUNTER)
+        # Where a flattened checkpoint lacks a tensor, torch puts an empty dict.
+        if lacking := [key for key in keys if isinstance(stored.get(key), dict | None)]:
             raise ValueError(
                 f"{label} lacks {' and '.join(lacking)}, and has {', '.join(map(str, stored))}: is it that of another "
                 f"algorithm than {type(self).__name__}, or of other settings?"
@@ -103,26 +105,38 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _in_own_width(self, group: Group, config: StepConfig, param: Tensor, stored: State) -> State:
         """`stored`, or new state if that has the other width. If it has both, the other one is the newer."""
-        names, state, master = config.state, dict(stored), has_master(group, param)
-        if is_packed(group, param):
-            if names and all(state.get(name) is not None for name in names):
-                packed = _packing.packed(param, {name: state.pop(name) for name in names}, config.squares)
-                state |= packed | _packing.order_in(packed)
-            if master and state.get(MASTER) is not None:
-                state[CORRECTION] = _packing.correction_of(param, state.pop(MASTER))
-            if state.keys() != stored.keys() and not self._counts_steps:
-                state[COUNTER] = counter_for(param, state.pop(self._key(COUNTER), 1))
-        else:
-            if names and names[0] + CODES in state:
-                packed = {key: state.pop(key) for key in _packing.keys_of(names)}
-                state |= _packing.unpacked(param, packed, config.squares, self._float_dtype(group, param))
-                state.pop(_packing.ORDER, None)
-            if (correction := state.pop(CORRECTION, None)) is not None and master:
-                state[MASTER] = _packing.master_of(param, correction)
-            if state.keys() != stored.keys() and not self._counts_steps:
-                counter = state.pop(COUNTER, None)
-                state |= {self._key(COUNTER): counter} if param in self._maybe_unstepped else {}
+        convert = self._packed if is_packed(group, param) else self._unpacked
+        state = convert(group, config, param, dict(stored))
         return stored if state.keys() == stored.keys() else state
+
+    def _packed(self, group: Group, config: StepConfig, param: Tensor, state: State) -> State:
+        if config.state and _is_reset(state, config.state):
+            state = _without(state, *config.state, *_packing.keys_of(config.state), _packing.ORDER, COUNTER)
+        floats, master = {name: state.pop(name) for name in config.state if name in state}, state.pop(MASTER, None)
+        if floats:
+            if len(floats) < len(config.state):  # the user has replaced some
+                floats = _packing.unpacked(param, state, config.state, config.squares, torch.float32) | floats
+            packed = _packing.packed(param, floats, config.squares)
+            state |= packed | _packing.order_in(packed)
+        if not has_master(group, param):
+            state.pop(CORRECTION, None)
+        elif master is not None:
+            state[CORRECTION] = _packing.correction_of(param, master)
+        if (floats or master is not None) and not self._counts_steps:
+            state[COUNTER] = counter_for(param, state.pop(self._key(COUNTER), 1))
+        return state
+
+    def _unpacked(self, group: Group, config: StepConfig, param: Tensor, state: State) -> State:
+        if not any(key in state for key in _packed_keys(config.state, True)):
+            return state
+        if config.state and config.state[0] + CODES in state and not _is_reset(state, config.state):
+            state |= _packing.unpacked(param, state, config.state, config.squares, self._float_dtype(group, param))
+        if CORRECTION in state and has_master(group, param):
+            state[MASTER] = _packing.master_of(param, state[CORRECTION])
+        if not self._counts_steps:
+            counter = state.pop(COUNTER, None)
+            state |= {self._key(COUNTER): counter} if param in self._maybe_unstepped else {}
+        return _without(state, *_packed_keys(config.state, True), _packing.ORDER)
 
     def _tensors_of(
         self, group: Group, config: StepConfig, param: Tensor, grad: Tensor, stored: State, is_first: bool,
@@ -183,6 +197,15 @@ def has_master(group: Group, param: Tensor) -> bool:
 
 def is_packed(group: Group, param: Tensor) -> bool:
     return _packing.wants_packing(group) and _packing.can_pack(param)
+
+
+def _is_reset(state: State, names: tuple[str, ...]) -> bool:
+    """Whether the user has set them all to None."""
+    return all(name in state and state[name] is None for name in names)
+
+
+def _without(state: State, *keys: str) -> State:
+    return {key: each for key, each in state.items() if key not in keys}
 
 
 def _packed_keys(names: tuple[str, ...], with_master: bool) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from accel.optim import FusedAdamW, FusedSGD
 from tests.convert.support import Lambda
 from tests.optim.support import USUAL, in_floats, params_of, stepped_early, torchs
-from tests.support import kernels_run
+from tests.support import ROOT, kernels_run
 
 from .test_optimizers import whole
 
@@ -119,11 +119,12 @@ def test_a_checkpoint_of_uneven_shards_resumes_to_the_bit(two, way, tmp_path):
     two.run(resumes, way, tmp_path)
 
 
-def changes_width(rank, size, bits, is_whole):
-    model = sharded(model_of(IN_BLOCKS + RAGGED, torch.bfloat16))
+def changes_width(rank, size, bits, way):
+    model = (DistributedDataParallel if "DDP" in way else sharded)(model_of(IN_BLOCKS + RAGGED, torch.bfloat16))
     train(model, optimizer := optimizer_of(model, None if bits else 8))
-    options = StateDictOptions(full_state_dict=is_whole)
+    options = StateDictOptions(full_state_dict=way != "shards", broadcast_from_rank0="rank 0" in way)
     state = get_optimizer_state_dict(model, optimizer, options=options)
+    state = {} if rank and options.broadcast_from_rank0 else state
     set_optimizer_state_dict(model, other := optimizer_of(model, bits), state, options=options)
     assert ("exp_avg_codes" in next(iter(other.state.values()))) == bool(bits)
     for found, expected in zip(moments_of(other), moments_of(optimizer), strict=True):
@@ -132,10 +133,10 @@ def changes_width(rank, size, bits, is_whole):
         train(model, other)
 
 
-@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("way", ["shards", "whole", "from rank 0", "DDP, from rank 0"])
 @pytest.mark.parametrize("bits", [8, None])
-def test_sharded_state_loads_into_the_other_width(two, bits, is_whole):
-    two.run(changes_width, bits, is_whole)
+def test_sharded_state_loads_into_the_other_width(two, bits, way):
+    two.run(changes_width, bits, way)
 
 
 def saves(rank, size, shapes, folder):
@@ -153,7 +154,7 @@ def loads(rank, size, shapes, folder):
     if shapes == IN_BLOCKS:
         assert_close(moments_of(load(model, folder)), moments, rtol=0, atol=0)
         return
-    with pytest.raises(dcp.CheckpointException, match="(?s)Size mismatch.*scales_by_rank"):
+    with pytest.raises(dcp.CheckpointException, match=r"(?s)Size mismatch.*scales_by_rank"):
         load(model, folder)
     with pytest.raises(ValueError, match="other ranks than it was saved on"):
         set_optimizer_state_dict(model, optimizer_of(model), state, options=StateDictOptions(full_state_dict=True))
@@ -183,6 +184,19 @@ def refuses_other_layouts(rank, size):
 
 def test_blocks_that_do_not_match_the_shards_raise(two):
     two.run(refuses_other_layouts)
+
+
+def under_fsdp1(rank, size):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    warnings.simplefilter("ignore", FutureWarning)
+    model = FullyShardedDataParallel(model_of(RAGGED), device_id=torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="FSDP1 could not save"):
+        train(model, optimizer_of(model))
+
+
+def test_fsdp1_is_refused_at_the_first_step_rather_than_at_a_checkpoint(two):
+    two.run(under_fsdp1)
 
 
 def replicas(rank, size):
@@ -219,3 +233,17 @@ def logs_the_norm(rank, size):
 
 def test_the_norm_is_global_while_backward_frees_the_gradients(two):
     two.run(logs_the_norm)
+
+
+def opens_format_6(rank, size):
+    optimizer = optimizer_of(model := sharded(model_of([(67, 64), (4099,)])))
+    means = [torch.empty(param.shape) for param in model.parameters()]
+    state = {"optimizer": get_optimizer_state_dict(model, optimizer), "means": means}
+    dcp.load(state, checkpoint_id=ROOT / "tests/stored/distributed_6")
+    set_optimizer_state_dict(model, optimizer, state["optimizer"])
+    assert_close([each["exp_avg"] for each in moments_of(optimizer)], means, rtol=0, atol=0)
+    assert all(each.any() for each in means)
+
+
+def test_the_stored_checkpoint_of_uneven_shards_still_opens(two):
+    two.run(opens_format_6)

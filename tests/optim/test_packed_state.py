@@ -138,7 +138,7 @@ DAMAGE = [
     (8, "exp_avg_sq_scales_by_rank", filled(math.inf)), (8, "exp_avg_sq_scales_by_rank", filled(1e36)),
     (8, "master_correction", torch.Tensor.bfloat16), (8, "master_correction", torch.Tensor.flatten),
     (8, "step", filled(math.nan)), (8, "step", torch.neg), (8, "step", lambda each: each.repeat(2)),
-    (8, "dim_order", torch.zeros_like),
+    (8, "dim_order", torch.zeros_like), (8, "exp_avg", None),
     (None, "exp_avg", torch.Tensor.flatten), (None, "exp_avg", torch.Tensor.long), (None, "exp_avg_sq", filled(-1)),
     (None, "master_weight", lambda each: each[1:]),
 ]  # fmt: skip
@@ -159,7 +159,44 @@ def test_damaged_state_raises_and_changes_nothing(bits, key, damage):
         assert ours.param_groups[0]["lr"] == 0.5
 
 
+@pytest.mark.parametrize("by_loading", [True, False])
+def test_weights_that_become_float32_lose_their_correction(by_loading):
+    train(ours := FusedAdamW(params := leaves("cpu", torch.bfloat16, LARGE), state_bits=8, master_weights=True))
+    for param in params:
+        param.data, param.grad = param.data.float(), None
+    if by_loading:
+        ours.load_state_dict(saved(ours))
+    with kernels_run():
+        train(ours)
+    assert all("master_correction" not in state and state["step"] == 6 for state in ours.state.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "value"),
+    [
+        (FusedAdamW, ["exp_avg", "exp_avg_sq"], 0.5), (FusedAdamW, ["exp_avg"], 0.0), (FusedAdamW, ["exp_avg_sq"], 2.0),
+        (FusedSGD, ["momentum_buffer"], 0.0), (FusedSGD, ["momentum_buffer"], None),
+    ],
+)  # fmt: skip
+def test_state_that_a_user_assigns_in_floats_counts(kind, names, value):
+    ours, theirs, start = packed_pair(kind, leaves(shapes=LARGE))
+    train(ours, theirs)
+    for optimizer in (ours, theirs):
+        for param, state in optimizer.state.items():
+            state.update({name: None if value is None else torch.full_like(param, value) for name in names})
+    train(ours, theirs)
+    assert_moved_alike(ours, theirs, start)
+    assert not any(name in state for name in names for state in ours.state.values())
+    ours.state[params_of(ours)[1]][names[0]] = torch.zeros(67 * 67)
+    with pytest.raises(ValueError, match="has shape"):
+        ours.step()
+
+
 def test_other_refusals():
+    train(source := FusedAdamW(params := leaves(shapes=LARGE)))
+    (state := saved(source))["state"][0]["exp_avg"] = {}
+    with pytest.raises(ValueError, match="lacks exp_avg"):
+        source.load_state_dict(state)
     train(source := FusedSGD(params := leaves(shapes=LARGE), momentum=0.9, state_bits=8))
     with pytest.raises(ValueError, match="another algorithm"):
         FusedAdamW(params, state_bits=8).load_state_dict(source.state_dict())

@@ -277,6 +277,11 @@ def test_a_step_that_only_the_device_knows_to_skip_changes_nothing(kind, has_ker
     assert_same(ours, unskipped, rtol=0, atol=0)
 
 
+def test_on_the_meta_device_it_shows_the_size_of_the_state():
+    train(ours := FusedAdamW(leaves("meta", torch.bfloat16, [(64, 64)]), state_bits=8, master_weights=True), steps=2)
+    assert sum(each.nbytes for state in ours.state.values() for each in state.values()) == 3.125 * 4096 + 4 + 16
+
+
 def test_sparse_gradients():
     ours, theirs, start = packed_pair(FusedSGD, leaves(shapes=[(128, 64)]), weight_decay=0)
     with kernels_run():

@@ -38,6 +38,8 @@ def test_text_as_editors_save_it(script, tmp_path, saved, newline, named):
         (b"text", ["--output", "."], "exists already"),
         (b"text", ["--budget", "6G"], "GB.*GiB"),
         (b"text", ["--steps", "0"], "1 or more"),
+        (b"text", ["--state-bits", "4"], "choose from 8"),
+        (b"text", ["--state-bits", "8", "--plain"], "not allowed with"),
     ],
 )
 def test_bad_input_stops_it_before_the_download(script, tmp_path, monkeypatch, capsys, content, options, message):
@@ -66,4 +68,6 @@ def test_the_loss_follows_plain_torchs_in_less_memory(tmp_path):
     (losses, peak), (expected, torchs_peak) = run("accel"), run("torch", "--plain")
     assert losses == pytest.approx(expected, rel=1e-4) and losses[-1] < 0.9 * losses[0]
     assert peak < 0.85 * torchs_peak
+    packed_losses, packed_peak = run("packed", "--state-bits", "8")
+    assert packed_losses == pytest.approx(expected, rel=1e-2) and packed_peak < peak - 600
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "accel").num_parameters() > 130e6

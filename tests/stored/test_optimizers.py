@@ -1,4 +1,4 @@
-"""Optimizers of format 4, as a distributed checkpoint, as state dicts and as pickles. Each had taken three steps."""
+"""Optimizers of formats 4 and 6, as distributed checkpoints, state dicts and pickles. Each had taken three steps."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from accel.optim import FusedAdam, FusedAdamW, FusedSGD
 
-from ..optim.support import params_of, train
+from ..optim.support import in_floats, params_of, train
 from ..support import kernels_run
 
 FOLDER = Path(__file__).parent / "distributed_4"
@@ -63,3 +63,17 @@ def test_float16_moments_are_widened(opened):
     assert {each.dtype for state in optimizer.state.values() for each in state.values()} == {torch.float32}
     assert "master_weights" not in optimizer.param_groups[0] | optimizer.defaults
     assert not hasattr(optimizer, "_was_given_limit")
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+@pytest.mark.parametrize("is_pickled", [True, False])
+def test_state_in_8_bits_still_means_the_same_numbers(name, is_pickled):
+    stored = torch.load(FOLDER.parent / "version_6.pt", weights_only=False)["packed"][name]
+    optimizer = stored["optimizer"]
+    if not is_pickled:
+        (optimizer := type(optimizer)(params_of(optimizer), state_bits=8)).load_state_dict(stored["state"])
+    assert_close(in_floats(optimizer).state_dict()["state"], stored["in_floats"], rtol=0, atol=0)
+    with kernels_run():
+        train(optimizer, steps=1)
+    state = optimizer.state[params_of(optimizer)[0]]
+    assert state["step"] == 4 and state["master_correction"].dtype == torch.int8
