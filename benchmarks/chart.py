@@ -1,4 +1,4 @@
-"""Draws docs/steps.png and docs/budgets.png from the tables in docs/benchmarks.md: python -m benchmarks.chart"""
+"""Draws the charts in docs from the tables in docs/benchmarks.md: python -m benchmarks.chart"""
 
 import itertools
 from pathlib import Path
@@ -81,10 +81,29 @@ def draw_budgets(rows: list[list[str]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def draw_losses(rows: list[list[str]], path: Path) -> None:
+    """The two curves, and since one hides the other, their difference."""
+    steps, wide, packed = ([float(cell) for cell in column] for column in zip(*rows, strict=True))
+    figure = pyplot.figure(figsize=(9, 3), layout="constrained")
+    both, difference = figure.subplots(1, 2)
+    both.plot(steps, wide, color="black", linewidth=3, alpha=0.4, label="torch's AdamW")
+    both.plot(steps, packed, color=CURVES["convert"][1], marker="o", markersize=4, linewidth=1, label="state_bits=8")
+    both.set(xlabel="step", ylabel="loss")
+    both.legend(frameon=False)
+    difference.axhline(0, color="black", linewidth=0.5)
+    gaps = [one - other for one, other in zip(packed, wide, strict=True)]
+    difference.plot(steps, gaps, color=CURVES["convert"][1], marker="o", markersize=4, linewidth=1)
+    difference.set(xlabel="step", ylabel="8 bits less float32", ylim=(-0.001, 0.001))
+    for axes in (both, difference):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     text = (DOCS / "benchmarks.md").read_text()
     draw_steps(table(text, "| training step"), DOCS / "steps.png")
     draw_budgets(table(text, "| budgets, on"), DOCS / "budgets.png")
+    draw_losses(table(text, "| 30 steps up to"), DOCS / "state_bits.png")
 
 
 if __name__ == "__main__":
