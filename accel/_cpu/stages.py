@@ -3,7 +3,6 @@
 So eight blocks are folded and summarised at once, with a lane for each. In one loop, AdamW took a third longer.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -24,12 +23,9 @@ def map_in_stages(team: Team, first: Lanes, end: Lanes, most: int, stages: Block
     def block_of(tile: Tile) -> Lanes:
         return (tile.start - first) // PER_SCALE
 
-    def down_to_a_register(tile: Tile, integers: Lanes) -> Lanes:
-        return tile.pad(integers, 0).fold_to(_SIDE, larger)
-
     for tile in team.tiles(first, end):
         values.write(tile.start - first, computed := stages.compute(tile))
-        rows = pytree.tree_map(functools.partial(down_to_a_register, tile), stages.measure(computed))
+        rows = pytree.tree_map(lambda integers: integers.fold_to(_SIDE, larger), stages.measure(computed))
         measures.write(block_of(tile) * _SIDE, rows)
 
     for square in team.range(0, (end - first + (PER_SCALE * _SIDE - 1)) // (PER_SCALE * _SIDE)):

@@ -75,11 +75,11 @@ class CudaTeam(Team):
     def map_blocks(self, first: Lanes, end: Lanes, most: int, stages: BlockStages) -> None:
         for tile in self.tiles(first, end):
             values = stages.compute(tile)
-            largest = pytree.tree_map(functools.partial(self._largest_of_block, tile), stages.measure(values))
+            largest = pytree.tree_map(self._largest_of_block, stages.measure(values))
             stages.finish(tile, values, stages.summarise(tile.block(), largest))
 
-    def _largest_of_block(self, tile: Tile, integers: Lanes) -> Lanes:
-        return self._fold(tile.pad(integers, 0).fold(larger), larger, PER_SCALE // self.width)
+    def _largest_of_block(self, integers: Lanes) -> Lanes:
+        return self._fold(integers.fold(larger), larger, PER_SCALE // self.width)
 
     def _access_bytes(self, first: Pointer, stride: Number) -> int | None:
         """How much one instruction can move, if that is whole words, and more than one element."""

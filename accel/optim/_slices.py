@@ -23,7 +23,7 @@ class Slice:
     """Some blocks of a parameter's tensors, as matrices with a row for each block."""
 
     def __init__(self, flat: ParamTensors, first: int, end: int, device: torch.device) -> None:
-        self.first, self.end, self.device = first, end, device
+        self.device = device
         self.blocks = slice(first // PER_SCALE, -(-end // PER_SCALE))
         self.parts = {
             name: each[self.blocks] if name.endswith(SCALES) else each[first:end] for name, each in flat.items()
@@ -33,7 +33,7 @@ class Slice:
     def read(self, name: str) -> Tensor:
         part = self.parts[name].to(self.device)
         part = part.to(torch.promote_types(part.dtype, torch.float32)) if part.is_floating_point() else part.int()
-        return part[:, None] if name.endswith(SCALES) else self._padded(part)
+        return part[:, None] if name.endswith(SCALES) else _in_rows(part)
 
     def write(self, values: columns.Columns, found_inf: Tensor | None = None) -> None:
         for name, value in values.items():
@@ -47,15 +47,15 @@ class Slice:
 
     def packed(self, state: columns.Columns, squares: tuple[str, ...], noise: columns.Noise) -> columns.Columns:
         values = columns.to_pack(state, squares)
-        largest = {name: list(map(self._largest, each)) for name, each in columns.measures_of(values, squares).items()}
+        measures = columns.measures_of(values, squares)
+        largest = {name: [each.amax(1, keepdim=True) for each in some] for name, some in measures.items()}
         return columns.packed(values, columns.grids_of(largest, squares, noise), squares)
 
-    def _largest(self, integers: Tensor) -> Tensor:
-        return self._padded(integers.flatten()[: self.end - self.first]).amax(1, keepdim=True)
 
-    def _padded(self, flat: Tensor) -> Tensor:
-        missing = -len(flat) % PER_SCALE
-        return (torch.nn.functional.pad(flat, (0, missing)) if missing else flat).view(-1, PER_SCALE)
+def _in_rows(flat: Tensor) -> Tensor:
+    """The last is filled with zeros, as a kernel reads it."""
+    missing = -len(flat) % PER_SCALE
+    return (torch.nn.functional.pad(flat, (0, missing)) if missing else flat).view(-1, PER_SCALE)
 
 
 def slices_of(tensors: ParamTensors, order: list[int], device: torch.device) -> Iterator[Slice]:

@@ -96,6 +96,7 @@ def test_every_weight_comes_back_with_its_correction(dtype):
     weights = every(dtype)
     for correction in (-128, -1, 0, 1, 127):
         master = codes.corrected(weights, torch.tensor(correction, dtype=torch.int32), dtype)
+        assert_close(master[~weights.isfinite()], weights[~weights.isfinite()], equal_nan=True)
         for noise in (lambda mask: 0, lambda mask: mask):
             weight, found = codes.split_master(master, dtype, noise)
             assert_close(weight, weights, rtol=0, atol=0, equal_nan=True)

@@ -80,6 +80,13 @@ def test_torchs_state_loads_and_comes_back_to_8_bits(kind):
         assert all((found[key] - each).norm() <= 0.02 * each.norm() for key, each in expected.items())
 
 
+def test_a_square_of_minus_zero_is_zero():
+    train(theirs := torch.optim.AdamW(params := leaves(shapes=LARGE[:1])))
+    theirs.state[params[0]]["exp_avg_sq"][::2] = -0.0
+    (ours := FusedAdamW(params, state_bits=8)).load_state_dict(theirs.state_dict())
+    assert_close(*(each.state[params[0]]["exp_avg_sq"] for each in (in_floats(ours), theirs)), rtol=0.1, atol=0)
+
+
 def test_loading_makes_no_float_copy():
     train(theirs := torch.optim.AdamW(params := leaves(shapes=[(2048, 2048)])), steps=1)
     ours = FusedAdamW(params, state_bits=8)

@@ -152,17 +152,17 @@ def test_the_usual_step_checks_no_parameter_by_itself(kind):
 @pytest.mark.parametrize("bits", [4, 16, 32, 0, True, 8.0, "8", torch.uint8])
 def test_any_other_width_raises(kind, bits):
     params = leaves(shapes=LARGE)
-    train(optimizer := kind(params[:1], **USUAL[kind]), steps=1)
+    train(optimizer := kind([{"params": [param]} for param in params[:2]], **USUAL[kind]), steps=1)
     before, refused = snapshot(optimizer), pytest.raises(ValueError, match="state_bits must be 8")
     with refused:
         kind(params, state_bits=bits)
     with refused:
-        optimizer.add_param_group({"params": params[1:], "state_bits": bits})
+        optimizer.add_param_group({"params": params[2:], "state_bits": bits})
     optimizer.param_groups[0]["state_bits"] = bits
     with refused:
         optimizer.step()
     with refused, optimizer.step_in_backward():
-        params[0].sum().backward()
+        (params[0].sin().sum() * params[1]).sum().backward()  # the other group is complete first
     assert_unchanged(optimizer, before)
 
 
