@@ -1,6 +1,6 @@
 """`Team.map_blocks` on the CPU: a loop for each stage, with the values in between on the stack.
 
-So eight blocks are folded and summarised at once, with a lane for each. In one loop, AdamW took a third longer.
+So eight blocks are folded and summarised at once, with a lane for each. In one loop, AdamW takes a sixth longer.
 """
 
 from typing import Any, NamedTuple

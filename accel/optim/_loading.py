@@ -11,7 +11,7 @@ from ._engine import StepConfig
 from ._from_rank0 import Unsent
 from ._grad_mode import with_gradients
 from ._saved_state import check_shapes, checked_copy
-from ._state import Group, State, StatefulOptimizer, counter_for, forget_implementation, is_packed
+from ._state import Group, State, StatefulOptimizer, counter_for, forget_implementation, gets_packed
 
 
 class LoadableOptimizer(StatefulOptimizer):
@@ -77,18 +77,25 @@ class LoadableOptimizer(StatefulOptimizer):
             for param, index in zip(own["params"], saved_group["params"], strict=True):
                 if saved := state_dict["state"].get(index, {}) | unsent.of(index):
                     label = f"the stored {{}} of parameter {index!r}"
-                    uncast[param] = taken = self._uncast(group, config, param, saved, label)
-                    is_whole = _involves_packing(group, param, saved)
-                    rest[index] = {} if is_whole else saved | dict.fromkeys(taken)
+                    involves_packing = gets_packed(group, param) or any(map(_packing.is_packed, saved))
+                    if involves_packing or group.get("state_bits"):
+                        check_shapes(param, saved, config, label)
+                    if involves_packing:
+                        uncast[param], rest[index] = self._own_copy(group, config, param, saved, label), {}
+                    else:
+                        uncast[param] = self._in_float32(group, param, saved)
+                        rest[index] = saved | dict.fromkeys(uncast[param])
         return state_dict | {"state": rest}
 
-    def _uncast(self, group: Group, config: StepConfig, param: Tensor, saved: State, label: str) -> State:
-        dtype = self._float_dtype(group, param)
-        if group.get("state_bits") or _involves_packing(group, param, saved):
-            check_shapes(param, saved, config, label)
-        if not _involves_packing(group, param, saved):
-            tensors = {key: each for key, each in saved.items() if isinstance(each, Tensor) and dtype != param.dtype}
-            return {key: each.to(param.device, torch.float32, copy=True) for key, each in tensors.items()}
+    def _in_float32(self, group: Group, param: Tensor, saved: State) -> State:
+        """The tensors of a parameter whose state is wider than itself."""
+        if self._float_dtype(group, param) == param.dtype:
+            return {}
+        tensors = {key: each for key, each in saved.items() if isinstance(each, Tensor)}
+        return {key: each.to(param.device, torch.float32, copy=True) for key, each in tensors.items()}
+
+    def _own_copy(self, group: Group, config: StepConfig, param: Tensor, saved: State, label: str) -> State:
+        """All of the state, in this optimizer's width."""
         state = saved | checked_copy(param, saved, config, label)
         if saved.get(COUNTER) is not None:
             state[COUNTER] = counter_for(param, saved[COUNTER]).clone()
@@ -122,7 +129,3 @@ def _keep_own_choices(loaded: Group, own: Group) -> None:
         loaded["state_bits"] = own["state_bits"]
     else:
         loaded.pop("state_bits", None)
-
-
-def _involves_packing(group: Group, param: Tensor, saved: State) -> bool:
-    return is_packed(group, param) or any(map(_packing.is_packed, saved))

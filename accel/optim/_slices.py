@@ -9,6 +9,7 @@ from .._lanes.kernel import PER_SCALE
 from .._rules import columns
 from .._rules.optimizers import SCALES
 from .._runtime.layout import order_of
+from ._scales import blocks_in
 from ._shards import ParamTensors
 
 _ON_CPU, _ELSEWHERE = 1 << 16, 1 << 22  # elements in a slice: within the cache, or worth a launch
@@ -24,7 +25,7 @@ class Slice:
 
     def __init__(self, flat: ParamTensors, first: int, end: int, device: torch.device) -> None:
         self.device = device
-        self.blocks = slice(first // PER_SCALE, -(-end // PER_SCALE))
+        self.blocks = slice(first // PER_SCALE, blocks_in(end))
         self.parts = {
             name: each[self.blocks] if name.endswith(SCALES) else each[first:end] for name, each in flat.items()
         }

@@ -1,5 +1,6 @@
 """The state of accel's optimizers: what a parameter has, and how it is made."""
 
+import functools
 import sys
 from typing import Any, ClassVar
 
@@ -105,7 +106,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _in_own_width(self, group: Group, config: StepConfig, param: Tensor, stored: State) -> State:
         """`stored`, or new state if that has the other width. If it has both, the other one is the newer."""
-        convert = self._packed if is_packed(group, param) else self._unpacked
+        convert = self._packed if gets_packed(group, param) else self._unpacked
         state = convert(group, config, param, dict(stored))
         return stored if state.keys() == stored.keys() else state
 
@@ -118,7 +119,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
                 floats = _packing.unpacked(param, state, config.state, config.squares, torch.float32) | floats
             packed = _packing.packed(param, floats, config.squares)
             state |= packed | _packing.order_in(packed)
-        if not has_master(group, param):
+        if not _has_master(group, param):
             state.pop(CORRECTION, None)
         elif master is not None:
             state[CORRECTION] = _packing.correction_of(param, master)
@@ -131,7 +132,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
             return state
         if config.state and config.state[0] + CODES in state and not _is_reset(state, config.state):
             state |= _packing.unpacked(param, state, config.state, config.squares, self._float_dtype(group, param))
-        if CORRECTION in state and has_master(group, param):
+        if CORRECTION in state and _has_master(group, param):
             state[MASTER] = _packing.master_of(param, state[CORRECTION])
         if not self._counts_steps:
             counter = state.pop(COUNTER, None)
@@ -144,17 +145,18 @@ class StatefulOptimizer(torch.optim.Optimizer):
     ) -> ParamTensors:  # fmt: skip
         """A parameter with its state. What is missing is made, but not stored."""
         names, tensors = config.state, {PARAM: param, GRAD: grad}
-        if is_packed(group, param) and (keys := _packed_keys(names, has_master(group, param))):
+        if gets_packed(group, param) and (keys := _packed_keys(names, _has_master(group, param))):
             if grad.layout != torch.strided and not config.refusal_of_sparse:
                 tensors[GRAD] = grad.to_dense()
-            state = stored | _packing.zeros(param, [key for key in keys if key not in stored], config.squares)
+            missing = [key for key in keys if key not in stored]
+            state = stored | _packing.zeros(param, missing, config.squares) if missing else stored
             counter = counter_for(param, 0 if is_first else stored.get(COUNTER, 0))
             return tensors | {key: state[key] for key in keys} | {COUNTER: counter}
         is_widened = self._has_float32_state(group, param)
         for name in names:
             tensor = self._zeros_for(param, grad) if stored.get(name) is None else stored[name]
             tensors[name] = tensor.float() if is_widened else tensor
-        if has_master(group, param):
+        if _has_master(group, param):
             tensors[MASTER] = param.detach().float() if stored.get(MASTER) is None else stored[MASTER]
         count = stored.get(self._key(COUNTER))
         if self._counts_steps or (names and count is not None) or (is_first and may_skip):
@@ -191,11 +193,11 @@ def forget_implementation(group: Group) -> None:
         group.pop(name, None)
 
 
-def has_master(group: Group, param: Tensor) -> bool:
+def _has_master(group: Group, param: Tensor) -> bool:
     return bool(group.get("master_weights")) and param.dtype in HALF_TYPES
 
 
-def is_packed(group: Group, param: Tensor) -> bool:
+def gets_packed(group: Group, param: Tensor) -> bool:
     return _packing.wants_packing(group) and _packing.can_pack(param)
 
 
@@ -208,6 +210,7 @@ def _without(state: State, *keys: str) -> State:
     return {key: each for key, each in state.items() if key not in keys}
 
 
+@functools.cache
 def _packed_keys(names: tuple[str, ...], with_master: bool) -> tuple[str, ...]:
     return *_packing.keys_of(names), *[CORRECTION] * with_master
 
