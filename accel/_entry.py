@@ -25,9 +25,11 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
     scope = current.scope
     if output:
         scope.leave_forward(module, sys._getframe(1), output[-1])
-    elif scope.thread.in_forward():
+    elif scope.thread.in_forward() or (not is_grad_enabled() and scope.thread.in_generation()):
         hooks.let_idle(module)
     elif not (scope.is_unconverted() or is_compiling()):
+        if not is_grad_enabled() and scope.enter_generation(module, args, sys._getframe(1)):
+            return
         # Only now: a second hook on every module would slow a small model's inference by another 7%.
         _torch.add_last_hook(module, HOOK_KEY, forward_hook)
         scope.enter_forward(module, args, sys._getframe(1))

@@ -143,6 +143,7 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 push_saved_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 current_backward: Callable[[], int] = _C._current_graph_task_id  # a number for each backward pass; -1 outside one
+running_node: Callable[[], Any] = _C._current_autograd_node  # None outside backward
 _redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 DispatchMode: Any = TorchDispatchMode
 NATIVE_NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
@@ -418,6 +419,14 @@ def saving_is_customised() -> bool:
 
 def saved(node: Any, name: str) -> Any:
     return getattr(node, "_saved_" + name, None)
+
+
+def argument_of(op: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+    """What an ATen op gets for this parameter, or None if it has none of that name."""
+    for place, each in enumerate(op._schema.arguments):
+        if each.name == name:
+            return args[place] if place < len(args) else kwargs.get(name, each.default_value)
+    return None
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

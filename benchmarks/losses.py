@@ -1,5 +1,6 @@
-"""A language model's loss: alone, beside torch's fused and unfused ones, and in a model that is mostly head."""
+"""Losses over many classes: alone, with their head, and in a language model that is mostly head."""
 
+import copy
 import functools
 import itertools
 import statistics
@@ -17,6 +18,7 @@ from .timing import Run, interleaved, ratio
 
 F = accel.nn.functional
 TOKENS, FEATURES, CLASSES = 1024, 576, 32000
+VOCABULARY = 49152  # SmolLM2's
 CHUNKS = 64, 128, 256, 512  # rows, for torch's own `linear_cross_entropy`; 1,024 would be all of them
 Ways = dict[str, Run]  # the first is the one that the others are compared with
 
@@ -68,6 +70,45 @@ def linear_cross_entropy(device: torch.device, ignored: float = 0) -> Ways:
     return ways
 
 
+def entropy(logits: Tensor, teacher: Callable[[], Tensor]) -> Tensor:
+    log_p = logits.log_softmax(-1)
+    return -(log_p.exp() * log_p).sum(-1).mean()
+
+
+def distillation(logits: Tensor, teacher: Callable[[], Tensor]) -> Tensor:
+    with torch.no_grad():
+        target = TF.softmax(teacher() / 2, dim=-1)
+    return TF.kl_div(TF.log_softmax(logits / 2, dim=-1), target, reduction="batchmean")
+
+
+def with_its_head(loss: Callable[[Tensor, Callable[[], Tensor]], Tensor], device: torch.device) -> Ways:
+    hidden = torch.randn(TOKENS, FEATURES, device=device, requires_grad=True)
+    plain = [nn.Linear(FEATURES, VOCABULARY, bias=False, device=device) for _ in range(2)]
+    converted = [accel.convert(copy.deepcopy(head), defer_logits=True) for head in plain]
+
+    def run_of(student: nn.Module, teacher: nn.Module) -> Run:
+        return differentiated(lambda x, _: loss(student(x), lambda: teacher(x)), hidden, *student.parameters())
+
+    return {"torch": run_of(*plain), "convert, defer_logits": run_of(*converted)}
+
+
+def segmentation(device: torch.device, memory_format: torch.memory_format) -> Ways:
+    logits = torch.randn(2, 150, 256, 256, device=device).contiguous(memory_format=memory_format).requires_grad_()
+    target = torch.randint(150, (2, 256, 256), device=device)
+    functions = {"torch": TF.cross_entropy, "accel": F.cross_entropy}
+    return {way: differentiated(functools.partial(f, target=target), logits) for way, f in functions.items()}
+
+
+def generation(device: torch.device) -> Ways:
+    plain, prompt = small_llama().to(device).eval(), torch.randint(CLASSES, (1, 16), device=device)
+    models = {"convert": False, "convert, defer_logits": True}
+    settings = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    return {
+        way: functools.partial(accel.convert(copy.deepcopy(plain), defer_logits=defers).generate, prompt, **settings)
+        for way, defers in models.items()
+    }
+
+
 def training(build: Callable[[], nn.Module], device: torch.device, **ways: Callable[[nn.Module], Any]) -> Ways:
     def stepper(prepare: Callable[[nn.Module], Any]) -> Run:
         torch.manual_seed(0)
@@ -101,7 +142,12 @@ def jobs(device: torch.device) -> Iterator[tuple[str, Callable[[], Ways]]]:
     yield "cross_entropy", lambda: cross_entropy(device)
     yield "linear_cross_entropy", lambda: linear_cross_entropy(device)
     yield "the same, half of the labels ignored", lambda: linear_cross_entropy(device, 0.5)
+    yield "entropy", lambda: with_its_head(entropy, device)
+    yield "distillation", lambda: with_its_head(distillation, device)
+    yield "segmentation", lambda: segmentation(device, torch.contiguous_format)
+    yield "segmentation, channels last", lambda: segmentation(device, torch.channels_last)
     yield "small Llama", lambda: training(small_llama, device, **deferring)
+    yield "generating 32 tokens with it", lambda: generation(device)
 
 
 def run(device: torch.device, only: str, rounds: int | None) -> None:

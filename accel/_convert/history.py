@@ -12,7 +12,8 @@ from .._core.policy import DropCheap, Policy, Schedule
 from .._core.replay import Replayer
 from . import misses, options
 from .budget import Budget
-from .logits.heads import Backoffs
+from .logits.heads import KnownHeads
+from .logits.notices import Notice
 from .sizes import readable
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]  # of each of torch's calls that is replayed
@@ -28,7 +29,7 @@ class History:
         self.replayer = new_replayer(1 if limit is None else 2, wrap)
         self.budget = None if limit is None else Budget(limit.share, limit.size)
         self.schedule: Schedule | None = Schedule()  # without one, every pass is recorded in full
-        self.backoffs: Backoffs | None = {} if options.defers_logits(model) else None
+        self.heads = KnownHeads() if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
         self.is_silent = False
 
@@ -59,10 +60,20 @@ class History:
         elif miss.is_compiled_whole():
             self._warn_once("floor", misses.COMPILED_WHOLE)
 
+    def warn_of_whole_logits(self, notice: Notice) -> None:
+        if self._is_news("whole logits"):
+            warnings.warn_explicit(notice.message, UserWarning, notice.file, notice.line)
+
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned and not self.is_silent:
-            self.warned.add(topic)
+        if self._is_news(topic):
             warnings.warn(message, stacklevel=2)
+
+    def _is_news(self, topic: str) -> bool:
+        """It is not the next time."""
+        if topic in self.warned or self.is_silent:
+            return False
+        self.warned.add(topic)
+        return True
 
 
 _histories: dict[int, History] = {}  # by the id of a model, which need not be hashable

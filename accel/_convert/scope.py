@@ -52,20 +52,26 @@ class Scope:
         frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
         self.thread.forward = weakref.ref(call, lambda _: self.update())
         history = history_of(model) if self.observer is None else self.observer.history_of(model)
-        self._begin(history, args if history.budget is None else (args, frame.f_locals.get("kwargs")))
-
-    def _begin(self, history: History, args: object) -> None:
         self.update(history.replayer)
         if self.mode is None:
             return
-        if history.backoffs is not None:
-            self.mode.look_for(Heads(history.backoffs))
+        if history.heads is not None:
+            self.mode.look_for(Heads(history.heads, history.warn_of_whole_logits, _call_of(model, args, frame)))
         if torch.is_grad_enabled():
             self._history, recorder = history, self.mode.recorder
-            recorder.ledger.set_inputs(args)
+            recorder.ledger.set_inputs(args if history.budget is None else (args, frame.f_locals.get("kwargs")))
             recorder.set_policy(history.policy_for(recorder.ledger))
             if history.budget is not None:
                 custom_functions.watch_for(self)
+
+    def enter_generation(self, model: object, args: object, frame: FrameType) -> bool:
+        """Call in place of `enter_forward`, without gradients. If the pass is too small to defer a head, it is left alone."""
+        heads = history_of(model).heads
+        if heads is None or self.observer is not None or not heads.small_calls.is_small(_call_of(model, args, frame)):
+            return False
+        frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
+        self.thread.generation = weakref.ref(call)
+        return True
 
     def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:
         """`frame` runs the hooks after the forward of some module."""
@@ -144,6 +150,10 @@ class Scope:
         self.mode = Recording(self.thread, self._orphans, replayer) if wanted else None
         watch.current.watcher = None if self.mode is None else self.mode.recorder
         _put_on_the_stack(self.mode)
+
+
+def _call_of(model: object, args: object, frame: FrameType) -> object:
+    return getattr(model, "training", None), args, frame.f_locals.get("kwargs")
 
 
 def _put_on_the_stack(own: Recording | None) -> None:

@@ -41,6 +41,10 @@ cdef class ThreadState:
         cdef ActiveCall call = None if self.forward is None else self.forward()
         return call is not None and call.is_running()
 
+    cpdef bint in_generation(self) except -1:
+        cdef ActiveCall call = None if self.generation is None else self.generation()
+        return call is not None and call.is_running()
+
     cpdef bint is_wanted(self) except -1:
         """Not on the threads of autograd, which hands them the stack of modes."""
         return self.on_own_thread() and (self.replacing or self.in_forward()) and not self.disabled

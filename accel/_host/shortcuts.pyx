@@ -60,8 +60,10 @@ def enable_for_hooks(type kind):
 
 
 cdef int has_hooks_to_run(hooks) except -1:
-    """accel's does nothing inside a converted forward; nor without gradients, if the dict `needs_gradients`."""
+    """accel's does nothing inside a converted forward. Without gradients, it can only defer a large call's logits."""
     if len(hooks) != 1 or own_key not in hooks:
         return len(hooks) > 0
     cdef ThreadState state = getattr(current, "state", None)
-    return (state is None or not state.in_forward()) and bool(is_grad_enabled() or not hooks.needs_gradients)
+    if state is not None and state.in_forward():
+        return False
+    return bool(is_grad_enabled() or not (hooks.needs_gradients or (state is not None and state.in_generation())))

@@ -220,7 +220,7 @@ def profile_ops(workload: Workload, config: RunConfig, with_backward: bool = Tru
             step.forward()
         profile.held, profile.needs_gradient = profiler.held(), step.scalar is not None
         profile.has_budget = any(each.budget is not None for each in config.histories.values())
-        profile.defers_logits = any(each.backoffs is not None for each in config.histories.values())
+        profile.defers_logits = any(each.heads is not None for each in config.histories.values())
         for leaf in list(profiler.leaves.values()):
             step.intercept(leaf, lasting=True)
         try:

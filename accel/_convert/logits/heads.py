@@ -5,7 +5,7 @@ value: an op that needs the whole of deferred logits gets them.
 """
 
 import collections
-import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from ..._host.tensors import tensors_in
 from ..._ops.losses import tiled
 from ..._ops.losses.linear_cross_entropy import dtype_of_product
 from ..._runtime import gate, watch
-from .product import HeadProduct, ProductUsage
+from .generation import SmallCalls
+from .notices import Notice, ProductUsage
+from .product import HeadProduct
 from .tensor import deferred, matrix_of
 
 # A head at first sight. The inner layers of transformers widen by up to 5.3 times, or twice that if fused with a gate.
@@ -27,7 +29,6 @@ FEWEST_CLASSES = 1024  # of one that is seen to feed a loss
 FEWEST_LOGITS = 1 << 17
 # Without gradients, unless the logits outweigh the weight. To generate a token, hashing that would outlast using it.
 _FEWEST_ROWS_TO_EVALUATE = 256
-_LONGEST_WAIT = 256
 
 
 class _DeferredLinear(torch.autograd.Function):
@@ -70,18 +71,19 @@ class _Layer(NamedTuple):
     def looks_like_a_head(self) -> bool:
         return self.classes >= max(_SURE_CLASSES, _SURE_WIDENING * self.features)
 
-    def is_worth_deferring(self, rows: int) -> bool:
-        is_generating = not torch.is_grad_enabled() and rows < min(self.features, _FEWEST_ROWS_TO_EVALUATE)
-        return rows * self.classes >= FEWEST_LOGITS and not is_generating
+    def fewest_rows(self) -> float:
+        """For which deferring it pays."""
+        to_evaluate = 0 if torch.is_grad_enabled() else min(self.features, _FEWEST_ROWS_TO_EVALUATE)
+        return max(FEWEST_LOGITS / self.classes, to_evaluate)
 
 
-@dataclasses.dataclass
-class _Backoff:
-    wait: int  # it is deferred again after so many forward passes in which it seems to be a head
-    failures: int = 0  # passes in a row in which it was deferred, and the model materialized it
+class KnownHeads:
+    """What is remembered of a model's wide layers."""
 
+    def __init__(self) -> None:
+        self.is_head: dict[_Layer, bool] = {}  # for those that a pass has shown to be one, or to be none
+        self.small_calls = SmallCalls()
 
-Backoffs = dict[_Layer, _Backoff]
 
 PRODUCTS = {TF.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
 LOSSES = {
@@ -93,10 +95,14 @@ WATCHED = frozenset(PRODUCTS | LOSSES)
 class Heads:
     """Serves one forward pass."""
 
-    def __init__(self, backoffs: Backoffs) -> None:
-        self._backoffs, self._learns = backoffs, torch.is_grad_enabled()  # an evaluation reads what training does not
+    def __init__(self, known: KnownHeads, tell: Callable[[Notice], None], arguments: object) -> None:
+        self._known, self._tell = known, tell
+        self._learns = torch.is_grad_enabled()  # an evaluation reads what training does not
+        self._call = None if self._learns else known.small_calls.sizes_of(arguments)
+        self._room = math.inf  # how many times more rows the wide layers could take, and not be worth deferring
         self._counts: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._usages: dict[_Layer, ProductUsage] = {}
+        self._usages: dict[_Layer, ProductUsage | None] = {}
+        self._last: _Layer | None = None  # if no other product has followed it
         self._sizes_in_losses: set[int] = set()
 
     def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,6 +110,7 @@ class Heads:
         if func in LOSSES:
             self._sizes_in_losses |= _class_counts(tensors_in((args, kwargs))[:1])
             return None
+        self._last = None
         if func is TF.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             input, weight, bias = named.get("input"), named.get("weight"), named.get("bias")
@@ -118,27 +125,29 @@ class Heads:
     def _deferring(self, input: Any, weight: Any, bias: Any) -> Any:
         shape = len(weight), weight.shape[1]
         self._counts[shape] += 1
-        layer = _Layer(*shape, self._counts[shape])
-        backoff = self._backoffs.setdefault(layer, _Backoff(wait=0 if layer.looks_like_a_head() else 1))
+        self._last = layer = _Layer(*shape, self._counts[shape])
+        self._usages[layer], rows = None, input.shape[:-1].numel()
+        self._room = min(self._room, layer.fewest_rows() / max(rows, 1))
         dtype = dtype_of_product(input, weight, bias)
-        if backoff.wait or dtype is None or not layer.is_worth_deferring(input.shape[:-1].numel()):
+        if dtype is None or rows < layer.fewest_rows() or not self._known.is_head.get(layer, layer.looks_like_a_head()):
             return None
-        self._usages[layer] = usage = ProductUsage()
+        self._usages[layer] = usage = ProductUsage(rows * layer.classes)
         return input, weight.to(dtype), bias, usage, weight.dtype != dtype
 
     def learn(self, output: object) -> None:
-        """Call at the end of the forward pass. What the user then does with its output is the user's choice."""
-        if not self._learns:
-            return
-        returned = _class_counts(tensors_in(output))
-        for layer, backoff in self._backoffs.items():
-            if (usage := self._usages.get(layer)) is not None:
-                backoff.failures = backoff.failures + 1 if usage.was_materialized else 0
-                backoff.wait = min((1 << backoff.failures) // 2, _LONGEST_WAIT)
-            may_be_returned = usage is None and layer.classes in returned and layer.looks_like_a_head()
+        """Call at the end of the forward pass. A head stays one, even in steps that need its logits whole."""
+        if self._call is not None:
+            self._known.small_calls.note(self._call, self._room)
+        returned, is_head = _class_counts(tensors_in(output)), self._known.is_head
+        for layer, usage in self._usages.items():
             is_last = layer.number == self._counts[layer.classes, layer.features]
-            if backoff.wait and is_last and (may_be_returned or layer.classes in self._sizes_in_losses):
-                backoff.wait -= 1
+            is_output = layer.looks_like_a_head() and (layer == self._last or (is_last and layer.classes in returned))
+            stayed_in_tiles = usage is not None and not usage.was_materialized
+            seems_one = is_output or stayed_in_tiles or (is_last and layer.classes in self._sizes_in_losses)
+            if self._learns and (seems_one or usage is not None):
+                is_head[layer] = is_head.get(layer, False) or seems_one
+            if usage is not None and (seems_one or is_head.get(layer)):
+                usage.confirm(self._tell)
 
 
 def _class_counts(tensors: list[Tensor]) -> set[int]:

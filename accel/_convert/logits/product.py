@@ -13,19 +13,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ... import _torch
 from ..._host import views
 from ..._ops.losses import tiled
-from ..._ops.losses.lazy import Dense, LazyMatrix, Product, Rows, TileFunction
+from ..._ops.losses.lazy import LazyMatrix, Product, Rows, TileFunction, selector
 from ..._runtime import fingerprints
+from .notices import ProductUsage
 
 _CHANGED = (
     "these logits were deferred, and the head's weight has been changed or freed since the forward pass, so they can "
     "no longer be computed. Keep `logits.detach().clone()` from before the change, or convert without defer_logits."
 )
-
-
-class ProductUsage:
-    """What became of one deferred product. It outlives the product, and holds no tensor."""
-
-    was_materialized = False
 
 
 class HeadProduct(Product):
@@ -38,7 +33,7 @@ class HeadProduct(Product):
         super().__init__(input.clone(), weight.detach(), None if bias is None else bias.clone())
         self.usage = usage
         self._fingerprint: fingerprints.Fingerprint | None = None  # of a weight that others can change
-        self._logits: Dense | None = None
+        self._logits: Tensor | None = None
         if is_private:
             return
         if is_lasting:
@@ -48,12 +43,15 @@ class HeadProduct(Product):
         else:
             self._keep(self.weight.clone)
 
-    def multiplier(self, rows: Rows) -> TileFunction:
-        if self._logits is not None:
-            return self._logits.tile_function(rows, {})
+    def check(self) -> None:
         if not self._is_intact():
             raise RuntimeError(_CHANGED)
-        return super().multiplier(rows)
+
+    def multiplier(self, rows: Rows) -> TileFunction:
+        if (logits := self._logits) is None:
+            return super().multiplier(rows)
+        chosen = selector(rows, self.device)
+        return lambda columns: logits[chosen, columns]
 
     def _is_intact(self) -> bool:
         """Versions miss fused optimizers and `.data`, so this reads the weight. On a GPU it synchronises."""
@@ -72,7 +70,7 @@ class HeadProduct(Product):
     def _keep(self, copy_of_weight: Callable[[], Tensor]) -> None:
         """The logits or the weight, whichever is smaller."""
         if self.count < self.weight.shape[1]:
-            self._logits = Dense(tiled.materialize(Product(self.input, self.weight, self.bias)), self.count, self.width)
+            self._logits = tiled.materialize(Product(self.input, self.weight, self.bias))
             self.weight = self.weight.new_empty(0)
         else:
             self.weight = copy_of_weight()
@@ -80,12 +78,7 @@ class HeadProduct(Product):
 
 
 def usages_behind(matrix: LazyMatrix) -> list[ProductUsage]:
-    seen, waiting = {matrix}, [matrix]
-    while waiting:
-        new = set(waiting.pop().inputs) - seen
-        seen |= new
-        waiting += new
-    return [each.usage for each in seen if isinstance(each, HeadProduct)]
+    return [each.usage for each in matrix.parts() if isinstance(each, HeadProduct)]
 
 
 _sharing_a_weight: weakref.WeakSet[HeadProduct] = weakref.WeakSet()

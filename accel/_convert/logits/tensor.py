@@ -6,11 +6,12 @@ the values, which are then computed once and stay.
 
 import contextlib
 import functools
+import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,14 +20,17 @@ from ..._host import storages
 from ..._ops.losses import tiled
 from ..._ops.losses.lazy import LazyMatrix, submatrix
 from ..._runtime import fingerprints
-from ..._runtime.scalars import plain
+from . import notices
+from .layouts import Order, in_own_order, order_of, place_of
 from .product import usages_behind
 
 aten = torch.ops.aten
-Order = tuple[int, ...]  # of all dims, with that of the classes last
 Handler = Callable[..., Any]  # takes the arguments of a call, and returns None to decline it
 
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+DEEPEST = 100  # a loop could else build an expression that is deeper than Python's stack
+_FEW_CLASSES = 1 / 16  # of a row: so many are read without the rest,
+_MOST_READS = 16  # so many times
 
 # These reach the memory without an ATen op, or are called where torch keeps subclasses from seeing one.
 _RAW_READERS = [
@@ -34,6 +38,7 @@ _RAW_READERS = [
     "is_shared", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__",
     "__format__", "__float__", "__int__", "__bool__",
 ]  # fmt: skip
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
 _SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
 
 
@@ -44,6 +49,7 @@ class LazyStorage:
         self.matrix: LazyMatrix | None = matrix
         self.elements, self.dtype, self.device = matrix.count * matrix.width, matrix.dtype, matrix.device
         self.data: Tensor | None = None
+        self.partial_reads = 0
         self._is_checkpointed = False
         self._fingerprint: fingerprints.Fingerprint | None = None
 
@@ -60,14 +66,18 @@ class LazyStorage:
         if self.data is None:
             assert self.matrix is not None
             with torch.inference_mode(False):
-                self.data = tiled.materialize(self.matrix)
-            for usage in usages_behind(self.matrix):
-                usage.was_materialized = True
+                self.data = _computed(self.matrix)
             if self._is_checkpointed:
                 self._fingerprint = fingerprints.take(self.data)
             else:
                 self.matrix = None
         return self.data
+
+
+def _computed(matrix: LazyMatrix) -> Tensor:
+    for usage in usages_behind(matrix):  # first, as the memory may not suffice
+        usage.note_whole(matrix.count * matrix.width, matrix.dtype)
+    return tiled.materialize(matrix)
 
 
 class DeferredLogits(Tensor):
@@ -76,6 +86,7 @@ class DeferredLogits(Tensor):
     _lazy_storage: LazyStorage
     _above_autograd: ClassVar[dict[object, Handler]] = {}  # by torch's function
     _below_autograd: ClassVar[dict[object, Handler]] = {}  # by ATen op; these take the op first
+    _for_other_ops: ClassVar[list[Handler]] = []  # and so do these
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,6 +95,35 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(func, args, kwargs or {})
+
+
+def below_autograd(*ops: object) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        DeferredLogits._below_autograd.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+def above_autograd(*functions: object) -> Callable[[Handler], Handler]:
+    """For calls whose `input` is deferred. One that does not fit the handler's signature goes to torch."""
+
+    def register(handler: Handler) -> Handler:
+        signature = inspect.signature(handler)
+
+        def if_it_fits(*args: object, **kwargs: object) -> object:
+            named = {_NUMPYS_NAMES.get(name, name): value for name, value in kwargs.items()}
+            try:
+                given = signature.bind(*args, **named).arguments
+            except TypeError:
+                return None
+            fits = isinstance(given["input"], DeferredLogits) and len(named) == len(kwargs)
+            return handler(*args, **named) if fits else None
+
+        DeferredLogits._above_autograd.update(dict.fromkeys(functions, if_it_fits))
+        return handler
+
+    return register
 
 
 def _view(storage: LazyStorage, like: Tensor) -> DeferredLogits:
@@ -112,7 +152,8 @@ def _on_meta(tensor: DeferredLogits) -> Tensor:
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _values(tensor: DeferredLogits) -> Tensor:
+def values_of(tensor: DeferredLogits) -> Tensor:
+    """An ordinary tensor in its memory, which all of its storage gets."""
     return tensor._lazy_storage.materialize().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -123,52 +164,42 @@ def deferred(matrix: LazyMatrix, shape: Sequence[int], order: Order | None = Non
     return _view(LazyStorage(matrix), like)
 
 
-def order_of(tensor: Tensor) -> Order | None:
-    """Its dims from the widest step to the narrowest. None unless that one runs along a row of its storage."""
-    classes = [dim for dim in range(tensor.dim()) if tensor.stride(dim) == 1 and tensor.shape[dim] > 1]
-    if len(classes) != 1:
-        return None
-    strides, others = tensor.stride(), with_last(tensor, classes[0])[:-1]
-    widest_first = iter(sorted((dim for dim in others if strides[dim]), key=lambda dim: -strides[dim]))
-    return (*(next(widest_first) if strides[dim] else dim for dim in others), classes[0])  # expanded dims stay
-
-
-def with_last(tensor: Tensor, dim: int) -> Order:
-    return (*(each for each in range(tensor.dim()) if each != dim), dim)
-
-
-def dims_in(tensor: Tensor, given: object) -> list[int] | None:
-    """The dims that a `dim` argument names, counted from 0. None if torch may refuse it."""
-    dims: list[Any] = [plain(dim) for dim in (given if isinstance(given, (tuple, list, range)) else [given])]
-    if not all(type(dim) is int and -tensor.dim() <= dim < tensor.dim() for dim in dims):
-        return None
-    dims = [dim % tensor.dim() for dim in dims]
-    return dims if len(set(dims)) == len(dims) else None
+def is_lazy(tensor: object) -> bool:
+    return isinstance(tensor, DeferredLogits) and tensor._lazy_storage.usable_matrix() is not None
 
 
 def matrix_of(tensor: object, order: Order | None = None) -> LazyMatrix | None:
     """The tensor with its dims in this order, and all but the last flattened; if it is deferred, and that can be."""
     if not isinstance(tensor, DeferredLogits) or not tensor.dim() or not tensor.numel():
         return None
-    *others, last = order or range(tensor.dim())
-    if tensor.stride(last) != 1 or (matrix := tensor._lazy_storage.usable_matrix()) is None:
+    order = order or tuple(range(tensor.dim()))
+    if (matrix := tensor._lazy_storage.usable_matrix()) is None or not (place := place_of(tensor, order, matrix.width)):
         return None
-    first_row, first_column = divmod(int(tensor.storage_offset()), matrix.width)
-    rows = np.array(first_row)
-    for dim in others:
-        step, rest = divmod(tensor.stride(dim), matrix.width)
-        if rest and tensor.shape[dim] > 1:
-            return None
-        rows = rows[..., None] + np.arange(tensor.shape[dim]) * step
-    if first_column + tensor.shape[last] > matrix.width:
+    return submatrix(matrix, *place, tensor.shape[order[-1]])
+
+
+def has_few_classes(tensor: object) -> bool:
+    """Whether it is a narrow view of logits that are not computed yet, as `logits[..., 0]` is."""
+    if not isinstance(tensor, DeferredLogits) or (matrix := tensor._lazy_storage.matrix) is None:
+        return False
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    classes = math.prod(size for size, step in steps if step % matrix.width)
+    return tensor._lazy_storage.data is None and classes <= _FEW_CLASSES * matrix.width
+
+
+def _copy_of_values(tensor: DeferredLogits) -> Tensor | None:
+    """It leaves the storage lazy."""
+    order = order_of(tensor)
+    columns = tensor if order else tensor.unsqueeze(-1)
+    if tensor._lazy_storage.data is not None or (matrix := matrix_of(columns, order)) is None:
         return None
-    return submatrix(matrix, rows.reshape(-1), first_column, tensor.shape[last])
+    return in_own_order(_computed(matrix), tensor.shape, order) if order else _computed(matrix).view(tensor.shape)
 
 
 class _Materialize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DeferredLogits) -> Tensor:
-        return _values(tensor).detach()
+        return values_of(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -182,7 +213,7 @@ class _Materialize(torch.autograd.Function):
 def materialized(tensor: DeferredLogits) -> Tensor:
     """An ordinary tensor with the same memory and history."""
     if tensor.is_leaf:
-        return _values(tensor).detach().requires_grad_(tensor.requires_grad)
+        return values_of(tensor).detach().requires_grad_(tensor.requires_grad)
     with torch.inference_mode(False), torch.enable_grad():
         return _Materialize.apply(tensor)
 
@@ -190,7 +221,7 @@ def materialized(tensor: DeferredLogits) -> Tensor:
 def _materializing(func: Callable[..., Any]) -> Callable[..., Any]:
     @_torch.outside_compiler
     def read(*args: Any, **kwargs: Any) -> Any:
-        with _torch.outside_subclasses():
+        with _torch.outside_subclasses(), notices.calling(func):
             given = [materialized(each) if isinstance(each, DeferredLogits) else each for each in args]
             result = func(*given, **kwargs)
         return args[0] if result is given[0] else result
@@ -208,7 +239,7 @@ DeferredLogits.__cuda_array_interface__ = property(_materializing(operator.attrg
 
 @_torch.outside_compiler
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _torch.outside_subclasses():
+    with _torch.outside_subclasses(), notices.calling(func):
         if func in _materializing_methods:
             return _materializing_methods[func](*args, **kwargs)
         if func in _SNAPSHOTS and args and not (args[0].requires_grad or _torch.is_transforming()):
@@ -221,23 +252,29 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @_torch.outside_compiler
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with _torch.outside_torch_function():
+    with _torch.outside_torch_function(), notices.calling(op):
         # Autograd breaks up ops such as `reshape`, which may or may not give a view. In inference mode, nothing has.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if isinstance(args[0] if args else None, DeferredLogits) and (views := _as_views(op, args, kwargs)) is not None:
             return views
         handler = DeferredLogits._below_autograd.get(op)
-        if handler is not None and (result := handler(op, *args, **kwargs)) is not None:
-            return result
+        for each in DeferredLogits._for_other_ops if handler is None else [handler]:
+            if (result := each(op, *args, **kwargs)) is not None:
+                return result
         return _on_values(op, args, kwargs)
 
 
 def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given: dict[int, Tensor] = {}  # by the id of its values
+    only_reads = not (getattr(op, "is_view", True) or _torch.written_by(op, args, kwargs))
 
-    def values_of(tensor: DeferredLogits) -> Tensor:
-        values = _values(tensor)
+    def as_values(tensor: DeferredLogits) -> Tensor:
+        if only_reads and has_few_classes(tensor) and tensor._lazy_storage.partial_reads < _MOST_READS:
+            tensor._lazy_storage.partial_reads += 1
+            if (copy := _copy_of_values(tensor)) is not None:
+                return copy
+        values = values_of(tensor)
         given[id(values)] = tensor
         return values
 
@@ -247,7 +284,7 @@ def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise RuntimeError(_no_resizing(op))
         return tensor
 
-    plain_args, plain_kwargs = _torch.pytree.tree_map_only(DeferredLogits, values_of, (args, kwargs))
+    plain_args, plain_kwargs = _torch.pytree.tree_map_only(DeferredLogits, as_values, (args, kwargs))
     return _torch.pytree.tree_map_only(Tensor, as_given, op(*plain_args, **plain_kwargs))
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..._core.calls import Effect
 from ..._host.tensors import is_weight
-from ..._ops.losses import cross_entropy
+from ..._ops.losses import cross_entropy, images
 from ..._ops.losses.labels import dtype_of_loss
 from ..._runtime import watch
 from .declaration import Declaration, to_half
@@ -22,7 +22,8 @@ def _cross_entropy(input: Tensor, *args: object, **kwargs: object) -> Tensor | N
     """A parameter may be stepped before backward, which torch's loss survives."""
     if not cross_entropy.suits_kernels(input) or not input.requires_grad or is_weight(input):
         return None
-    if input.numel() < _FEWEST_LOGITS or input.shape[cross_entropy.class_dim(input)] < _FEWEST_CLASSES:
+    has_short_rows = input.shape[cross_entropy.class_dim(input)] < _FEWEST_CLASSES and not images.are_images(input)
+    if input.numel() < _FEWEST_LOGITS or has_short_rows:
         return None
     if (labels := cross_entropy.labels_of_call(input, *args, **kwargs)) is None:  # type: ignore[arg-type]
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import _torch
 from ..._host import views
 from ..._runtime import gate, links, streams
-from . import rows
+from . import images, rows
 from .labels import Labels, dtype_of_loss, labels_for
 
 
@@ -40,9 +40,12 @@ class CrossEntropy(torch.autograd.Function):
         """`narrow` has the input's values in a half type, and `link` its history. They come together."""
         kept = input if narrow is None else narrow
         logits = _classes_last(kept)
-        summary = rows.summarise([slice(0, logits.shape[-1])], [_as_matrix(logits)], labels)
-        loss, divisor = labels.reduced(summary.losses, summary.shares)
-        ctx.save_for_backward(kept, link, summary.norms, divisor, labels.target, labels.weight)
+        if images.are_images(kept):
+            norms, (losses, shares) = None, images.losses_of(images.flattened(kept), labels)
+        else:
+            norms, losses, shares = rows.summarise([slice(0, logits.shape[-1])], [_as_matrix(logits)], labels)
+        loss, divisor = labels.reduced(losses, shares)
+        ctx.save_for_backward(kept, link, norms, divisor, labels.target, labels.weight)
         ctx.dtype, ctx.labels = input.dtype, labels._replace(target=None, weight=None)  # type: ignore[arg-type]
         return shaped_loss(loss, logits.shape[:-1], dtype_of_loss(input.dtype, input.device))
 
@@ -51,6 +54,15 @@ class CrossEntropy(torch.autograd.Function):
         kept, link, norms, divisor, target, weight = ctx.saved_tensors
         labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
         shape = _classes_last(kept).shape
+        if norms is None and gate.serves_backward(scales, kept):
+            flat = images.flattened(kept).detach()
+            del kept  # so that `flat` may be all that is left of them
+            _torch.release_saved(ctx)
+            dims = (0, 1, 2) if images.is_planar(flat) else (0, 2, 1)
+            flat = flat.permute(dims).detach()
+            result = _room_for_gradient(flat, ctx.dtype)
+            images.write_gradient(result, flat.permute(dims), scales, labels)
+            return result.permute(dims).unflatten(2, shape[1:-1]), None, None, None
         if gate.serves_backward(scales, kept):
             matrix = _as_matrix(_classes_last(kept)).detach()
             del kept  # so that the matrix may be all that is left of them
@@ -71,8 +83,8 @@ def shaped_loss(loss: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
 
 
 def suits_kernels(input: Tensor) -> bool:
-    """Where classes lie apart, as an image's channels do, rows would take two more copies and twice torch's time."""
-    return gate.serves(input) and (input.dim() < 3 or input.stride(1) == 1)
+    """Not where classes lie apart and pixels are few: rows would take two more copies, and twice torch's time."""
+    return gate.serves(input) and (input.dim() < 3 or input.stride(1) == 1 or images.are_images(input))
 
 
 def labels_of_call(
@@ -99,7 +111,7 @@ def cross_entropy(
 ) -> Tensor:  # fmt: skip
     """torch's `cross_entropy`. Keeps the logits and each row's log-sum-exp; backward makes only their gradient.
 
-    torch serves targets that are probabilities, and inputs of three or more dims whose classes lie apart in memory.
+    Of images it keeps only the logits. torch serves targets that are probabilities.
     """
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     if suits_kernels(input) and (labels := labels_of_call(*arguments)) is not None:

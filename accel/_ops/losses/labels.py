@@ -39,6 +39,9 @@ class Labels(NamedTuple):
     def copied(self) -> "Labels":
         return self._replace(target=self.target.clone(), weight=None if self.weight is None else self.weight.clone())
 
+    def of_rows(self, chosen: slice | Tensor) -> "Labels":
+        return self._replace(target=self.target[chosen])
+
     def counted(self) -> Tensor:
         return self.target != self.ignore_index
 

@@ -4,20 +4,35 @@ They never change. Sets of rows are numpy arrays, so that comparing them costs a
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from . import rows as row_losses
-from .labels import Labels
+from . import tile_sizes
 
 Rows = np.ndarray  # of row numbers
 RowMask = np.ndarray  # of a bool for each row
 TileFunction = Callable[[slice], Tensor]  # from a range of columns to a tile, which nobody may write to
-SharedTileFunctions = dict[tuple["LazyMatrix", bytes], TileFunction]  # those of products, for one pass over the columns
+
+
+class Reader(Protocol):
+    """How a matrix asks for the tiles of its inputs. Nothing is computed until all have asked."""
+
+    def of(self, matrix: "LazyMatrix", rows: Rows) -> TileFunction: ...
+
+    def of_product(self, product: "Product", rows: Rows) -> TileFunction: ...
+
+    def beforehand(self, matrix: "LazyMatrix", rows: Rows, task: "Task") -> None:
+        """Has `task` go through all the columns of these rows, before the first tile is asked for."""
+
+
+class Task(Protocol):
+    def __call__(self, rows: Rows, ranges: list[slice], read: TileFunction) -> None: ...
 
 
 def selector(rows: Rows, device: torch.device) -> slice | Tensor:
@@ -25,7 +40,7 @@ def selector(rows: Rows, device: torch.device) -> slice | Tensor:
     if (np.diff(rows) == 1).all():
         first = int(rows[0]) if len(rows) else 0
         return slice(first, first + len(rows))
-    return torch.from_numpy(np.ascontiguousarray(rows)).to(device)
+    return torch.from_numpy(np.ascontiguousarray(rows)).to(device, non_blocking=True)
 
 
 class LazyMatrix(abc.ABC):
@@ -35,10 +50,13 @@ class LazyMatrix(abc.ABC):
     ) -> None:  # fmt: skip
         self.count, self.width, self.dtype, self.device, self.inputs = count, width, dtype, device, inputs
         self.nonzero = nonzero  # the other rows are known to be zero
-        self.size: int = 1 + sum(each.size for each in inputs)  # how many lazy matrices one row reads
+        self.depth: int = 1 + max((each.depth for each in inputs), default=0)
+        self.is_smooth: bool = all(each.is_smooth for each in inputs)  # else a logit's last bit may flip a comparison
+        # For each row, the block of a product that it reads, or -1. None if it reads no product.
+        self.blocks: Rows | None = next((each.blocks for each in inputs if each.blocks is not None), None)
 
     @abc.abstractmethod
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
         """Does once what all tiles of these rows need."""
 
     def nonzero_mask(self) -> RowMask:
@@ -47,37 +65,34 @@ class LazyMatrix(abc.ABC):
     def nonzero_rows(self) -> Rows:
         return np.flatnonzero(self.nonzero_mask())
 
+    def parts(self) -> set["LazyMatrix"]:
+        """Itself, and all that it reads."""
+        seen, waiting = {self}, [self]
+        while waiting:
+            new = set(waiting.pop().inputs) - seen
+            seen |= new
+            waiting += new
+        return seen
+
 
 class Product(LazyMatrix):
-    """input @ weight.T + bias"""
+    """input @ weight.T + bias. A grid cuts it into blocks of rows, and those into windows of columns."""
 
     def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(len(input), len(weight), input.dtype, input.device)
         self.input, self.weight, self.bias = input, weight, bias
+        self.block_height, self.window_width = tile_sizes.grid(self.count, self.width, self.device)
+        self.blocks = np.arange(self.count) // self.block_height
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
-        """A gradient may read the logits twice, as that of a soft cap does. Both get the same tile."""
-        key = self, rows.tobytes()
-        if key not in shared:
-            shared[key] = _remembering_the_last(self.multiplier(rows))
-        return shared[key]
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
+        return reader.of_product(self, rows)
+
+    def check(self) -> None:
+        """Is called once in each pass. Raises if it can no longer be computed."""
 
     def multiplier(self, rows: Rows) -> TileFunction:
         input, weight, bias = self.input[selector(rows, self.device)], self.weight, self.bias
         return lambda columns: TF.linear(input, weight[columns], None if bias is None else bias[columns])
-
-
-def _remembering_the_last(read: TileFunction) -> TileFunction:
-    last: dict[tuple[int, int], Tensor] = {}
-
-    def remembering(columns: slice) -> Tensor:
-        key = columns.start, columns.stop
-        if key not in last:
-            last.clear()
-            last[key] = read(columns)
-        return last[key]
-
-    return remembering
 
 
 class Dense(LazyMatrix):
@@ -87,7 +102,7 @@ class Dense(LazyMatrix):
         super().__init__(count, width, dense.dtype, dense.device)
         self.dense = dense
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
         dense = self.dense
         chosen = selector(rows, self.device) if len(dense) > 1 else slice(None)
 
@@ -98,22 +113,38 @@ class Dense(LazyMatrix):
         return read
 
 
+class Zeros(Dense):
+    def __init__(self, count: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(torch.zeros(1, 1, dtype=dtype, device=device), count, width)
+        self.nonzero = np.zeros(count, bool)
+
+
 class Mapped(LazyMatrix):
     """An elementwise function of others."""
 
     def __init__(
-        self,
-        compute: Callable[..., Tensor],
-        inputs: Sequence[LazyMatrix],
-        dtype: torch.dtype,
-        nonzero: RowMask | None = None,
-    ) -> None:
+        self, compute: Callable[..., Tensor], inputs: Sequence[LazyMatrix], dtype: torch.dtype,
+        nonzero: RowMask | None = None, is_smooth: bool = True,
+    ) -> None:  # fmt: skip
         super().__init__(inputs[0].count, inputs[0].width, dtype, inputs[0].device, inputs, nonzero)
         self.compute = compute
+        self.is_smooth &= is_smooth
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
-        functions = [each.tile_function(rows, shared) for each in self.inputs]
-        return lambda columns: self.compute(*(read(columns) for read in functions))
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
+        compute, functions = self.compute, [reader.of(each, rows) for each in self.inputs]
+        return lambda columns: compute(*[read(columns) for read in functions])
+
+
+class Cast(Mapped):
+    def __init__(self, other: LazyMatrix, dtype: torch.dtype, device: torch.device) -> None:
+        move = functools.partial(Tensor.to, dtype=dtype, device=device)
+        super().__init__(move, [other], dtype, other.nonzero, is_smooth=dtype.is_floating_point)
+        self.device = device
+
+
+def cast(other: LazyMatrix, dtype: torch.dtype, device: torch.device | None = None) -> LazyMatrix:
+    device = device or other.device
+    return other if (dtype, device) == (other.dtype, other.device) else Cast(other, dtype, device)
 
 
 class Submatrix(LazyMatrix):
@@ -123,19 +154,20 @@ class Submatrix(LazyMatrix):
         nonzero = rows >= 0 if other.nonzero is None else (rows >= 0) & other.nonzero[rows]
         super().__init__(len(rows), width, other.dtype, other.device, (other,), None if nonzero.all() else nonzero)
         self.rows, self.first = rows, first
+        self.blocks = None if other.blocks is None else np.where(rows >= 0, other.blocks[rows], -1)
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
         (other,), theirs = self.inputs, self.rows[rows]
         inside = np.flatnonzero(theirs >= 0)
-        read_other, places = other.tile_function(theirs[inside], shared), selector(inside, self.device)
+        read_other, places = reader.of(other, theirs[inside]) if len(inside) else None, selector(inside, self.device)
 
         def read(columns: slice) -> Tensor:
             start, stop = columns.start + self.first, columns.stop + self.first
             low, high = max(start, 0), min(stop, other.width)
-            if len(inside) == len(rows) and (low, high) == (start, stop):
+            if read_other and len(inside) == len(rows) and (low, high) == (start, stop):
                 return read_other(slice(low, high))
             tile = torch.zeros(len(rows), stop - start, dtype=self.dtype, device=self.device)
-            if len(inside) and low < high:
+            if read_other and low < high:
                 tile[places, low - start : high - start] = read_other(slice(low, high))
             return tile
 
@@ -154,13 +186,14 @@ class DisjointSum(LazyMatrix):
         parts = [each for part in parts for each in (part.inputs if isinstance(part, DisjointSum) else [part])]
         first, nonzero = parts[0], np.logical_or.reduce([part.nonzero_mask() for part in parts])
         super().__init__(first.count, first.width, first.dtype, first.device, parts, nonzero)
-        self.size = 1 + max(part.size for part in parts)
+        if self.blocks is not None:
+            self.blocks = np.maximum.reduce([part.blocks for part in parts if part.blocks is not None])
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
-        owned = ((part, np.flatnonzero(part.nonzero_mask()[rows])) for part in self.inputs)
-        functions = [
-            (selector(own, self.device), part.tile_function(rows[own], shared)) for part, own in owned if len(own)
-        ]
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
+        owned = [(part, own) for part in self.inputs if len(own := np.flatnonzero(part.nonzero_mask()[rows]))]
+        if owned and len(owned[0][1]) == len(rows):
+            return reader.of(owned[0][0], rows)
+        functions = [(selector(own, self.device), reader.of(part, rows[own])) for part, own in owned]
 
         def read(columns: slice) -> Tensor:
             tile = torch.zeros(len(rows), columns.stop - columns.start, dtype=self.dtype, device=self.device)
@@ -169,6 +202,20 @@ class DisjointSum(LazyMatrix):
             return tile
 
         return read
+
+
+def overwritten(old: LazyMatrix, part: LazyMatrix, rows: Rows, first: int) -> LazyMatrix:
+    """`old`, with `part` in these rows, from the column `first` on."""
+    places = np.full(old.count, -1)
+    places[rows] = np.arange(part.count)
+    placed = submatrix(part, places, -first, old.width)
+    if isinstance(old, Zeros) or (part.count, part.width) == (old.count, old.width):
+        return placed
+    if part.width == old.width:
+        return DisjointSum([placed, submatrix(old, np.where(places < 0, np.arange(old.count), -1), 0, old.width)])
+    everywhere = Dense(torch.ones(1, 1, dtype=torch.bool, device=old.device), part.count, part.width)
+    is_written = submatrix(everywhere, places, -first, old.width)
+    return Mapped(torch.where, [is_written, placed, old], old.dtype, placed.nonzero_mask() | old.nonzero_mask())
 
 
 def places_in(columns: slice, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,29 +232,18 @@ class Scattered(LazyMatrix):
         super().__init__(len(index), width, values.dtype, values.device)
         self.index, self.values = index, values
 
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
+    def tile_function(self, rows: Rows, reader: Reader) -> TileFunction:
         chosen = selector(rows, self.device)
         index, values = self.index[chosen], self.values[chosen]
 
         def read(columns: slice) -> Tensor:
             places, inside = places_in(columns, index)
             tile = values.new_zeros(len(rows), columns.stop - columns.start)
-            return tile.scatter_add_(1, places, torch.where(inside, values, 0))
+            return tile.scatter_add_(1, places, values.masked_fill(~inside, 0))
 
         return read
 
 
-class LossGradient(LazyMatrix):
-    """That of the logits, given the gradient `scales` of each row's loss; without labels, of its log-sum-exp."""
-
-    def __init__(
-        self, logits: LazyMatrix, norms: Tensor, scales: Tensor, labels: Labels | None, nonzero: RowMask | None
-    ) -> None:
-        super().__init__(logits.count, logits.width, logits.dtype, logits.device, (logits,), nonzero)
-        self.norms, self.scales, self.labels = norms, scales.expand(logits.count), labels
-
-    def tile_function(self, rows: Rows, shared: SharedTileFunctions) -> TileFunction:
-        chosen, read_logits = selector(rows, self.device), self.inputs[0].tile_function(rows, shared)
-        labels = self.labels and self.labels._replace(target=self.labels.target[chosen])
-        gradient = row_losses.Gradient(self.norms[chosen], self.scales[chosen], self.width, labels)
-        return lambda columns: gradient.of(read_logits(columns), columns.start)
+def marked(index: Tensor, width: int) -> LazyMatrix:
+    """True at the columns `index` of each row."""
+    return Scattered(index, torch.ones_like(index, dtype=torch.bool), width)

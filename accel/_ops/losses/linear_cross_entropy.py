@@ -4,18 +4,19 @@ import functools
 import math
 import numbers
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
 from ... import _torch
-from ..._runtime import fingerprints, gate
-from . import rows, tiled
+from ..._runtime import fingerprints, gate, watch
+from . import rows, tile_sizes, tiled
 from .cross_entropy import shaped_loss
 from .labels import Labels, dtype_of_loss, labels_for, wide
-from .lazy import LazyMatrix, LossGradient, Mapped, Product
+from .lazy import LazyMatrix, Mapped, Product
+from .softmaxes import LossGradient
 
 _TORCHS_OWN = getattr(TF, "linear_cross_entropy", None)
 _CHANGED = (
@@ -48,20 +49,54 @@ def _logits(input: Tensor, weight: Tensor, bias: Tensor | None, cap: float | Non
     return product if cap is None else Mapped(functools.partial(_capped, cap=cap), [product], wide(input.dtype))
 
 
+class _EarlyGradients:
+    """Those of the sum of the losses. Only one loss has them at a time, so they add nothing to backward's peak."""
+
+    waiting: ClassVar[weakref.WeakSet["_EarlyGradients"]] = weakref.WeakSet()
+
+    def __init__(self, gradients: tiled.LinearGradients) -> None:
+        self.gradients = gradients
+        self.waiting.add(self)
+
+
+def _pays_to_differentiate_early(input: Tensor, linear_weight: Tensor, labels: Labels) -> bool:
+    """That spares a product. In float16 the gradients would underflow before a loss scale arrives."""
+    return (
+        torch.is_grad_enabled()
+        and labels.reduction != "none"
+        and input.dtype != torch.float16
+        and tiled.can_add_up_blocks(input.dtype, linear_weight.requires_grad)
+        and tile_sizes.has_high_blocks(len(input), input.device)
+        and not (linear_weight.requires_grad and len(input) < input.shape[1])  # they would outweigh the logits
+        and not (_EarlyGradients.waiting or _torch.saving_is_customised() or watch.current.watcher)  # or a budget
+    )
+
+
+def _operands(ctx: Any, input: Tensor, linear_weight: Tensor) -> tuple[Tensor | None, Tensor | None, bool]:
+    needs = ctx.needs_input_grad
+    return input if needs[1] else None, linear_weight if needs[0] else None, needs[2]
+
+
 class LinearCrossEntropy(torch.autograd.Function):
-    """Backward computes the logits again. Gradients made in forward would underflow before a loss scale arrives."""
+    """Backward computes the logits again, unless forward has made the gradients."""
 
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, linear_weight: Tensor, bias: Tensor | None, labels: Labels, cap: float | None,
-        shape: tuple[int, ...],
+        shape: tuple[int, ...], is_early: bool,
     ) -> Tensor:  # fmt: skip
         is_trained = any(ctx.needs_input_grad)
         ctx.change_checks = [
             _ChangeCheck(each) for each in (input, linear_weight, bias) if each is not None and is_trained
         ]
-        ctx.counted = labels.counted_on_host()
-        summary = tiled.summarise(_logits(input, linear_weight, bias, cap), labels, ctx.counted)
+        ctx.counted, ctx.early = labels.counted_on_host(), None
+        if is_early and is_trained and cap is None and ctx.counted is not None and ctx.counted.any():
+            summary, gradients = tiled.summarise_with_gradients(
+                Product(input, linear_weight, bias), labels, ctx.counted, *_operands(ctx, input, linear_weight)
+            )
+            ctx.early = _EarlyGradients(gradients)
+        else:
+            summary = tiled.summarise(_logits(input, linear_weight, bias, cap), labels, ctx.counted)
         loss, divisor = labels.reduced(summary.losses, summary.shares)
         ctx.save_for_backward(input, linear_weight, bias, summary.norms, divisor, labels.target, labels.weight)
         ctx.labels, ctx.cap = labels._replace(target=None, weight=None), cap  # type: ignore[arg-type]
@@ -73,20 +108,22 @@ class LinearCrossEntropy(torch.autograd.Function):
         labels, scales = ctx.labels._replace(target=target, weight=weight), rows.scales_from(grad, divisor)
         for change_check, each in zip(ctx.change_checks, (input, linear_weight, bias), strict=False):
             change_check.check(each)
-        needs, cap = ctx.needs_input_grad, ctx.cap
-        operands = input if needs[1] else None, linear_weight if needs[0] else None, needs[2]
+        operands, cap, unused = _operands(ctx, input, linear_weight), ctx.cap, (None,) * 4
+        early, ctx.early = ctx.early, None  # a second backward computes them
         through_cap = functools.partial(_through_cap, cap=cap, dtype=input.dtype)
         if gate.serves_backward(scales, input, linear_weight):
+            if early is not None:
+                return *(None if each is None else each.mul_(scales) for each in early.gradients), *unused
             logits = _logits(input, linear_weight, bias, cap)
             of_logits: LazyMatrix = LossGradient(logits, norms, scales, labels, ctx.counted)
             if cap is not None:
                 of_logits = Mapped(through_cap, [of_logits, logits], input.dtype, of_logits.nonzero)
-            return *tiled.linear_backward(of_logits, *operands), None, None, None
+            return *tiled.linear_backward(of_logits, *operands), *unused
         with _torch.outside_autocast():
             all_logits = _capped(TF.linear(input, linear_weight, bias), cap)
             dense = rows.gradient_by_torch(all_logits, scales, labels)
             dense = dense.to(input.dtype) if cap is None else through_cap(dense, all_logits)
-        return *tiled.linear_backward_by_torch(dense, *operands), None, None, None
+        return *tiled.linear_backward_by_torch(dense, *operands), *unused
 
 
 def dtype_of_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -124,9 +161,10 @@ def linear_cross_entropy(
 ) -> Tensor:  # fmt: skip
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without ever holding the logits whole.
 
-    Keeps its arguments and each row's log-sum-exp. Rows whose label is `ignore_index` (by default -100) are not
-    computed. `softcap=c` turns the logits into `c * tanh(logits / c)`. It picks its own tiles, so `options` counts only
-    in the calls that go to torch: with probabilities as targets, or a `linear_weight` of more than two dims.
+    Keeps its arguments and each row's log-sum-exp, and with many rows it may make their gradients at once. Rows whose
+    label is `ignore_index` (by default -100) are not computed. `softcap=c` turns the logits into `c * tanh(logits / c)`.
+    It picks its own tiles, so `options` counts only in the calls that go to torch: with probabilities as targets, or a
+    `linear_weight` of more than two dims.
 
     >>> hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(1000, 16, requires_grad=True)
     >>> accel.nn.functional.linear_cross_entropy(hidden, weight, torch.randint(1000, (64,))).backward()
@@ -144,7 +182,8 @@ def linear_cross_entropy(
             bias = None if linear_bias is None else linear_bias.to(dtype)
             with _torch.outside_torch_function():
                 labels.check(len(linear_weight))
-                return LinearCrossEntropy.apply(*cast, bias, labels, cap, shape[:-1])
+                is_early = _pays_to_differentiate_early(*cast, labels)
+                return LinearCrossEntropy.apply(*cast, bias, labels, cap, shape[:-1], is_early)
     settings: dict[str, Any] = {"weight": weight, "reduction": reduction, "label_smoothing": label_smoothing}
     if cap is None and _TORCHS_OWN is not None:
         settings |= {"linear_bias": linear_bias, "ignore_index": ignore_index, "options": options}

@@ -1,11 +1,7 @@
-"""What one pass over the tiles of a lazy matrix computes.
-
-A tile has all the rows that matter, and a range of the columns. So each row of a weight's gradient comes from one
-product, and is rounded once; tiles of rows would need a float32 copy of that gradient to add up in.
-"""
+"""What one pass over the tiles of a lazy matrix computes. Those that hand out single logits are exact: see `blocks`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,29 +10,11 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import views
-from ..._host.launch import backends
 from . import rows as row_losses
+from . import softmaxes
+from .blocks import Block, blocks_of
 from .labels import Labels, wide
-from .lazy import LazyMatrix, RowMask, Rows, places_in, selector
-
-# Elements in a tile. On two cores, four times as many gain under 5%. The figure for a GPU is a guess, large enough to
-# hide the launches.
-_TILE_ON_HOST, _TILE_ON_GPU = 1 << 19, 1 << 26
-_FEWEST_COLUMNS = 256
-_FEWEST_TILES = 16  # so that the few tiles that are alive at once are a small part of a small matrix too
-_ALIGNMENT = 32  # of a tile's first column, for vector loads and tensor cores
-
-
-def _ranges(matrix: LazyMatrix, row_count: int) -> list[slice]:
-    on_host = backends[-1 if matrix.device.type == "cpu" else matrix.device.index].on_host
-    fitting = max((_TILE_ON_HOST if on_host else _TILE_ON_GPU) // row_count, _FEWEST_COLUMNS)
-    step = max(min(fitting, matrix.width // _FEWEST_TILES) // _ALIGNMENT, 1) * _ALIGNMENT
-    return [slice(start, min(start + step, matrix.width)) for start in range(0, matrix.width, step)]
-
-
-def _tiles(matrix: LazyMatrix, rows: Rows) -> Iterator[tuple[slice, Tensor]]:
-    read = matrix.tile_function(rows, {})
-    return ((columns, read(columns)) for columns in _ranges(matrix, len(rows)))
+from .lazy import LazyMatrix, Product, RowMask, places_in
 
 
 @contextlib.contextmanager
@@ -50,72 +28,111 @@ def _zeros(matrix: LazyMatrix, *shape: int, dtype: torch.dtype | None = None) ->
     return torch.zeros(shape, dtype=dtype or matrix.dtype, device=matrix.device)
 
 
-def _among_zeros(part: Tensor, rows: Rows, count: int) -> Tensor:
-    if len(rows) == count:
-        return part
-    result = part.new_zeros(count, *part.shape[1:])
-    result[selector(rows, part.device)] = part
-    return result
+def _empty_rows(matrix: LazyMatrix, count: int) -> Tensor:
+    return views.prefer_huge_pages(torch.empty(count, matrix.width, dtype=matrix.dtype, device=matrix.device))
+
+
+def _fill(dense: Tensor, rows: slice | Tensor, block: Block) -> None:
+    for columns, tile in zip(block.ranges, block.tiles(), strict=True):
+        dense[rows, columns] = tile
 
 
 @_plainly()
 def materialize(matrix: LazyMatrix) -> Tensor:
-    dense = views.prefer_huge_pages(torch.empty(matrix.count, matrix.width, dtype=matrix.dtype, device=matrix.device))
-    for columns, tile in _tiles(matrix, np.arange(matrix.count)):
-        dense[:, columns] = tile
+    dense = _empty_rows(matrix, matrix.count)
+    for block in blocks_of(matrix, np.arange(matrix.count), is_exact=True):
+        _fill(dense, block.chosen, block)
     return dense
 
 
 @_plainly()
-def summarise(logits: LazyMatrix, labels: Labels | None, counted: RowMask | None = None) -> row_losses.Summary:
+def of_whole_rows(matrix: LazyMatrix, reduce: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+    """What `reduce` gives for the matrix. It gets a few rows at a time, so it can be torch's own op, ties and all."""
+    results: list[Tensor] = []
+    dense = _empty_rows(matrix, 0)
+    for block in blocks_of(matrix, np.arange(matrix.count), is_exact=True, by_rows=True):
+        if len(dense) < (height := len(block.rows)):
+            del dense
+            dense = _empty_rows(matrix, height)
+        _fill(dense, slice(height), block)
+        parts = reduce(dense[:height])
+        results = results or [part.new_empty(matrix.count, *part.shape[1:]) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[block.chosen] = part
+    return results
+
+
+def _summary(
+    logits: LazyMatrix, blocks: Iterable[Block], summarise: Callable[[Block], row_losses.Summary]
+) -> row_losses.Summary:
+    """Rows that are in no block get zeros."""
+    shapes = (logits.count, 2), (logits.count,), (logits.count,)
+    summary = row_losses.Summary(*(_zeros(logits, *shape, dtype=wide(logits.dtype)) for shape in shapes))
+    for block in blocks:
+        for result, part in zip(summary, summarise(block), strict=True):
+            result[block.chosen] = part
+    return summary
+
+
+@_plainly()
+def summarise(logits: LazyMatrix, labels: Labels, counted: RowMask | None) -> row_losses.Summary:
     """Only the rows that are `counted` are computed."""
+
+    def of_block(block: Block) -> row_losses.Summary:
+        found = row_losses.summarise(block.ranges, block.tiles(), labels.of_rows(block.chosen))
+        if counted is not None:  # else the kernel may have skipped some
+            softmaxes.norms_of(logits).remember(block.rows, found.norms)
+        return found
+
     rows = np.arange(logits.count) if counted is None else np.flatnonzero(counted)
-    if not len(rows):
-        shapes = (logits.count, 2), (logits.count,), (logits.count,)
-        return row_losses.Summary(*(_zeros(logits, *shape, dtype=wide(logits.dtype)) for shape in shapes))
-    if labels is not None:
-        labels = labels._replace(target=labels.target[selector(rows, logits.device)])
-    ranges = _ranges(logits, len(rows))
-    summary = row_losses.summarise(ranges, map(logits.tile_function(rows, {}), ranges), labels)
-    return row_losses.Summary(*(_among_zeros(part, rows, logits.count) for part in summary))
+    return _summary(logits, blocks_of(logits, rows), of_block)
+
+
+@_plainly()
+def norms(logits: LazyMatrix) -> Tensor:
+    """It takes no pass where an earlier one has left them."""
+    per_row, rows = softmaxes.norms_of(logits), np.arange(logits.count)
+    for block in blocks_of(per_row, rows):
+        block.run_tasks()
+    return per_row.values(rows).clone()
 
 
 @_plainly()
 def row_sums(matrix: LazyMatrix) -> Tensor:
-    """In float32 or float64."""
-    rows = matrix.nonzero_rows()
-    total = _zeros(matrix, len(rows), dtype=wide(matrix.dtype))
-    for _, tile in _tiles(matrix, rows) if len(rows) else ():
-        total += tile.sum(1, dtype=total.dtype)
-    return _among_zeros(total, rows, matrix.count)
+    """In float32, float64 or int64."""
+    total = _zeros(matrix, matrix.count, 1, dtype=wide(matrix.dtype) if matrix.dtype.is_floating_point else torch.int64)
+    for block in blocks_of(matrix, matrix.nonzero_rows()):
+        total[block.chosen] = softmaxes.summed(block.tiles())
+    return total
 
 
 @_plainly()
 def column_sums(matrix: LazyMatrix) -> Tensor:
-    """In float32 or float64."""
-    rows, total = matrix.nonzero_rows(), _zeros(matrix, matrix.width, dtype=wide(matrix.dtype))
-    for columns, tile in _tiles(matrix, rows) if len(rows) else ():
-        total[columns] = tile.sum(0, dtype=total.dtype)
+    """In float32, float64 or int64."""
+    total = _zeros(matrix, matrix.width, dtype=wide(matrix.dtype) if matrix.dtype.is_floating_point else torch.int64)
+    for block in blocks_of(matrix, matrix.nonzero_rows()):
+        for columns, tile in zip(block.ranges, block.tiles(), strict=True):
+            total[columns] += tile.sum(0, dtype=total.dtype)
     return total
 
 
 @_plainly()
 def gather(matrix: LazyMatrix, index: Tensor) -> Tensor:
-    found = _zeros(matrix, *index.shape)
-    for columns, tile in _tiles(matrix, np.arange(matrix.count)):
-        places, inside = places_in(columns, index)
-        found = torch.where(inside, tile.gather(1, places), found)
+    """It finds the norms on its way, for a twentieth of the time: `logsumexp` often follows."""
+    found, norms = _zeros(matrix, *index.shape), softmaxes.norms_of(matrix)
+
+    def gathering(block: Block) -> Iterator[Tensor]:
+        chosen = block.chosen
+        wanted, so_far = index[chosen], found[chosen]
+        for columns, tile in zip(block.ranges, block.tiles(), strict=True):
+            places, inside = places_in(columns, wanted)
+            so_far = torch.where(inside, tile.gather(1, places), so_far)
+            yield tile
+        found[chosen] = so_far
+
+    for block in blocks_of(matrix, np.arange(matrix.count), is_exact=True):
+        norms.remember(block.rows, row_losses.summarise(block.ranges, gathering(block), None).norms)
     return found
-
-
-@_plainly()
-def argmax(matrix: LazyMatrix) -> Tensor:
-    largest, places = [], []
-    for columns, tile in _tiles(matrix, np.arange(matrix.count)):
-        best = tile.max(1, keepdim=True)
-        largest.append(best.values)
-        places.append(best.indices + columns.start)
-    return torch.cat(places, 1).gather(1, torch.cat(largest, 1).argmax(1, keepdim=True)).squeeze(1)
 
 
 class LinearGradients(NamedTuple):
@@ -124,31 +141,72 @@ class LinearGradients(NamedTuple):
     bias: Tensor | None
 
 
+class _LinearSums:
+    """Adds up the gradients of `input @ weight.T + bias`. Each of the two is needed only for that of the other."""
+
+    def __init__(self, grad: LazyMatrix, input: Tensor | None, weight: Tensor | None, has_bias: bool) -> None:
+        self._input, self._weight, self._dtype, self._is_first = input, weight, grad.dtype, True
+        real = wide(grad.dtype)
+        self._of_input = None if weight is None else _zeros(grad, grad.count, weight.shape[1], dtype=real)
+        self._of_weight = None if input is None else views.prefer_huge_pages(input.new_empty(grad.width, input.shape[1]))
+        self._of_bias = _zeros(grad, grad.width, dtype=real) if has_bias else None
+
+    def add(self, block: Block, tiles: Iterator[Tensor]) -> None:
+        """Those of the gradient of this block."""
+        chosen, weight = block.chosen, self._weight
+        input, of_input = (None if each is None else each[chosen] for each in (self._input, self._of_input))
+        for columns in block.ranges:
+            tile = next(tiles)
+            if weight is not None and of_input is not None:
+                if tile.dtype == of_input.dtype:
+                    torch.addmm(of_input, tile, weight[columns], out=of_input)
+                else:
+                    of_input += tile @ weight[columns]
+            if input is not None and self._of_weight is not None:
+                rows = self._of_weight[columns]
+                torch.addmm(rows, tile.t(), input, beta=0 if self._is_first else 1, out=rows)
+            if self._of_bias is not None:
+                self._of_bias[columns] += tile.sum(0, dtype=self._of_bias.dtype)
+            del tile  # before the next is made
+        if self._of_input is not None and of_input is not None and isinstance(chosen, Tensor):
+            self._of_input[chosen] = of_input
+        self._is_first = False
+
+    def gradients(self) -> LinearGradients:
+        if self._is_first and self._of_weight is not None:
+            self._of_weight.zero_()
+        sums = self._of_input, self._of_weight, self._of_bias
+        return LinearGradients(*(None if each is None else each.to(self._dtype) for each in sums))
+
+
+def can_add_up_blocks(dtype: torch.dtype, has_weight_gradient: bool) -> bool:
+    """A weight's gradient in a half type must come from a single block, so that it is rounded once."""
+    return dtype == wide(dtype) or not has_weight_gradient
+
+
 @_plainly()
 def linear_backward(grad: LazyMatrix, input: Tensor | None, weight: Tensor | None, has_bias: bool) -> LinearGradients:
-    """The gradients of `input @ weight.T + bias`. Each of the two is needed only for that of the other."""
-    rows = grad.nonzero_rows()
-    of_input = None if weight is None else _zeros(grad, len(rows), weight.shape[1], dtype=wide(grad.dtype))
-    of_bias, of_weight = _zeros(grad, grad.width) if has_bias else None, None
-    if input is not None:
-        input = input[selector(rows, grad.device)]
-        of_weight = views.prefer_huge_pages(input.new_empty(grad.width, input.shape[1]))
-        if not len(rows):
-            of_weight.zero_()
-    for columns, tile in _tiles(grad, rows) if len(rows) else ():
-        if weight is not None and of_input is not None:
-            if of_input.dtype == tile.dtype:
-                of_input.addmm_(tile, weight[columns])
-            else:
-                of_input += tile @ weight[columns]
-        if input is not None and of_weight is not None:
-            torch.mm(tile.t(), input, out=of_weight[columns])
-        if of_bias is not None:
-            of_bias[columns] = tile.sum(0)
-        del tile  # before the next is made
-    if of_input is not None:
-        of_input = _among_zeros(of_input.to(grad.dtype), rows, grad.count)
-    return LinearGradients(of_input, of_weight, of_bias)
+    sums, by_rows = _LinearSums(grad, input, weight, has_bias), can_add_up_blocks(grad.dtype, input is not None)
+    for block in blocks_of(grad, grad.nonzero_rows(), by_rows=None if by_rows else False):
+        sums.add(block, block.tiles())
+    return sums.gradients()
+
+
+@_plainly()
+def summarise_with_gradients(
+    logits: Product, labels: Labels, counted: RowMask, input: Tensor | None, weight: Tensor | None, has_bias: bool
+) -> tuple[row_losses.Summary, LinearGradients]:
+    """The losses, and the gradients of their sum, from one product."""
+    sums, one = _LinearSums(logits, input, weight, has_bias), _zeros(logits, dtype=wide(logits.dtype)) + 1
+
+    def of_block(block: Block) -> row_losses.Summary:
+        tiles, of_rows = list(block.tiles()), labels.of_rows(block.chosen)
+        found = row_losses.summarise(block.ranges, tiles, of_rows)
+        gradient = row_losses.Gradient(found.norms, one, logits.width, of_rows)
+        sums.add(block, (gradient.of(tile, at.start, out=tile) for tile, at in zip(tiles, block.ranges, strict=True)))
+        return found
+
+    return _summary(logits, blocks_of(logits, np.flatnonzero(counted), by_rows=True), of_block), sums.gradients()
 
 
 def linear_backward_by_torch(
