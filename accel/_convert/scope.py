@@ -65,7 +65,7 @@ class Scope:
                 custom_functions.watch_for(self)
 
     def enter_generation(self, model: object, args: object, frame: FrameType) -> bool:
-        """Call in place of `enter_forward`, without gradients. If the pass is too small to defer a head, it is left alone."""
+        """Without gradients, call this first. It says whether the pass is too small to defer, and so left alone."""
         heads = history_of(model).heads
         if heads is None or self.observer is not None or not heads.small_calls.is_small(_call_of(model, args, frame)):
             return False

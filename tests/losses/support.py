@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import accel
 from accel._convert.logits.tensor import DeferredLogits
-from accel._ops.losses import tiled
+from accel._ops.losses import lazy, tile_sizes, tiled
 
 from ..convert.support import Lambda
 
@@ -20,12 +20,30 @@ LOGITS = torch.Size((*BATCH, CLASSES))
 
 @contextlib.contextmanager
 def materializes(times):
-    """Fails unless just so many deferred tensors are materialized in the block."""
+    """Fails unless just so many deferred tensors are materialized in the block. A few classes do not count."""
     calls, materialize = [], tiled.materialize
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiled, "materialize", lambda matrix: calls.append(None) or materialize(matrix))
+        patch.setattr(tiled, "materialize", lambda matrix: calls.append(matrix.width) or materialize(matrix))
         yield
-    assert len(calls) == times
+    assert sum(width > 16 for width in calls) == times
+
+
+@contextlib.contextmanager
+def low_blocks():
+    """So that the 21 rows of these tests are cut into blocks, as a real batch's are."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_ON_HOST", "_ON_GPU"):
+            patch.setattr(tile_sizes, name, getattr(tile_sizes, name)._replace(lowest_block=4))
+        patch.setattr(tile_sizes, "MANY_TILES", 16)  # for speed
+        yield
+
+
+def ramp(*shape):
+    return torch.linspace(0.5, 1.5, torch.Size(shape).numel(), dtype=torch.float64).view(shape)
+
+
+def index():
+    return labels().clamp(min=0).unsqueeze(-1)
 
 
 def language_model(after_head=lambda m, logits: logits, dtype=torch.float64, classes=CLASSES, **layers):
@@ -82,8 +100,8 @@ def assert_use_follows(use, model=None, whole=0, dtype=torch.float64, converted=
         return result, gradients_of(subject)
 
     with materializes(whole), pytest.MonkeyPatch.context() as patch:
-        made, make = [], tiled.LazyMatrix.__init__
-        patch.setattr(tiled.LazyMatrix, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
+        made, make = [], lazy.LazyMatrix.__init__
+        patch.setattr(lazy.LazyMatrix, "__init__", lambda *args, **kwargs: made.append(None) or make(*args, **kwargs))
         found = outcome(converted or deferring(model))
     assert made, "nothing was deferred"
     assert_close(found, outcome(model), **(tolerance or {"rtol": 1e-9, "atol": 1e-11}))

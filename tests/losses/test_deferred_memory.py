@@ -82,3 +82,10 @@ def test_forward_mode_gets_their_values(use, role):
     other = torch.randn_like(values)
     for found, expected in zip(outcome(logits, other), outcome(values, other), strict=True):
         assert_close(found.clone(), expected)
+
+
+def test_the_profiler_may_record_their_shapes(capfd):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        logits_and_values()[0].softmax(-1).square().sum().backward()
+    assert [[32, 8192]] in [event.input_shapes for event in profile.events() if event.name == "aten::square"]
+    assert "Exception" not in capfd.readouterr().err

@@ -28,19 +28,12 @@ from .support import (
     deferring,
     flat_loss,
     hidden,
+    index,
     labels,
     language_model,
     materializes,
+    ramp,
 )
-
-
-def ramp(*shape):
-    return torch.linspace(0.5, 1.5, torch.Size(shape).numel(), dtype=torch.float64).view(shape)
-
-
-def index():
-    return labels().clamp(min=0).unsqueeze(-1)
-
 
 ON_THE_WAY = {
     "nothing": lambda z: z,
@@ -160,34 +153,28 @@ def test_other_spellings_of_a_head(head):
 
 
 WHOLE = {
-    "softmax": lambda z: z.softmax(-1)[..., :9],
-    "twice": lambda z: z.amax(-1) + z.std(-1),
-    "topk": lambda z: z.topk(3).values,
-    "before_the_loss": lambda z: z.max().detach() + flat_loss(z),
-    "after_the_loss": lambda z: flat_loss(z) + z.max().detach(),
-    "masked_in_place": lambda z: flat_loss(z.masked_fill_(ramp(CLASSES) > 1.4, -9)),
-    "assigned": lambda z: (z.__setitem__((0, slice(2, 4)), 3.0), flat_loss(z))[1],
-    "part_scaled_in_place": lambda z: (z[0].mul_(2), z.exp().sum())[1],
+    "twice": lambda z: z.sort().values[..., :9] + z.std(-1, keepdim=True),
+    "before_the_loss": lambda z: z.median().detach() + flat_loss(z),
+    "after_the_loss": lambda z: flat_loss(z) + z.median().detach(),
+    "random": lambda z: torch.poisson(z.detach().abs()),
+    "assigned_by_rows": lambda z: (z.__setitem__([0, 2], ramp(CLASSES)), flat_loss(z))[1],
+    "complex": lambda z: (z.detach() * 1j).imag[..., :9],
     "written_after_a_cast": lambda z: (z.float(), z.data.zero_(), z.sum(0))[2][0],
-    "edited_after_the_loss": lambda z: (flat_loss(z), z.detach().fill_(1))[0],
-    "edited_after_a_read_and_the_loss": lambda z: (z.max(), flat_loss(z), z.detach().fill_(1))[1],
+    "edited_after_the_loss": lambda z: (flat_loss(z), z.detach().normal_())[0],
+    "edited_after_a_read_and_the_loss": lambda z: (z.median(), flat_loss(z), z.detach().fill_(1))[1],
     "indexed_rows": lambda z: flat_loss(z[[0, 2, 0]]),
     "no_row_selected": lambda z: z[labels() > CLASSES].sum(),
     "picked_from_other_rows": lambda z: z[0][torch.arange(7).flip(0), index()[0, :, 0]],
     "broadcast_index": lambda z: z.take_along_dim(index()[:1], -1),
-    "many_gathered": lambda z: z.gather(-1, index().expand(-1, -1, 300)),
+    "many_gathered": lambda z: z.gather(-1, index().expand(-1, -1, 600)),
     "joined_with_others": lambda z: flat_loss(torch.cat([z, ramp(1, 7, CLASSES)])),
-    "joined_by_classes": lambda z: flat_loss(torch.cat([z, z], -1)),
     "strided_classes": lambda z: flat_loss(z[..., ::2]),
     "across_rows": lambda z: flat_loss(z.flatten()[5:-5].view(10, -1)),
     "shorter_rows": lambda z: flat_loss(z.flatten()[: 3 * 5000].view(3, 5000)),
     "a_row_astride_two": lambda z: z.flatten()[5 : 5 + CLASSES].logsumexp(0),
-    "a_full_operand": lambda z: flat_loss(z + ramp(*BATCH, CLASSES)),
+    "a_full_operand_with_a_gradient": lambda z: flat_loss(z + ramp(*BATCH, CLASSES).requires_grad_()),
     "a_larger_operand": lambda z: flat_loss(z + ramp(2, 1, 1, 1)),
-    "probabilities": lambda z: TF.cross_entropy(z[0], ramp(7, CLASSES)),
-    "as_the_target": lambda z: TF.cross_entropy(ramp(7, CLASSES), z[0]),
     "over_positions": lambda z: z.logsumexp(1) + z.argmax(1) + z.argmax(),
-    "to_integers": lambda z: z.long(),
     "as_bits": lambda z: z.detach().view(torch.int64) >> 52,
     "as_out": lambda z: torch.add(ramp(*BATCH, CLASSES), 1, out=z.detach())[0] + z[0],
 }
@@ -313,7 +300,7 @@ READS = {
     "snapshot": lambda z: z.detach().clone(),
     "new_tensor": lambda z: torch.stack([z, z], -1),
     "in_a_list": lambda z: torch.tensor([z[0, 0, 0].detach(), z[1, 1, 1].detach()]),
-    "iteration": lambda z: [row.max() for row in z],
+    "iteration": lambda z: [row.median() for row in z],
     "storage": lambda z: z.untyped_storage().nbytes() + (z[1].data_ptr() - z.data_ptr()),
 }
 
@@ -322,7 +309,7 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_they_read_as_an_ordinary_tensor(name, inference):
     _, logits, expected = both_logits()
-    with materializes(1), torch.inference_mode(inference):
+    with materializes(int(name != "item")), torch.inference_mode(inference):
         found, wanted = READS[name](logits), READS[name](expected)
     assert type(found) is type(wanted)
     assert found == wanted if isinstance(found, str) else assert_close(found, wanted) is None
@@ -421,7 +408,7 @@ def test_double_backward_and_batched_gradients(name):
 def test_a_checkpointed_loss(read):
     def use(z, _):
         loss = checkpoint(lambda z: LOSSES["z_loss"](z.tanh()), z, use_reentrant=False)
-        return loss + z.detach().max() if read else loss
+        return loss + z.detach().median() if read else loss
 
     assert_use_follows(use, whole=int(read))
 
@@ -470,5 +457,5 @@ def test_the_report_sees_the_saving_and_what_is_computed_whole():
     kept = language_model(lambda _, z: flat_loss(z))
     report = accel.memory_report(deferring(kept), (hidden(),))
     assert report.accel_bytes < 0.06 * report.torch_bytes
-    report = accel.memory_report(deferring(language_model(lambda _, z: z.sin())), (hidden(),))
+    report = accel.memory_report(deferring(language_model(lambda _, z: z.renorm(2, 0, 1))), (hidden(),))
     assert report.accel_bytes == pytest.approx(report.torch_bytes, rel=0.01)

@@ -167,7 +167,7 @@ def test_under_autocast_they_keep_its_copy_of_the_weight(either_way):
     assert_close(logits, expected)
 
 
-@pytest.mark.parametrize("use", [lambda z: flat_loss(z).backward(), lambda z: z.max()], ids=["loss", "read"])
+@pytest.mark.parametrize("use", [lambda z: flat_loss(z).backward(), lambda z: z.std()], ids=["loss", "read"])
 def test_a_product_goes_with_its_last_user_and_needs_no_garbage_collector(use):
     gc.collect()
     gc.disable()

@@ -36,9 +36,10 @@ def test_any_width(device, classes):
     ("layout", "launches"),
     [
         (lambda x: x[0, 0], 3), (lambda x: x[0, :, 3:40], 3), (lambda x: x[0].t(), 3), (lambda x: x.mT, 3),
-        (lambda x: x[:, :-1].mT, 3), (lambda x: x[0, :1].expand(4, -1), 3), (lambda x: x, 0), (lambda x: x[0, :0], 0),
+        (lambda x: x[:, :-1].mT, 3), (lambda x: x[0, :1].expand(4, -1), 3), (lambda x: x, 2), (lambda x: x[0, :0], 0),
+        (lambda x: x[..., :5], 0),
     ],
-    ids=["one_row", "columns", "transposed", "sequences", "shifted", "expanded", "channels", "empty"],
+    ids=["one_row", "columns", "transposed", "sequences", "shifted", "expanded", "channels", "empty", "few_pixels"],
 )  # fmt: skip
 def test_any_layout(device, layout, launches):
     logits = layout(torch.randn(2, 6, 50, device=device, requires_grad=True))

@@ -87,7 +87,7 @@ def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
 
 
 def test_what_an_evaluation_reads_teaches_nothing():
-    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z.softmax(-1).amax(-1)))
+    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z.median(-1)[0]))
     with torch.no_grad(), materializes(1):
         model(hidden())
     assert defers(model)
@@ -131,24 +131,30 @@ def test_a_wide_layer_that_is_no_head_is_right_and_then_saves_as_much_as_without
 
 @pytest.mark.parametrize("ending", [flat_loss, lambda z: z], ids=["loss", "returned"])
 def test_a_head_that_was_taken_for_none_is_deferred_again(ending):
-    endings = [lambda z: z.relu().mean()]
+    endings = [lambda z: z @ torch.ones(CLASSES, 4, dtype=z.dtype)]
     model = deferring(language_model(lambda _, z: endings[-1](z)))
     assert deferred_steps(model, 3) == [True, False, False]
     endings.append(ending)
     assert deferred_steps(model, 3) == [False, True, True]
 
 
-def test_reading_the_logits_once_does_not_stop_deferring():
-    reads = [lambda z: z.max()]
-    model = deferring(language_model(lambda _, z: (reads and reads.pop()(z), flat_loss(z))[1]))
-    assert deferred_steps(model, 3) == [True] * 3
-    model = deferring(language_model())
-    assert [(type(z := model(hidden())), z.max())[0] for _ in range(3)] == [DeferredLogits] * 3
+@pytest.mark.parametrize(
+    "ending", [flat_loss, lambda z: z, lambda z: z.square().mean()], ids=["loss", "returned", "own"]
+)
+def test_a_statistic_now_and_then_does_not_stop_deferring(ending):
+    """As when logging takes each of several small batches, or comes first."""
+    is_logged = iter([True] * 4 + [False] * 2 + [True, False])
+    model = deferring(language_model(lambda _, z: (next(is_logged) and z.detach().std(), ending(z))[1]))
+    with materializes(5):
+        assert deferred_steps(model, 8) == [True] * 8
 
 
-def test_a_head_that_is_always_needed_whole_is_tried_ever_more_seldom():
-    model = deferring(language_model(lambda _, z: flat_loss(z.relu())))
-    assert [step for step, deferred in enumerate(deferred_steps(model, 17)) if deferred] == [0, 1, 3, 7, 15]
+def test_nor_does_one_that_another_product_follows():
+    is_logged = iter([False, True, True, False])
+    model = language_model(
+        lambda m, z: (next(is_logged) and z.std(), m.value(z.amax(-1, True)))[1], value=nn.Linear(1, 1)
+    )
+    assert deferred_steps(deferring(model), 4) == [True] * 4
 
 
 def test_a_narrower_head_is_deferred_once_it_has_fed_a_loss():

@@ -16,18 +16,20 @@ from .operands import can_be_lazy, operand
 from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of
 
 # torch does not tag these as pointwise. The losses are elementwise if they reduce nothing.
-_UNTAGGED = """
-    masked_fill fill floor_divide rsub hardswish log_sigmoid_forward mse_loss smooth_l1_loss huber_loss
-    binary_cross_entropy binary_cross_entropy_with_logits hardtanh_backward softplus_backward leaky_relu_backward
-    elu_backward hardswish_backward hardsigmoid_backward hardshrink_backward softshrink_backward log_sigmoid_backward
-    mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward
-""".split()
+_UNTAGGED = [
+    "masked_fill", "fill", "floor_divide", "rsub", "hardswish", "log_sigmoid_forward", "mse_loss", "smooth_l1_loss",
+    "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "hardtanh_backward", "softplus_backward",
+    "leaky_relu_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward", "hardshrink_backward",
+    "softshrink_backward", "log_sigmoid_backward", "mse_loss_backward", "smooth_l1_loss_backward",
+    "huber_loss_backward", "binary_cross_entropy_backward",
+]  # fmt: skip
 _NO_REDUCTION = 0
 
 # Neither they nor their derivatives jump. A mask that comes from a comparison is marked by that.
-_SMOOTH = """
-    add sub rsub mul div neg pow exp log xlogy tanh tanh_backward sigmoid sigmoid_backward masked_fill where
-""".split()
+_SMOOTH = [
+    "add", "sub", "rsub", "mul", "div", "neg", "pow", "exp", "log", "xlogy", "tanh", "tanh_backward", "sigmoid",
+    "sigmoid_backward", "masked_fill", "where",
+]  # fmt: skip
 
 
 def _name_of(op: Any) -> str:
@@ -36,7 +38,7 @@ def _name_of(op: Any) -> str:
 
 @functools.cache
 def _is_pointwise(op: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded in op.tags or op.is_view:
         return False
     is_in_place = op.overloadpacket.__name__.endswith("_")
     like_its_twin = _name_of(op) in _UNTAGGED or (is_in_place and "pointwise" in _torch.tags_of(_name_of(op)))

@@ -1,7 +1,7 @@
 """Tells a step of generation before it runs, so that accel need not see its calls.
 
-Without gradients, accel watches a forward pass only to defer a head, which pays from some number of rows on. Once it has
-seen how far a call stays below that, it leaves alone the calls of that kind whose tensors have not grown as much.
+Without gradients, accel watches a forward pass only to defer a head, which pays from some number of rows on. Once it
+has seen how far a call stays below that, it leaves alone the calls of that kind whose tensors have not grown as much.
 """
 
 from typing import NamedTuple

@@ -136,7 +136,9 @@ class _Extreme(torch.autograd.Function):
 
         # The one that forward found counts even if it now rounds differently, as with another number of threads.
         inputs = [matrix, column(values), marked(index.view(-1, 1), matrix.width), column(has_the_best)]
-        ties = Mapped(lambda tile, best, found, counts: ((tile == best) | found) & counts, inputs, torch.bool, None, False)
+        ties = Mapped(
+            lambda tile, best, found, counts: ((tile == best) | found) & counts, inputs, torch.bool, None, False
+        )
         if not gate.serves_backward(grad):
             mask = tiled.materialize(ties).view(logits.shape)
             return grad / mask.sum(ctx.dims, keepdim=True) * mask, None, None
@@ -162,7 +164,7 @@ def defer_gradient(view: Tensor, order: Order | None) -> None:
     def deferring(grads: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
         with _torch.outside_torch_function():
             (grad,) = grads
-            if grad is None or matrix_of(grad, order) is not None and order:
+            if grad is None or (matrix_of(grad, order) is not None and order):
                 return None
             grad = materialized(grad) if isinstance(grad, DeferredLogits) else grad
             if not gate.serves_backward(grad):

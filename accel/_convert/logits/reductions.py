@@ -135,7 +135,8 @@ def _topk(input: Tensor, k: Any, dim: object = -1, largest: bool = True, sorted:
         return None
     if type(k := plain(k)) is not int or not _is_few(k, input.shape[dim]):
         return None
-    return torch.return_types.topk(list(map(_own, _picked(input, dim, lambda rows: rows.topk(k, 1, largest, sorted)))))
+    values, indices = _picked(input, dim, lambda rows: rows.topk(k, 1, largest, sorted))
+    return torch.return_types.topk((_own(values), _own(indices)))
 
 
 def _is_index(index: object, input: Tensor, *dtypes: torch.dtype) -> bool:

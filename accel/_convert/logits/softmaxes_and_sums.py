@@ -65,7 +65,7 @@ def _sum(
 def _place_of_extreme(op: Any, tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
     if not (dims := dims_in(tensor, dim)) or (matrix := matrix_of(tensor, order := with_last(tensor, dims[0]))) is None:
         return None
-    places = _along(*tiled.of_whole_rows(matrix, lambda rows: [op(rows, 1)]), tensor, order[:-1])
+    places = _along(tiled.of_whole_rows(matrix, lambda rows: [op(rows, 1)])[0], tensor, order[:-1])
     return places if keepdim else places.squeeze(dims[0])
 
 
@@ -78,5 +78,5 @@ def _truth(op: Any, tensor: Tensor, dim: object = None, keepdim: bool = False) -
     if (matrix := matrix_of(tensor, with_last(tensor, order[-1]))) is None:
         return None
     reduce = op.overloadpacket
-    found = _along(*tiled.of_whole_rows(matrix, lambda rows: [reduce(rows, 1)]), tensor, order[:-1])
+    found = _along(tiled.of_whole_rows(matrix, lambda rows: [reduce(rows, 1)])[0], tensor, order[:-1])
     return reduce(found, dims, keepdim)  # type: ignore[no-any-return]

@@ -128,7 +128,8 @@ def above_autograd(*functions: object) -> Callable[[Handler], Handler]:
 
 def _view(storage: LazyStorage, like: Tensor) -> DeferredLogits:
     tensor: DeferredLogits = _torch.without_memory(DeferredLogits, like, storage.elements, storage.device)
-    if storages.CAN_LOCK:  # C++ that reads it without asking would else read address 0
+    # C++ that reads it without asking would else read address 0. But the profiler notes each address, and would fail.
+    if storages.CAN_LOCK and not _torch.is_profiling():
         storages.set_locked(_torch.own_storage(tensor), True)
     tensor._lazy_storage = storage
     return tensor
@@ -253,15 +254,15 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @_torch.outside_compiler
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_torch_function(), notices.calling(op):
+        handler = DeferredLogits._below_autograd.get(op)
+        for each in DeferredLogits._for_other_ops if handler is None else [handler]:
+            if (result := each(op, *args, **kwargs)) is not None:
+                return result
         # Autograd breaks up ops such as `reshape`, which may or may not give a view. In inference mode, nothing has.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if isinstance(args[0] if args else None, DeferredLogits) and (views := _as_views(op, args, kwargs)) is not None:
             return views
-        handler = DeferredLogits._below_autograd.get(op)
-        for each in DeferredLogits._for_other_ops if handler is None else [handler]:
-            if (result := each(op, *args, **kwargs)) is not None:
-                return result
         return _on_values(op, args, kwargs)
 
 

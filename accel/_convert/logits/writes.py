@@ -149,6 +149,10 @@ def _like(op: Any, tensor: Tensor, *value: object, memory_format: Any = None, **
 
 @below_autograd(aten.empty_like.default, aten.rand_like.default, aten.randn_like.default)
 def _ordinary_like(op: Any, tensor: Tensor, **options: Any) -> Tensor:
+    """But torch's backward formulas compute `1 - x` by filling an empty tensor."""
+    is_to_fill = op is aten.empty_like.default and _torch.current_backward() >= 0
+    if is_to_fill and (zeros := _like(aten.zeros_like.default, tensor, **options)) is not None:
+        return zeros  # type: ignore[no-any-return]
     like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return op(like, **options | {"device": options.get("device") or tensor.device})  # type: ignore[no-any-return]
 

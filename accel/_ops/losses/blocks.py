@@ -1,8 +1,8 @@
 """How a pass goes over a lazy matrix, so that it computes each product once.
 
 A *sweep* reads some rows, from the first column to the last. Most passes are one sweep of all rows. But a tile of a
-softmax needs its rows' norms first, and these take a sweep of their own. Such a pass goes by *blocks* of rows, and keeps
-the product of one block for all of its sweeps.
+softmax needs its rows' norms first, and these take a sweep of their own. Such a pass goes by *blocks* of rows, and
+keeps the product of one block for all of its sweeps.
 
 A product of another shape may round differently. Where that matters, as in `logits >= logits.amax(-1, True)`, the pass
 is *exact*: it computes each logit by the same call as every other exact pass does.
@@ -105,7 +105,7 @@ class _Sweep:
 
         def read(columns: slice) -> Tensor:
             place = key, columns.start, columns.stop
-            tile, left = shared.pop(place, None) or (compute(columns), uses[key])
+            tile, left = shared.pop(place) if place in shared else (compute(columns), uses[key])
             if left > 1:
                 shared[place] = tile, left - 1
             return tile

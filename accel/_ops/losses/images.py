@@ -27,7 +27,7 @@ def is_planar(flat: Tensor) -> bool:
     return flat.stride(2) == 1
 
 
-def _arguments(flat: Tensor, labels: Labels) -> tuple[object, ...]:
+def _arguments(flat: Tensor, labels: Labels) -> tuple[Tensor | float | None, ...]:
     return flat, *flat.stride(), flat.shape[1], labels.target, labels.ignore_index, labels.weight, labels.smoothing
 
 

@@ -162,9 +162,9 @@ def linear_cross_entropy(
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without ever holding the logits whole.
 
     Keeps its arguments and each row's log-sum-exp, and with many rows it may make their gradients at once. Rows whose
-    label is `ignore_index` (by default -100) are not computed. `softcap=c` turns the logits into `c * tanh(logits / c)`.
-    It picks its own tiles, so `options` counts only in the calls that go to torch: with probabilities as targets, or a
-    `linear_weight` of more than two dims.
+    label is `ignore_index` (by default -100) are not computed. `softcap=c` turns the logits into
+    `c * tanh(logits / c)`. It picks its own tiles, so `options` counts only in the calls that go to torch: with
+    probabilities as targets, or a `linear_weight` of more than two dims.
 
     >>> hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(1000, 16, requires_grad=True)
     >>> accel.nn.functional.linear_cross_entropy(hidden, weight, torch.randint(1000, (64,))).backward()

@@ -141,6 +141,12 @@ class LinearGradients(NamedTuple):
     bias: Tensor | None
 
 
+def _zeros_to_add_to(like: Tensor, count: int) -> Tensor:
+    """Rows of its width. A few of them lie transposed, for which MKL's product takes a fifth less time."""
+    width = like.shape[1]
+    return like.new_zeros(width, count).t() if count < width and like.is_cpu else like.new_zeros(count, width)
+
+
 class _LinearSums:
     """Adds up the gradients of `input @ weight.T + bias`. Each of the two is needed only for that of the other."""
 
@@ -148,13 +154,16 @@ class _LinearSums:
         self._input, self._weight, self._dtype, self._is_first = input, weight, grad.dtype, True
         real = wide(grad.dtype)
         self._of_input = None if weight is None else _zeros(grad, grad.count, weight.shape[1], dtype=real)
-        self._of_weight = None if input is None else views.prefer_huge_pages(input.new_empty(grad.width, input.shape[1]))
+        self._of_weight = (
+            None if input is None else views.prefer_huge_pages(input.new_empty(grad.width, input.shape[1]))
+        )
         self._of_bias = _zeros(grad, grad.width, dtype=real) if has_bias else None
 
     def add(self, block: Block, tiles: Iterator[Tensor]) -> None:
         """Those of the gradient of this block."""
         chosen, weight = block.chosen, self._weight
-        input, of_input = (None if each is None else each[chosen] for each in (self._input, self._of_input))
+        input = None if self._input is None else self._input[chosen]
+        of_input = None if self._of_input is None else _zeros_to_add_to(self._of_input, len(block.rows))
         for columns in block.ranges:
             tile = next(tiles)
             if weight is not None and of_input is not None:
@@ -168,7 +177,7 @@ class _LinearSums:
             if self._of_bias is not None:
                 self._of_bias[columns] += tile.sum(0, dtype=self._of_bias.dtype)
             del tile  # before the next is made
-        if self._of_input is not None and of_input is not None and isinstance(chosen, Tensor):
+        if self._of_input is not None and of_input is not None:
             self._of_input[chosen] = of_input
         self._is_first = False
 
