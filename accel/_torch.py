@@ -143,7 +143,6 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 push_saved_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 current_backward: Callable[[], int] = _C._current_graph_task_id  # a number for each backward pass; -1 outside one
-is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 running_node: Callable[[], Any] = _C._current_autograd_node  # None outside backward
 _redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 DispatchMode: Any = TorchDispatchMode

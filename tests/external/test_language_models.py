@@ -146,11 +146,12 @@ def converted_steps(model, loss_of, **options):
     for step, plain in zip(steps, plain_steps, strict=True):
         assert step.values.keys() == plain.values.keys()
         assert step.is_deferred == options["defer_logits"]
-        assert TORCHS_LOSS in plain.ops and TORCHS_LOSS not in step.ops
         assert step.peak_bytes <= plain.peak_bytes
         if options["defer_logits"]:
             assert step.largest_bytes < LOGITS  # half of what they take in a half type
             assert step.peak_bytes < plain.peak_bytes / 2
+        else:
+            assert TORCHS_LOSS in plain.ops and TORCHS_LOSS not in step.ops
     return steps, plain_steps
 
 

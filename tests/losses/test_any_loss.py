@@ -110,6 +110,10 @@ LOSSES = {
     "halves": lambda z, _: (z.chunk(2, -1)[0] * z.chunk(2, -1)[1]).mean(-1) + flat_loss(z.split(5000, -1)[1]),
     "joined_by_classes": lambda z, t: flat_loss(torch.cat([t[..., :50], z], -1)),
     "listed_classes": lambda z, _: z.log_softmax(-1)[:, 1:, [3, 900]] + z[:, 1:].index_select(2, torch.tensor([5, 6])),
+    "joined_with_ordinary_ones": lambda z, _: flat_loss(torch.cat([z, like(z, *BATCH, 1)], -1).split([CLASSES, 1], -1)[0]),
+    "one_class_split_off": lambda z, _: (parts := z.split([1, CLASSES - 1], -1))[0].sum() + flat_loss(parts[1]),
+    "last_positions": lambda z, _: entropy(z[torch.arange(3), torch.tensor([6, 0, -2]), :]),
+    "reordered_sequences": lambda z, _: entropy(z[torch.tensor([2, 0])]) + entropy(z[:2, ramp(7) > 0]),
     "moved": lambda z, _: flat_loss(z.to("cpu:0")),
     "temperature_in_place": lambda z, _: flat_loss(z[:, :-1].div_(0.7)),
     "activation_in_place": written(lambda z: TF.silu(z.clamp_(-3, 3), inplace=True)),
@@ -242,6 +246,14 @@ def test_reading_one_logit_after_another_ends_with_computing_them_all():
     _, logits, expected = both_logits()
     with materializes(1):
         assert_close([logits[0, 1, at].exp().item() for at in range(40)], expected[0, 1, :40].exp().tolist())
+
+
+def test_a_snapshot_leaves_the_loss_in_tiles():
+    with materializes(1):
+        _, logits, expected = both_logits()
+        found, wanted = (each.detach()[:, 1:].mT.clone() for each in (logits, expected))
+    assert type(found) is torch.Tensor and found.stride() == wanted.stride() and logits._lazy_storage.data is None
+    assert_close(found, wanted)
 
 
 def test_new_tensors_that_are_like_them_do_not_compute_them():

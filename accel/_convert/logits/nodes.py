@@ -7,7 +7,6 @@ may edit theirs afterwards, as torch allows.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,18 @@ from ... import _torch
 from ..._ops.losses import rows, softmaxes, tiled
 from ..._ops.losses.cross_entropy import shaped_loss
 from ..._ops.losses.labels import Labels, dtype_of_loss
-from ..._ops.losses.lazy import Dense, LazyMatrix, Mapped, RowMask, Scattered, marked, submatrix
+from ..._ops.losses.lazy import (
+    Dense,
+    LazyMatrix,
+    Mapped,
+    RowMask,
+    Rows,
+    Scattered,
+    Zeros,
+    marked,
+    overwritten,
+    submatrix,
+)
 from ..._runtime import gate
 from .layouts import Order
 from .tensor import DeferredLogits, deferred, materialized, matrix_of
@@ -193,17 +203,19 @@ class RowSums(torch.autograd.Function):
 
 
 class SelectedRows(torch.autograd.Function):
-    """The rows where a mask over all other dims is set."""
+    """`chosen` numbers the rows, each once at most, and has the result's shape but for the classes."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, mask: RowMask) -> Tensor:
-        ctx.mask, ctx.shape, chosen = mask, logits.shape, np.flatnonzero(mask)
-        return deferred(submatrix(_matrix(logits), chosen, 0, logits.shape[-1]), (len(chosen), logits.shape[-1]))
+    def forward(ctx: Any, logits: Tensor, chosen: Rows) -> Tensor:
+        ctx.chosen, ctx.shape, width = chosen.reshape(-1), logits.shape, logits.shape[-1]
+        return deferred(submatrix(_matrix(logits), ctx.chosen, 0, width), (*chosen.shape, width))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        width = ctx.shape[-1]
+        count, width = ctx.shape[:-1].numel(), ctx.shape[-1]
         if torch.is_grad_enabled() or (matrix := matrix_of(grad)) is None:
-            chosen = torch.from_numpy(np.flatnonzero(ctx.mask)).to(grad.device)
-            return grad.new_zeros(ctx.mask.size, width).index_add(0, chosen, grad).reshape(ctx.shape), None
-        return deferred(submatrix(matrix, np.where(ctx.mask, np.cumsum(ctx.mask) - 1, -1), 0, width), ctx.shape), None
+            chosen = torch.from_numpy(ctx.chosen).to(grad.device)
+            return grad.new_zeros(count, width).index_add(0, chosen, grad.reshape(-1, width)).reshape(ctx.shape), None
+        return deferred(
+            overwritten(Zeros(count, width, grad.dtype, grad.device), matrix, ctx.chosen, 0), ctx.shape
+        ), None

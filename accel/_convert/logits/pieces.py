@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..._ops.losses.lazy import DisjointSum, LazyMatrix, Mapped, submatrix
 from .layouts import Order, dims_in, order_of, with_last
-from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, matrix_of
+from .operands import operand
+from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of
 
 
 def _placed(part: LazyMatrix, sizes: Sequence[int], order: Order, dim: int, chosen: slice) -> LazyMatrix:
@@ -51,9 +52,9 @@ def _select_backward(op: Any, grad: Tensor, sizes: list[int], dim: int, index: i
 
 @below_autograd(aten.cat.default)
 def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    """The backward of `chunk` and `split`. It has ordinary zeros for a piece that was not used."""
+    """It is also the backward of `chunk` and `split`, which has ordinary zeros for a piece that was not used."""
     first, dims = tensors[0], dims_in(tensors[0], dim)
-    order = next((order_of(each) for each in tensors if isinstance(each, DeferredLogits)), None)
+    order = next(map(order_of, filter(is_lazy, tensors)), None)
     if dims is None or order is None or order[-1] != first.dim() - 1:
         return None
     (dim,), order = dims, tuple(range(first.dim()))
@@ -65,7 +66,7 @@ def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     for tensor, (start, stop) in zip(tensors, itertools.pairwise(edges), strict=True):
         if type(tensor) is Tensor and not tensor.any():
             continue
-        part = matrix_of(tensor)
+        part = operand(tensor, tensor, order)
         if part is None or part.depth >= DEEPEST:
             return None
         parts.append(_placed(part, sizes, order, dim, slice(start, stop)))

@@ -1,4 +1,4 @@
-"""Reductions over the classes, and indexing, which deferred logits catch above autograd.
+"""Reductions over the classes, which deferred logits catch above autograd.
 
 Each takes the arguments of torch's call, and returns None to leave it to torch, which also raises for bad ones.
 """
@@ -11,16 +11,15 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from ..._host import views
 from ..._ops.losses.labels import dtype_of_loss
 from ..._runtime import watch
 from ..._runtime.scalars import plain
 from . import nodes
 from .layouts import dims_in, order_of, with_last
-from .tensor import FLOATS, Handler, above_autograd, has_few_classes, is_lazy, matrix_of
+from .tensor import FLOATS, Handler, above_autograd, matrix_of
 
 
-def _is_few(count: int, classes: int) -> bool:
+def is_few(count: int, classes: int) -> bool:
     """To gather from each row: every tile looks at all of them."""
     return 0 < count <= max(256, classes // 16)
 
@@ -43,11 +42,11 @@ def _dtype_of_result(function: Callable[..., Tensor], input: Tensor, **named: ob
 def _softmax(function: Callable[..., Tensor]) -> Handler:
     """torch's own, with its node. It stays deferred below autograd."""
 
-    def handler(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if not is_lazy(input):
+    def handler(input: Tensor, dim: object, *args: Any, **kwargs: Any) -> Tensor | None:
+        if dim_of_classes(input, dim) is None:
             return None
         note_loss(input)
-        return nodes.unhooked(function, input, *args, **kwargs)  # type: ignore[no-any-return]
+        return nodes.unhooked(function, input, dim, *args, **kwargs)  # type: ignore[no-any-return]
 
     return handler
 
@@ -133,84 +132,7 @@ above_autograd(torch.min, Tensor.min)(functools.partial(_extreme_and_place, torc
 def _topk(input: Tensor, k: Any, dim: object = -1, largest: bool = True, sorted: bool = True) -> Any:
     if isinstance(dim, (tuple, list)) or (dim := dim_of_classes(input, dim)) is None:
         return None
-    if type(k := plain(k)) is not int or not _is_few(k, input.shape[dim]):
+    if type(k := plain(k)) is not int or not is_few(k, input.shape[dim]):
         return None
     values, indices = _picked(input, dim, lambda rows: rows.topk(k, 1, largest, sorted))
     return torch.return_types.topk((_own(values), _own(indices)))
-
-
-def _is_index(index: object, input: Tensor, *dtypes: torch.dtype) -> bool:
-    return isinstance(index, Tensor) and views.plain_device(index) == input.get_device() and index.dtype in dtypes
-
-
-@above_autograd(torch.gather, Tensor.gather)
-def _gather(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
-    if (dim := dim_of_classes(input, dim)) is None or not _is_index(index, input, torch.int64, torch.int32):
-        return None
-    if index.dim() != input.dim() or not _is_few(index.shape[dim], input.shape[dim]):
-        return None
-    index, logits = index.movedim(dim, -1).long(), input.movedim(dim, -1)
-    logits = logits[tuple(map(slice, index.shape[:-1]))]  # an index may leave out the last rows
-    if index.shape[:-1] != logits.shape[:-1] or not ((index >= 0) & (index < logits.shape[-1])).all():
-        return None
-    return nodes.Gather.apply(logits, index).movedim(-1, dim).contiguous()
-
-
-@above_autograd(torch.take_along_dim, Tensor.take_along_dim)
-def _take_along_dim(input: Tensor, indices: Tensor, dim: object = None) -> Tensor | None:
-    """It broadcasts where `gather` leaves rows out."""
-    if (dim := dim_of_classes(input, dim)) is None or not isinstance(indices, Tensor) or indices.dim() != input.dim():
-        return None
-    fits = indices.movedim(dim, -1).shape[:-1] == input.movedim(dim, -1).shape[:-1]
-    return _gather(input, dim, indices) if fits else None
-
-
-@above_autograd(torch.index_select, Tensor.index_select)
-def _index_select(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
-    if (dim := dim_of_classes(input, dim)) is None or not isinstance(index, Tensor) or index.dim() != 1:
-        return None
-    return _gather(input, dim, index.expand(*input.movedim(dim, -1).shape[:-1], -1).movedim(-1, dim))
-
-
-def _as_view(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = function(input, *args, **kwargs)
-    if has_few_classes(result) and result.numel() and not has_few_classes(input):
-        nodes.defer_gradient(result, order_of(result))
-    return result
-
-
-for _function in (torch.select, Tensor.select, torch.narrow, Tensor.narrow):
-    above_autograd(_function)(functools.partial(_as_view, _function))
-
-
-@above_autograd(Tensor.__getitem__)
-def _indexed(input: Tensor, index: Any) -> Tensor:
-    result = _by_tensors(input, index)
-    return _as_view(Tensor.__getitem__, input, index) if result is None else result
-
-
-def _listed_classes(input: Tensor, index: tuple[Any, ...]) -> Tensor | None:
-    """`logits[..., classes]`, where other dims may be sliced."""
-    *others, last = index
-    if isinstance(last, list) and last and all(type(each) is int for each in last):
-        last = torch.tensor(last, device=input.device)
-    if not _is_index(last, input, torch.int64) or not all(each is ... or type(each) is slice for each in others):
-        return None
-    reaches_the_classes = len(others) <= input.dim() if ... in others else len(index) == input.dim()
-    return _index_select(input[(*others, slice(None))], -1, last) if reaches_the_classes else None
-
-
-def _by_tensors(input: Tensor, index: Any) -> Tensor | None:
-    """`logits[mask]`, `logits[..., classes]` and `logits[arange(n), labels]`."""
-    if isinstance(index, tuple) and index and (listed := _listed_classes(input, index)) is not None:
-        return listed
-    if _is_index(index, input, torch.bool) and index.shape == input.shape[:-1] and matrix_of(input) is not None:
-        mask = index.cpu().numpy().flatten()
-        return nodes.SelectedRows.apply(input, mask) if mask.any() else None
-    if not (isinstance(index, tuple) and len(index) == input.dim() == 2):
-        return None
-    if not all(_is_index(each, input, torch.int64) and each.shape == input.shape[:1] for each in index):
-        return None
-    is_each_row = torch.equal(index[0], torch.arange(len(input), device=input.device))
-    picked = _gather(input, 1, index[1].unsqueeze(1)) if is_each_row else None
-    return None if picked is None else picked.squeeze(1)

@@ -29,8 +29,8 @@ Handler = Callable[..., Any]  # takes the arguments of a call, and returns None 
 
 FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 DEEPEST = 100  # a loop could else build an expression that is deeper than Python's stack
-_FEW_CLASSES = 1 / 16  # of a row: so many are read without the rest,
-_MOST_READS = 16  # so many times
+_FEW_CLASSES = 1 / 16  # of a row: an op gets so many without the rest
+_MOST_COPIES = 16
 
 # These reach the memory without an ATen op, or are called where torch keeps subclasses from seeing one.
 _RAW_READERS = [
@@ -49,7 +49,7 @@ class LazyStorage:
         self.matrix: LazyMatrix | None = matrix
         self.elements, self.dtype, self.device = matrix.count * matrix.width, matrix.dtype, matrix.device
         self.data: Tensor | None = None
-        self.partial_reads = 0
+        self.copies = 0  # of its parts, which were computed without it
         self._is_checkpointed = False
         self._fingerprint: fingerprints.Fingerprint | None = None
 
@@ -188,13 +188,19 @@ def has_few_classes(tensor: object) -> bool:
     return tensor._lazy_storage.data is None and classes <= _FEW_CLASSES * matrix.width
 
 
-def _copy_of_values(tensor: DeferredLogits) -> Tensor | None:
-    """It leaves the storage lazy."""
-    order = order_of(tensor)
-    columns = tensor if order else tensor.unsqueeze(-1)
-    if tensor._lazy_storage.data is not None or (matrix := matrix_of(columns, order)) is None:
+def _copy_of_values(tensor: Tensor) -> Tensor | None:
+    """It leaves the storage lazy. None once a loop has done that so often that computing all would be cheaper."""
+    if not isinstance(tensor, DeferredLogits) or (storage := tensor._lazy_storage).data is not None:
         return None
-    return in_own_order(_computed(matrix), tensor.shape, order) if order else _computed(matrix).view(tensor.shape)
+    order = order_of(tensor)
+    if (
+        storage.copies >= _MOST_COPIES
+        or (matrix := matrix_of(tensor if order else tensor.unsqueeze(-1), order)) is None
+    ):
+        return None
+    storage.copies += 1
+    values = _computed(matrix)
+    return (in_own_order(values, tensor.shape, order) if order else values.view(tensor.shape)).detach()
 
 
 class _Materialize(torch.autograd.Function):
@@ -244,7 +250,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _materializing_methods:
             return _materializing_methods[func](*args, **kwargs)
         if func in _SNAPSHOTS and args and not (args[0].requires_grad or _torch.is_transforming()):
-            return func(materialized(args[0]), **kwargs)
+            copy = None if kwargs else _copy_of_values(args[0])
+            return func(materialized(args[0]), **kwargs) if copy is None else copy
         handler = DeferredLogits._above_autograd.get(func)
         if handler is not None and not _torch.is_transforming() and (result := handler(*args, **kwargs)) is not None:
             return result
@@ -271,10 +278,8 @@ def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     only_reads = not (getattr(op, "is_view", True) or _torch.written_by(op, args, kwargs))
 
     def as_values(tensor: DeferredLogits) -> Tensor:
-        if only_reads and has_few_classes(tensor) and tensor._lazy_storage.partial_reads < _MOST_READS:
-            tensor._lazy_storage.partial_reads += 1
-            if (copy := _copy_of_values(tensor)) is not None:
-                return copy
+        if only_reads and has_few_classes(tensor) and (copy := _copy_of_values(tensor)) is not None:
+            return copy
         values = values_of(tensor)
         given[id(values)] = tensor
         return values

@@ -1,0 +1,104 @@
+"""Gathering and indexing, which deferred logits catch above autograd. Each returns None to leave a call to torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._host import views
+from . import nodes
+from .layouts import order_of
+from .reductions import dim_of_classes, is_few
+from .tensor import above_autograd, has_few_classes, matrix_of
+
+
+def _is_index(index: object, input: Tensor, *dtypes: torch.dtype) -> bool:
+    return isinstance(index, Tensor) and views.plain_device(index) == input.get_device() and index.dtype in dtypes
+
+
+@above_autograd(torch.gather, Tensor.gather)
+def _gather(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
+    if (dim := dim_of_classes(input, dim)) is None or not _is_index(index, input, torch.int64, torch.int32):
+        return None
+    if index.dim() != input.dim() or not is_few(index.shape[dim], input.shape[dim]):
+        return None
+    index, logits = index.movedim(dim, -1).long(), input.movedim(dim, -1)
+    logits = logits[tuple(map(slice, index.shape[:-1]))]  # an index may leave out the last rows
+    if index.shape[:-1] != logits.shape[:-1] or not ((index >= 0) & (index < logits.shape[-1])).all():
+        return None
+    return nodes.Gather.apply(logits, index).movedim(-1, dim).contiguous()
+
+
+@above_autograd(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(input: Tensor, indices: Tensor, dim: object = None) -> Tensor | None:
+    """It broadcasts where `gather` leaves rows out."""
+    if (dim := dim_of_classes(input, dim)) is None or not isinstance(indices, Tensor) or indices.dim() != input.dim():
+        return None
+    fits = indices.movedim(dim, -1).shape[:-1] == input.movedim(dim, -1).shape[:-1]
+    return _gather(input, dim, indices) if fits else None
+
+
+@above_autograd(torch.index_select, Tensor.index_select)
+def _index_select(input: Tensor, dim: object, index: Tensor) -> Tensor | None:
+    if (dim := dim_of_classes(input, dim)) is None or not isinstance(index, Tensor) or index.dim() != 1:
+        return None
+    return _gather(input, dim, index.expand(*input.movedim(dim, -1).shape[:-1], -1).movedim(-1, dim))
+
+
+def _as_view(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = function(input, *args, **kwargs)
+    if has_few_classes(result) and result.numel() and not has_few_classes(input):
+        nodes.defer_gradient(result, order_of(result))
+    return result
+
+
+for _function in (torch.select, Tensor.select, torch.narrow, Tensor.narrow):
+    above_autograd(_function)(functools.partial(_as_view, _function))
+
+
+@above_autograd(Tensor.__getitem__)
+def _indexed(input: Tensor, index: Any) -> Tensor:
+    parts = index if isinstance(index, tuple) else (index,)
+    for handler in (_listed_classes, _chosen_rows, _one_of_each_row) if parts else ():
+        if (result := handler(input, parts)) is not None:
+            return result
+    return _as_view(Tensor.__getitem__, input, index)
+
+
+def _listed_classes(input: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """`logits[..., classes]`, where other dims may be sliced."""
+    *others, last = index
+    if isinstance(last, list) and last and all(type(each) is int for each in last):
+        last = torch.tensor(last, device=input.device)
+    if not _is_index(last, input, torch.int64) or not all(each is ... or type(each) is slice for each in others):
+        return None
+    reaches_the_classes = len(others) <= input.dim() if ... in others else len(index) == input.dim()
+    return _index_select(input[(*others, slice(None))], -1, last) if reaches_the_classes else None
+
+
+def _chosen_rows(input: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """`logits[mask]` and `logits[sequences, positions]`, unless a row is chosen twice."""
+    if len(index) > 1 and type(index[-1]) is slice and index[-1] == slice(None):
+        index = index[:-1]
+    picking = [each for each in index if type(each) is not slice]
+    if not picking or not all(_is_index(each, input, torch.bool, torch.int64) and each.dim() for each in picking):
+        return None
+    dims = sum(each.dim() if _is_index(each, input, torch.bool) else 1 for each in index)
+    if dims >= input.dim() or matrix_of(input) is None:
+        return None
+    rows = torch.arange(input.shape[:-1].numel(), device=input.device).view(input.shape[:-1])[index].cpu().numpy()
+    return nodes.SelectedRows.apply(input, rows) if 0 < rows.size == len(np.unique(rows)) else None
+
+
+def _one_of_each_row(input: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """`logits[arange(n), labels]`"""
+    if not len(index) == input.dim() == 2:
+        return None
+    if not all(_is_index(each, input, torch.int64) and each.shape == input.shape[:1] for each in index):
+        return None
+    is_each_row = torch.equal(index[0], torch.arange(len(input), device=input.device))
+    picked = _gather(input, 1, index[1].unsqueeze(1)) if is_each_row else None
+    return None if picked is None else picked.squeeze(1)
