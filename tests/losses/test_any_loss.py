@@ -110,10 +110,17 @@ LOSSES = {
     "halves": lambda z, _: (z.chunk(2, -1)[0] * z.chunk(2, -1)[1]).mean(-1) + flat_loss(z.split(5000, -1)[1]),
     "joined_by_classes": lambda z, t: flat_loss(torch.cat([t[..., :50], z], -1)),
     "listed_classes": lambda z, _: z.log_softmax(-1)[:, 1:, [3, 900]] + z[:, 1:].index_select(2, torch.tensor([5, 6])),
-    "joined_with_ordinary_ones": lambda z, _: flat_loss(torch.cat([z, like(z, *BATCH, 1)], -1).split([CLASSES, 1], -1)[0]),
+    "joined_with_ordinary_ones": lambda z, _: flat_loss(torch.cat([z, like(z, *BATCH, 1)], -1)),
     "one_class_split_off": lambda z, _: (parts := z.split([1, CLASSES - 1], -1))[0].sum() + flat_loss(parts[1]),
     "last_positions": lambda z, _: entropy(z[torch.arange(3), torch.tensor([6, 0, -2]), :]),
     "reordered_sequences": lambda z, _: entropy(z[torch.tensor([2, 0])]) + entropy(z[:2, ramp(7) > 0]),
+    "mixture": lambda z, t: entropy(torch.stack([z.log_softmax(-1) - 1, t.log_softmax(-1)]).logsumexp(0)),
+    "ensemble": lambda z, t: entropy(torch.stack([z, t, z * t], 1).mean(1, keepdim=True)) + entropy(z.sum(0)),
+    "less_the_first_class": lambda z, _: (z - z[..., :1]).square().mean(-1),
+    "times_one_logit": lambda z, _: entropy(z.masked_fill(z > 2, z[0, 0, 0]) * z[0, 1, 1].tanh()),
+    "listed_sequences": lambda z, _: entropy(z[[2, 0], ...]),
+    "one_of_each_row": lambda z, _: z.log_softmax(-1)[torch.arange(3)[:, None], torch.arange(7), index()[..., 0] - 9],
+    "smoothed_by_hand": lambda z, _: (torch.empty_like(z).fill_(1e-5).scatter_(2, index(), 0.9) * z).sum(-1),
     "moved": lambda z, _: flat_loss(z.to("cpu:0")),
     "temperature_in_place": lambda z, _: flat_loss(z[:, :-1].div_(0.7)),
     "activation_in_place": written(lambda z: TF.silu(z.clamp_(-3, 3), inplace=True)),
@@ -267,10 +274,47 @@ def test_new_tensors_that_are_like_them_do_not_compute_them():
 
 def test_a_later_write_to_an_ordinary_teachers_logits_does_not_reach_the_result():
     _, logits, expected = both_logits()
-    teacher = torch.randn_like(expected)
+    alias = torch.from_dlpack(teacher := torch.randn_like(expected))
     found, expected = logits + teacher, expected + teacher
-    teacher.numpy().fill(0)
+    alias.zero_()
     assert_close(found, expected)
+
+
+def test_a_parameters_gradient_is_never_deferred():
+    (_, logits, expected), params = both_logits(), [torch.nn.Parameter(ramp(CLASSES)) for _ in range(2)]
+    for z, param in zip((logits, expected), params, strict=True):
+        entropy(z[0, -1] + param).backward()
+    assert type(params[0].grad) is torch.Tensor
+    assert_close(params[0].grad, params[1].grad)
+
+
+def test_that_of_detached_logits_is():
+    def use(z, _):
+        entropy(leaf := z.detach().requires_grad_()).sum().backward()
+        z.backward(leaf.grad)
+        return torch.zeros(())
+
+    assert_use_follows(use)
+
+
+def test_rows_of_zeros_give_nan_where_torchs_do():
+    _, logits, expected = both_logits()
+    joined = [torch.cat([z, torch.zeros(1, 7, CLASSES, dtype=z.dtype)]) for z in (logits, expected)]
+    assert_close(*((z / z.sum(-1, True)).sum(-1) for z in joined), equal_nan=True)
+
+
+def test_a_write_after_a_view_was_reshaped_in_place_is_refused():
+    """Autograd would send the gradient to the wrong rows."""
+    view = both_logits()[1][:, :3].transpose_(0, 1)
+    with pytest.raises(RuntimeError, match="use `squeeze` or `transpose`"):
+        view.mul_(ramp(3, 1, 1))
+
+
+def test_on_a_gpu_an_index_is_checked_without_waiting(gpu, monkeypatch):
+    logits, checks = deferring(language_model().to(gpu))(hidden().to(gpu)), []
+    monkeypatch.setattr("accel._torch.assert_on_device", lambda fits, _: checks.append(bool(fits)))
+    logits.gather(-1, index().to(gpu)), logits.gather(-1, index().to(gpu) + CLASSES)
+    assert checks == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,11 @@ def test_an_evaluation_between_them_is_deferred(model, generate):
     assert model.watched == [True, False, True, True, False, False, True, True]
 
 
+def test_so_is_a_call_that_keeps_more_positions(model):
+    model(tokens(1, 100), logits_to_keep=1)
+    assert type(model(tokens(1, 100), logits_to_keep=64)) is DeferredLogits
+
+
 def test_a_call_whose_tensors_are_out_of_sight_is_always_watched():
     class Batch:
         tokens = tokens(1, 1)

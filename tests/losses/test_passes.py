@@ -119,6 +119,15 @@ def test_the_peak_is_a_small_part_of_the_logits(name):
     assert peak_bytes(lambda: LOSSES[name][0](*logits_of_two_heads()).sum().backward()) < 0.6 * 4 * 256 * CLASSES
 
 
+def test_so_it_is_for_an_exact_pass_in_a_half_type():
+    def step():
+        x, heads = torch.randn(1024, FEATURES).bfloat16(), [nn.Linear(FEATURES, CLASSES).bfloat16() for _ in range(2)]
+        student, teacher = (deferring(head)(x).softmax(-1) for head in heads)
+        (student - teacher.detach()).abs().sum().backward()
+
+    assert peak_bytes(step) < 0.6 * 2 * 1024 * CLASSES
+
+
 def test_many_teachers_take_more_passes_and_no_more_memory():
     def loss():
         logits = [each for _ in range(3) for each in logits_of_two_heads()]

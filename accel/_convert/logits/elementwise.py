@@ -13,7 +13,7 @@ from ..._ops.losses.lazy import DisjointSum, LazyMatrix, Mapped, RowMask, cast
 from ..._runtime import gate
 from .layouts import Order, in_own_order, order_of
 from .operands import can_be_lazy, operand
-from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of
+from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of, values_to_read
 
 # torch does not tag these as pointwise. The losses are elementwise if they reduce nothing.
 _UNTAGGED = [
@@ -54,6 +54,8 @@ def is_elementwise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 
 def _nonzero_rows(name: str, masks: Sequence[RowMask | None]) -> RowMask | None:
     """Of an op's result, from those of its arguments. So the gradient of an ignored row is never computed."""
+    if _torch.current_backward() < 0:  # elsewhere, 0 / 0 must give NaN
+        return None
     if name in ("neg", "div") or name.endswith("_backward"):
         return masks[0]
     if name not in ("mul", "add", "sub"):
@@ -73,7 +75,11 @@ def _is_a_number(argument: object) -> bool:
     """CUDA's `log_sigmoid` also passes an empty tensor along."""
     if not isinstance(argument, Tensor):
         return True
-    return type(argument) in (Tensor, torch.nn.Parameter) and not (argument.dim() and argument.numel())
+    return type(argument) in (Tensor, torch.nn.Parameter, DeferredLogits) and not (argument.dim() and argument.numel())
+
+
+def _number(tensor: Tensor) -> Tensor:
+    return (values_to_read(tensor) if isinstance(tensor, DeferredLogits) else tensor).detach().clone()
 
 
 def results_of(
@@ -87,7 +93,7 @@ def results_of(
     if op is aten.add.Tensor and not kwargs and len(matrices) == 2 and _are_apart(*matrices.values()):
         return [DisjointSum(list(matrices.values()))]
     numbers = [
-        None if place in matrices else each.detach().clone() if isinstance(each, Tensor) else each
+        None if place in matrices else _number(each) if isinstance(each, Tensor) else each
         for place, each in enumerate(args)
     ]
     places, inputs = list(matrices), list(matrices.values())

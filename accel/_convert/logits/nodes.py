@@ -216,6 +216,5 @@ class SelectedRows(torch.autograd.Function):
         if torch.is_grad_enabled() or (matrix := matrix_of(grad)) is None:
             chosen = torch.from_numpy(ctx.chosen).to(grad.device)
             return grad.new_zeros(count, width).index_add(0, chosen, grad.reshape(-1, width)).reshape(ctx.shape), None
-        return deferred(
-            overwritten(Zeros(count, width, grad.dtype, grad.device), matrix, ctx.chosen, 0), ctx.shape
-        ), None
+        zeros = Zeros(count, width, grad.dtype, grad.device)
+        return deferred(overwritten(zeros, matrix, ctx.chosen, 0), ctx.shape), None

@@ -1,20 +1,28 @@
-"""The other tensors that an op on deferred logits gets, as lazy matrices. No later write to one reaches its matrix."""
-
-import math
+"""The other tensors that an op on deferred logits gets, as lazy matrices. Ordinary ones are copied."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ... import _torch
 from ..._host import views
 from ..._ops.losses.lazy import Dense, LazyMatrix, submatrix
-from ..._runtime import lazy_copies
-from .layouts import Order, place_of
-from .tensor import FLOATS, DeferredLogits, is_lazy, matrix_of, values_of
+from ..._runtime import devices
+from .layouts import Order
+from .tensor import FLOATS, DeferredLogits, has_few_classes, is_lazy, matrix_of, values_to_read
 
 
 def can_be_lazy(dtype: torch.dtype) -> bool:
     return dtype in FLOATS or not (dtype.is_floating_point or dtype.is_complex)
+
+
+def is_in_range(index: Tensor, width: int) -> bool:
+    """If not, torch's op is left to raise. A GPU is not waited for: there it fails on the device, as torch's would."""
+    fits = ((index >= 0) & (index < width)).all()
+    if not devices.behaviour_of(index.device).runs_ahead:
+        return bool(fits)
+    _torch.assert_on_device(fits, f"An index is out of bounds for {width} classes.")
+    return True
 
 
 def operand(tensor: Tensor, like: Tensor, order: Order) -> LazyMatrix | None:
@@ -23,8 +31,10 @@ def operand(tensor: Tensor, like: Tensor, order: Order) -> LazyMatrix | None:
     if tensor.dim() > like.dim() or any(size not in (1, full) for size, full in sizes) or tensor.device != like.device:
         return None
     if is_lazy(tensor):
-        return matrix_of(tensor if tensor.shape == like.shape else tensor.expand(like.shape), order)
-    values = values_of(tensor) if isinstance(tensor, DeferredLogits) else tensor
+        matrix = matrix_of(tensor if tensor.shape == like.shape else tensor.expand(like.shape), order)
+        if matrix is not None or not has_few_classes(tensor):
+            return matrix
+    values = values_to_read(tensor) if isinstance(tensor, DeferredLogits) else tensor
     if views.plain_device(values) is None or not can_be_lazy(values.dtype):
         return None
     spread = values.detach().expand(like.shape).permute(order)
@@ -35,20 +45,7 @@ def operand(tensor: Tensor, like: Tensor, order: Order) -> LazyMatrix | None:
         return Dense(spread[..., 0].reshape(count, 1).clone(), count, width)
     if tensor.requires_grad and torch.is_grad_enabled():
         return None  # its gradient is about as large as the logits, and would reach nodes that need it whole
-    return _large(spread)
-
-
-def _large(spread: Tensor) -> LazyMatrix:
-    """Such as the logits of a teacher that is not converted. They are copied only when one side is written to."""
     once = spread[tuple(slice(None if step else 1) for step in spread.stride())]
-    width, steps = spread.shape[-1], [step for size, step in zip(once.shape, once.stride(), strict=True) if size > 1]
-    lies_in_rows = steps[-1] == 1 and math.gcd(*steps[:-1]) >= width
-    if lies_in_rows and 2 * once.nbytes > once.untyped_storage().nbytes():
-        once, row_step = lazy_copies.of(once), math.gcd(*steps[:-1])
-    else:
-        once, row_step = once.clone(memory_format=torch.contiguous_format), width
-    from_its_start = torch.empty_strided(once.shape, once.stride(), device="meta").expand(spread.shape)
-    place = place_of(from_its_start, tuple(range(spread.dim())), row_step)
-    assert place is not None
-    count = int(np.max(place[0])) + 1
-    return submatrix(Dense(once.as_strided((count, width), (row_step, 1)), count, width), place[0], 0, width)
+    copy = once.clone(memory_format=torch.contiguous_format).view(-1, width)
+    rows = np.broadcast_to(np.arange(len(copy)).reshape(once.shape[:-1]), spread.shape[:-1]).flatten()
+    return submatrix(Dense(copy, len(copy), width), rows, 0, width)

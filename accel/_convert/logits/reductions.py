@@ -11,17 +11,19 @@ import torch
 import torch.nn.functional as TF
 from torch import Tensor
 
-from ..._ops.losses.labels import dtype_of_loss
+from ..._ops.losses.labels import dtype_of_loss, wide
 from ..._runtime import watch
 from ..._runtime.scalars import plain
 from . import nodes
 from .layouts import dims_in, order_of, with_last
 from .tensor import FLOATS, Handler, above_autograd, matrix_of
 
+_MOST_STACKED = 8
+
 
 def is_few(count: int, classes: int) -> bool:
     """To gather from each row: every tile looks at all of them."""
-    return 0 < count <= max(256, classes // 16)
+    return 0 < count <= max(256, classes // 8)
 
 
 def dim_of_classes(input: Tensor, dim: object) -> int | None:
@@ -37,6 +39,19 @@ def note_loss(logits: Tensor) -> None:
 def _dtype_of_result(function: Callable[..., Tensor], input: Tensor, **named: object) -> torch.dtype:
     """Autocast widens these reductions on some devices, and torch knows on which."""
     return function(torch.empty(0, 1, dtype=input.dtype, device=input.device), 1, **named).dtype
+
+
+def _over_a_stack(function: Callable[..., Tensor], input: Tensor, dim: object, keepdim: bool) -> Tensor | None:
+    """A sum, mean or log-sum-exp of a few stacked logits, as of the parts of a mixture, is elementwise."""
+    order, dims = order_of(input), dims_in(input, dim)
+    if not (order and dims and len(dims) == 1 and input.dim() > 2 and dims[0] != order[-1]):
+        return None
+    if not 1 < input.shape[dims[0]] <= _MOST_STACKED or dim_of_classes(input, order[-1]) is None:
+        return None
+    parts = input.to(wide(input.dtype)).unbind(dims[0])
+    total = functools.reduce(torch.logaddexp if function is torch.logsumexp else torch.add, parts)
+    total = (total / len(parts) if function is torch.mean else total).to(_dtype_of_result(function, input))
+    return total.unsqueeze(dims[0]) if keepdim else total
 
 
 def _softmax(function: Callable[..., Tensor]) -> Handler:
@@ -58,6 +73,8 @@ for _owner in (torch, Tensor, TF, torch.special):
 
 @above_autograd(torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp)
 def _logsumexp(input: Tensor, dim: object, keepdim: bool = False) -> Tensor | None:
+    if (mixture := _over_a_stack(torch.logsumexp, input, dim, keepdim)) is not None:
+        return mixture
     if (dim := dim_of_classes(input, dim)) is None:
         return None
     note_loss(input)
@@ -81,6 +98,8 @@ def summed(
     dtype: torch.dtype | None = None,
 ) -> Tensor | None:  # fmt: skip
     """`function` is `torch.sum` or `torch.mean`."""
+    if dtype is None and (mixture := _over_a_stack(function, input, dim, keepdim)) is not None:
+        return mixture
     if dtype not in (None, *FLOATS) or (found := _with_classes(input, dim)) is None:
         return None
     dims, classes = found

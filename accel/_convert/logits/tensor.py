@@ -38,6 +38,7 @@ _RAW_READERS = [
     "is_shared", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__",
     "__format__", "__float__", "__int__", "__bool__",
 ]  # fmt: skip
+_STORING = aten.detach.default, aten.clone.default, aten.new_empty_strided.default  # how a leaf takes its gradient
 _NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
 _SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
 
@@ -50,6 +51,7 @@ class LazyStorage:
         self.elements, self.dtype, self.device = matrix.count * matrix.width, matrix.dtype, matrix.device
         self.data: Tensor | None = None
         self.copies = 0  # of its parts, which were computed without it
+        self.has_a_reshaped_view = False
         self._is_checkpointed = False
         self._fingerprint: fingerprints.Fingerprint | None = None
 
@@ -193,14 +195,17 @@ def _copy_of_values(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor, DeferredLogits) or (storage := tensor._lazy_storage).data is not None:
         return None
     order = order_of(tensor)
-    if (
-        storage.copies >= _MOST_COPIES
-        or (matrix := matrix_of(tensor if order else tensor.unsqueeze(-1), order)) is None
-    ):
+    matrix = matrix_of(tensor if order else tensor.unsqueeze(-1), order)
+    if matrix is None or storage.copies >= _MOST_COPIES:
         return None
     storage.copies += 1
     values = _computed(matrix)
     return (in_own_order(values, tensor.shape, order) if order else values.view(tensor.shape)).detach()
+
+
+def values_to_read(tensor: DeferredLogits) -> Tensor:
+    copy = _copy_of_values(tensor) if has_few_classes(tensor) else None
+    return values_of(tensor) if copy is None else copy
 
 
 class _Materialize(torch.autograd.Function):
@@ -261,6 +266,9 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @_torch.outside_compiler
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.outside_torch_function(), notices.calling(op):
+        _check_writes(op, args, kwargs)
+        if op in _STORING and _is_for_an_ordinary_leaf():
+            return op(*_torch.pytree.tree_map_only(DeferredLogits, _ordinary, args), **kwargs)
         handler = DeferredLogits._below_autograd.get(op)
         for each in DeferredLogits._for_other_ops if handler is None else [handler]:
             if (result := each(op, *args, **kwargs)) is not None:
@@ -273,14 +281,37 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _on_values(op, args, kwargs)
 
 
+def _check_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """After a write, autograd makes a subclass's views again by the ops that made them, but for those in place."""
+    for tensor in _torch.written_by(op, args, kwargs):
+        if not isinstance(tensor, DeferredLogits):
+            continue
+        if tensor._lazy_storage.has_a_reshaped_view:
+            raise RuntimeError(
+                "deferred logits cannot be changed in place once a view of them has been reshaped in place, as by "
+                "`squeeze_` or `transpose_`: use `squeeze` or `transpose` there"
+            )
+        if torch.Tag.inplace_view in op.tags and tensor.requires_grad and _torch.base_of(tensor) is not tensor:
+            tensor._lazy_storage.has_a_reshaped_view = True
+
+
+def _is_for_an_ordinary_leaf() -> bool:
+    """Whether autograd is storing a `.grad`, which must outlast the weights."""
+    leaf = getattr(_torch.running_node(), "variable", None)
+    return isinstance(leaf, Tensor) and not isinstance(leaf, DeferredLogits)
+
+
+def _ordinary(tensor: DeferredLogits) -> Tensor:
+    copy = _copy_of_values(tensor) if order_of(tensor) else None
+    return values_of(tensor) if copy is None else copy
+
+
 def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given: dict[int, Tensor] = {}  # by the id of its values
     only_reads = not (getattr(op, "is_view", True) or _torch.written_by(op, args, kwargs))
 
     def as_values(tensor: DeferredLogits) -> Tensor:
-        if only_reads and has_few_classes(tensor) and (copy := _copy_of_values(tensor)) is not None:
-            return copy
-        values = values_of(tensor)
+        values = values_to_read(tensor) if only_reads else values_of(tensor)
         given[id(values)] = tensor
         return values
 

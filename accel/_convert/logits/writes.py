@@ -16,7 +16,7 @@ from ..._host import views
 from ..._ops.losses.lazy import Dense, LazyMatrix, Zeros, cast, marked, overwritten
 from . import elementwise
 from .layouts import Order, order_of, place_of
-from .operands import can_be_lazy, operand
+from .operands import can_be_lazy, is_in_range, operand
 from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy
 
 
@@ -117,7 +117,7 @@ def _scatter(op: Any, tensor: Tensor, dim: int, index: Tensor, value: object) ->
     width = tensor.shape[-1]
     if index.dtype != torch.int64 or not index.dim() or index.shape[:-1] != tensor.shape[:-1] or not index.numel():
         return None
-    if not ((index >= 0) & (index < width)).all():
+    if not is_in_range(index, width):
         return None
     return _masked(op, tensor, deferred(marked(index.reshape(-1, index.shape[-1]).clone(), width), tensor.shape), value)
 
@@ -129,32 +129,29 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty((), dtype=tensor.dtype, device=tensor.device)
 
 
-def _constant(number: Tensor, like: Tensor, shape: Sequence[int], order: Order, is_blank: bool) -> Tensor | None:
+def _constant(number: Tensor, like: Tensor, shape: Sequence[int], order: Order, is_blank: bool = False) -> Any:
     """`number` is what torch's op gives for a single element."""
     if number.device != like.device or views.plain_device(number) is None or not can_be_lazy(number.dtype):
         return None
     width = shape[order[-1]]
     count = math.prod(shape) // width
-    if is_blank and _torch.current_backward() >= 0:
-        return deferred(Zeros(count, width, number.dtype, number.device), shape, order)
-    return deferred(Dense((number.zero_() if is_blank else number).view(1, 1), count, width), shape, order)
+    matrix = Zeros(count, width, number.dtype, number.device) if is_blank else Dense(number.view(1, 1), count, width)
+    return deferred(matrix, shape, order)
 
 
-@below_autograd(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
-def _like(op: Any, tensor: Tensor, *value: object, memory_format: Any = None, **options: Any) -> Tensor | None:
-    if not (is_lazy(tensor) and tensor.numel() and (order := elementwise.order_for(tensor, memory_format))):
-        return None
-    return _constant(op(_stand_in(tensor), *value, **options), tensor, tensor.shape, order, False)
+@below_autograd(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default)
+def _like(op: Any, tensor: Tensor, *value: object, memory_format: Any = None, **options: Any) -> Tensor:
+    constant = None
+    if is_lazy(tensor) and tensor.numel() and (order := elementwise.order_for(tensor, memory_format)):
+        fill = aten.zeros_like.default if op is aten.empty_like.default else op
+        constant = _constant(fill(_stand_in(tensor), *value, **options), tensor, tensor.shape, order)
+    return _ordinary_like(op, tensor, *value, memory_format=memory_format, **options) if constant is None else constant
 
 
-@below_autograd(aten.empty_like.default, aten.rand_like.default, aten.randn_like.default)
-def _ordinary_like(op: Any, tensor: Tensor, **options: Any) -> Tensor:
-    """But torch's backward formulas compute `1 - x` by filling an empty tensor."""
-    is_to_fill = op is aten.empty_like.default and _torch.current_backward() >= 0
-    if is_to_fill and (zeros := _like(aten.zeros_like.default, tensor, **options)) is not None:
-        return zeros  # type: ignore[no-any-return]
+@below_autograd(aten.rand_like.default, aten.randn_like.default)
+def _ordinary_like(op: Any, tensor: Tensor, *value: object, **options: Any) -> Any:
     like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    return op(like, **options | {"device": options.get("device") or tensor.device})  # type: ignore[no-any-return]
+    return op(like, *value, **options | {"device": options.get("device") or tensor.device})
 
 
 @below_autograd(aten.new_ones.default, aten.new_full.default, aten.new_empty.default)

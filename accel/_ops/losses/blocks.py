@@ -122,7 +122,7 @@ class _Sweep:
     def beforehand(self, matrix: LazyMatrix, rows: Rows, task: Task) -> None:
         if (key := (task, rows.tobytes())) not in self._block.tasks:
             read = _Sweep(self._block).of_result(matrix, rows)  # first, as it adds the tasks that this one needs
-            self._block.tasks[key] = lambda step: task(rows, tile_sizes.ranges(matrix.width, step), read)
+            self._block.tasks[key] = lambda widths: task(rows, tile_sizes.ranges(matrix.width, *widths), read)
 
 
 class Block:
@@ -131,15 +131,16 @@ class Block:
     def __init__(self, matrix: LazyMatrix, rows: Rows, is_exact: bool) -> None:
         self.matrix, self.rows, self.is_exact = matrix, rows, is_exact
         self.products: dict[Product, _ProductTiles] = {}
-        self.tasks: dict[object, Callable[[int], None]] = {}  # each takes the width of a tile
-        self._read, self._step = _Sweep(self).of_result(matrix, rows), matrix.width
+        self.tasks: dict[object, Callable[[tuple[int, int]], None]] = {}  # each takes `_widths`
+        self._read = _Sweep(self).of_result(matrix, rows)
+        self._widths = matrix.width, matrix.width  # of a tile, and of a window
 
     def cut(self, step: int, keeps_products: bool) -> "Block":
         """Into tiles of this width."""
-        self._step = step
         for tiles in self.products.values():
             tiles.keeps = keeps_products and len(tiles.sweeps) > 1
             tiles.window_width = tiles.product.window_width if self.is_exact else step
+        self._widths = step, max((tiles.window_width for tiles in self.products.values()), default=step)
         return self
 
     @property
@@ -148,11 +149,11 @@ class Block:
 
     @property
     def ranges(self) -> list[slice]:
-        return tile_sizes.ranges(self.matrix.width, self._step)
+        return tile_sizes.ranges(self.matrix.width, *self._widths)
 
     def run_tasks(self) -> None:
         for task in self.tasks.values():
-            task(self._step)
+            task(self._widths)
 
     def tiles(self) -> Iterator[Tensor]:
         """One for each of the `ranges`."""

@@ -45,5 +45,7 @@ def has_high_blocks(count: int, device: torch.device) -> bool:
     return count // _BLOCKS >= 4 * _limits(device).lowest_block
 
 
-def ranges(width: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, width)) for start in range(0, width, step)]
+def ranges(width: int, step: int, window: int) -> list[slice]:
+    """Each `step` wide at most, and within one window."""
+    windows = [(start, min(start + window, width)) for start in range(0, width, window)]
+    return [slice(start, min(start + step, end)) for first, end in windows for start in range(first, end, step)]
