@@ -51,7 +51,7 @@ class Scope:
         # at once, and leaves torch's stack when the traceback lets go of the frame.
         frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
         self.thread.forward = weakref.ref(call, lambda _: self.update())
-        history = history_of(model) if self.observer is None else self.observer.history_of(model)
+        history = self._history_of(model)
         self.update(history.replayer)
         if self.mode is None:
             return
@@ -66,12 +66,15 @@ class Scope:
 
     def enter_generation(self, model: object, args: object, frame: FrameType) -> bool:
         """Without gradients, call this first. It says whether the pass is too small to defer, and so left alone."""
-        heads = history_of(model).heads
-        if heads is None or self.observer is not None or not heads.small_calls.is_small(_call_of(model, args, frame)):
+        heads = self._history_of(model).heads
+        if heads is None or not heads.small_calls.is_small(_call_of(model, args, frame)):
             return False
         frame.f_locals["_accel_call"] = call = ActiveCall(frame.f_back or frame)
         self.thread.generation = weakref.ref(call)
         return True
+
+    def _history_of(self, model: object) -> History:
+        return history_of(model) if self.observer is None else self.observer.history_of(model)
 
     def leave_forward(self, module: torch.nn.Module, frame: FrameType, output: object) -> None:
         """`frame` runs the hooks after the forward of some module."""

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from accel._convert.logits.tensor import DeferredLogits
 from accel._ops.losses import lazy
 
+from .. import emulator
 from ..support import kernels_run, peak_bytes
 from .support import (
     BATCH,
@@ -295,6 +296,67 @@ def test_that_of_detached_logits_is():
         return torch.zeros(())
 
     assert_use_follows(use)
+
+
+def test_norms_are_shared_only_where_the_rows_are_the_same():
+    _, logits, expected = both_logits(torch.float32)
+    parts = [
+        lambda z: z,
+        lambda z: z[..., 9:],
+        lambda z: z.bfloat16(),
+        lambda z: torch.autograd.grad(flat_loss(z[:, 1:], reduction="sum"), z)[0],
+    ]
+    for part in parts:
+        assert_close(part(logits).float().logsumexp(-1), part(expected).float().logsumexp(-1), rtol=1e-5, atol=0)
+
+
+def test_a_softmax_keeps_its_bits_after_a_loss_has_found_the_norms_again(rounding_by_shape):
+    _, logits, _ = both_logits()
+    best = (log_p := logits.log_softmax(-1)).amax(-1, True)
+    flat_loss(logits)
+    assert (log_p == best).any(-1).all()
+
+
+@pytest.mark.emulator
+def test_a_loss_in_a_captured_graph_leaves_no_norms_of_ignored_rows(monkeypatch):
+    with emulator.emulating() as backend:
+        _, logits, expected = both_logits()
+        monkeypatch.setattr(backend, "capturing", True)
+        flat_loss(logits)
+        assert_close(logits.logsumexp(-1), expected.logsumexp(-1))
+
+
+def test_under_hooks_a_softmax_may_be_edited_after_it_is_saved():
+    def use(z, _):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone(), lambda x: x):
+            probabilities = z.softmax(-1)
+        return probabilities.mul_(2).square().sum(-1)
+
+    assert_use_follows(use)
+
+
+def test_a_random_op_draws_once():
+    _, logits, _ = both_logits()
+    with torch.inference_mode():
+        noisy = TF.rrelu(logits, training=True)
+        assert torch.equal(noisy.sum(-1), noisy.sum(-1))
+
+
+def test_they_may_be_their_own_out():
+    _, logits, expected = both_logits()
+    assert_close(torch.add(logits := logits.detach(), 1, out=logits), expected + 1)
+
+
+def test_an_op_that_returns_its_input_gives_an_alias():
+    _, logits, _ = both_logits()
+    with torch.inference_mode():
+        torch.positive(logits.detach()).zero_()
+    assert not logits.any()
+
+
+def test_a_loss_that_torch_reduces_itself_is_no_elementwise_op():
+    with pytest.warns(UserWarning, match="size_average"):
+        assert_use_follows(lambda z, _: TF.mse_loss(z, z.detach() / 2, size_average=True), whole=2)
 
 
 def test_rows_of_zeros_give_nan_where_torchs_do():

@@ -273,7 +273,7 @@ def test_an_index_out_of_range_is_torchs_error():
 
 def test_a_long_loop_over_them_ends():
     def doubling(z, _):
-        for _ in range(60):
+        for _ in range(250):
             z = (z + z) / 2
         return flat_loss(z)
 

@@ -76,6 +76,14 @@ def test_a_call_whose_tensors_are_out_of_sight_is_always_watched():
         assert type(model(Batch())) is DeferredLogits
 
 
+def test_a_call_that_gives_integers_alone_is_always_watched():
+    decoder, length = Decoder(), [1]
+    model = accel.convert(Lambda(lambda _, count: decoder(tokens(count, length[-1]))), defer_logits=True)
+    with torch.no_grad():
+        model(1), length.append(64)
+        assert type(model(1)) is DeferredLogits
+
+
 def test_a_part_that_runs_with_gradients_meanwhile_is_converted(model):
     model.part = accel.convert(nn.ReLU())
     model(tokens(1, 1))

@@ -87,7 +87,7 @@ def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
 
 
 def test_what_an_evaluation_reads_teaches_nothing():
-    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z.median(-1)[0]))
+    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z @ torch.ones(CLASSES, 2, dtype=z.dtype)))
     with torch.no_grad(), materializes(1):
         model(hidden())
     assert defers(model)
