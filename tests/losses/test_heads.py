@@ -87,7 +87,8 @@ def test_an_evaluation_is_deferred_too(without_gradients, budget, recwarn):
 
 
 def test_what_an_evaluation_reads_teaches_nothing():
-    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z @ torch.ones(CLASSES, 2, dtype=z.dtype)))
+    down = torch.ones(CLASSES, 2, dtype=torch.float64)
+    model = deferring(language_model(lambda _, z: z if torch.is_grad_enabled() else z @ down))
     with torch.no_grad(), materializes(1):
         model(hidden())
     assert defers(model)

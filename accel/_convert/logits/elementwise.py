@@ -11,9 +11,10 @@ from ... import _torch
 from ..._ops.losses import tiled
 from ..._ops.losses.lazy import DisjointSum, LazyMatrix, Mapped, RowMask, cast
 from ..._runtime import gate
+from .handlers import below_autograd
 from .layouts import Order, in_own_order, order_of
 from .operands import can_be_lazy, operand
-from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of, values_to_read
+from .tensor import DEEPEST, DeferredLogits, aten, deferred, is_lazy, matrix_of, values_to_read
 
 # torch does not tag these as pointwise. The losses are elementwise if they reduce nothing.
 _UNTAGGED = [

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..._host import views
 from . import nodes
+from .handlers import above_autograd
 from .layouts import order_of
 from .operands import is_in_range
 from .reductions import dim_of_classes, is_few
-from .tensor import above_autograd, has_few_classes, matrix_of
+from .tensor import has_few_classes, matrix_of
 
 
 def _is_index(index: object, input: Tensor, *dtypes: torch.dtype) -> bool:

@@ -12,8 +12,9 @@ from torch import Tensor
 from ..._ops.losses.cross_entropy import by_kernels, class_dim, labels_of_call, shaped_loss, suits_kernels
 from ..._ops.losses.labels import dtype_of_loss, wide
 from . import nodes
+from .handlers import above_autograd
 from .reductions import dim_of_classes, note_loss, summed
-from .tensor import DeferredLogits, above_autograd, materialized
+from .tensor import DeferredLogits, materialized
 
 
 @above_autograd(TF.cross_entropy)

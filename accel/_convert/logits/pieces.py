@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from ..._ops.losses.lazy import DisjointSum, LazyMatrix, Mapped, submatrix
+from .handlers import below_autograd
 from .layouts import Order, dims_in, order_of, with_last
 from .operands import operand
-from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy, matrix_of
+from .tensor import DEEPEST, DeferredLogits, aten, deferred, is_lazy, matrix_of
 
 
 def _placed(part: LazyMatrix, sizes: Sequence[int], order: Order, dim: int, chosen: slice) -> LazyMatrix:

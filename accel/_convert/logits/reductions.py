@@ -15,8 +15,9 @@ from ..._ops.losses.labels import dtype_of_loss, wide
 from ..._runtime import watch
 from ..._runtime.scalars import plain
 from . import nodes
+from .handlers import above_autograd
 from .layouts import dims_in, order_of, with_last
-from .tensor import FLOATS, Handler, above_autograd, matrix_of
+from .tensor import FLOATS, Handler, matrix_of
 
 _MOST_STACKED = 8
 

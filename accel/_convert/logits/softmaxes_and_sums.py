@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._ops.losses import softmaxes, tiled
 from ..._ops.losses.lazy import cast
+from .handlers import below_autograd
 from .layouts import dims_in, order_of, with_last
 from .operands import operand
-from .tensor import DEEPEST, FLOATS, aten, below_autograd, deferred, matrix_of
+from .tensor import DEEPEST, FLOATS, aten, deferred, matrix_of
 
 
 @below_autograd(aten._softmax.default, aten._log_softmax.default)

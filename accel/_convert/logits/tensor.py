@@ -6,7 +6,6 @@ the values, which are then computed once and stay.
 
 import contextlib
 import functools
-import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,12 +16,10 @@ from torch import Tensor
 
 from ... import _torch
 from ..._host import storages
-from ..._ops.losses import tiled
 from ..._ops.losses.lazy import LazyMatrix, submatrix
-from ..._runtime import fingerprints
 from . import notices
 from .layouts import Order, in_own_order, order_of, place_of
-from .product import usages_behind
+from .storage import LazyStorage, computed
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]  # takes the arguments of a call, and returns None to decline it
@@ -39,47 +36,7 @@ _RAW_READERS = [
     "__format__", "__float__", "__int__", "__bool__",
 ]  # fmt: skip
 _STORING = aten.detach.default, aten.clone.default, aten.new_empty_strided.default  # how a leaf takes its gradient
-_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
 _SNAPSHOTS = Tensor.clone, torch.clone  # of detached logits, these are meant to outlast the weights
-
-
-class LazyStorage:
-    """What a storage is to an ordinary tensor: a matrix, which views share. It is lazy until materialized."""
-
-    def __init__(self, matrix: LazyMatrix) -> None:
-        self.matrix: LazyMatrix | None = matrix
-        self.elements, self.dtype, self.device = matrix.count * matrix.width, matrix.dtype, matrix.device
-        self.data: Tensor | None = None
-        self.copies = 0  # of its parts, which were computed without it
-        self.has_a_reshaped_view = False
-        self._is_checkpointed = False
-        self._fingerprint: fingerprints.Fingerprint | None = None
-
-    def usable_matrix(self) -> LazyMatrix | None:
-        """Checkpointing makes its calls twice, and both must save the same, even if it is materialized in between."""
-        under_hooks = _torch.saving_is_customised()
-        if self.data is None:
-            self._is_checkpointed |= under_hooks
-            return self.matrix
-        is_needed = under_hooks and self.matrix is not None
-        return self.matrix if is_needed and fingerprints.take(self.data) == self._fingerprint else None
-
-    def materialize(self) -> Tensor:
-        if self.data is None:
-            assert self.matrix is not None
-            with torch.inference_mode(False):
-                self.data = _computed(self.matrix)
-            if self._is_checkpointed:
-                self._fingerprint = fingerprints.take(self.data)
-            else:
-                self.matrix = None
-        return self.data
-
-
-def _computed(matrix: LazyMatrix) -> Tensor:
-    for usage in usages_behind(matrix):  # first, as the memory may not suffice
-        usage.note_whole(matrix.count * matrix.width, matrix.dtype)
-    return tiled.materialize(matrix)
 
 
 class DeferredLogits(Tensor):
@@ -97,35 +54,6 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(func, args, kwargs or {})
-
-
-def below_autograd(*ops: object) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        DeferredLogits._below_autograd.update(dict.fromkeys(ops, handler))
-        return handler
-
-    return register
-
-
-def above_autograd(*functions: object) -> Callable[[Handler], Handler]:
-    """For calls whose `input` is deferred. One that does not fit the handler's signature goes to torch."""
-
-    def register(handler: Handler) -> Handler:
-        signature = inspect.signature(handler)
-
-        def if_it_fits(*args: object, **kwargs: object) -> object:
-            named = {_NUMPYS_NAMES.get(name, name): value for name, value in kwargs.items()}
-            try:
-                given = signature.bind(*args, **named).arguments
-            except TypeError:
-                return None
-            fits = isinstance(given["input"], DeferredLogits) and len(named) == len(kwargs)
-            return handler(*args, **named) if fits else None
-
-        DeferredLogits._above_autograd.update(dict.fromkeys(functions, if_it_fits))
-        return handler
-
-    return register
 
 
 def _view(storage: LazyStorage, like: Tensor) -> DeferredLogits:
@@ -199,7 +127,7 @@ def _copy_of_values(tensor: Tensor) -> Tensor | None:
     if matrix is None or storage.copies >= _MOST_COPIES:
         return None
     storage.copies += 1
-    values = _computed(matrix)
+    values = computed(matrix)
     return (in_own_order(values, tensor.shape, order) if order else values.view(tensor.shape)).detach()
 
 

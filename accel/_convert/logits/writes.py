@@ -15,9 +15,10 @@ from ... import _torch
 from ..._host import views
 from ..._ops.losses.lazy import Dense, LazyMatrix, Zeros, cast, marked, overwritten
 from . import elementwise
+from .handlers import below_autograd
 from .layouts import Order, order_of, place_of
 from .operands import can_be_lazy, is_in_range, operand
-from .tensor import DEEPEST, DeferredLogits, aten, below_autograd, deferred, is_lazy
+from .tensor import DEEPEST, DeferredLogits, aten, deferred, is_lazy
 
 
 def _with_classes(written: Tensor, *others: Any) -> tuple[Order, list[Any]]:
