@@ -105,3 +105,9 @@ def peak_bytes(run, device="cpu"):
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes, initial=0))
+
+
+def with_slow(values, *slow):
+    """Parameters, of which `make test` leaves out the slow ones."""
+    assert set(slow) < set(values)
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each in slow)) for each in values]

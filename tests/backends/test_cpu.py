@@ -97,6 +97,7 @@ def test_import_loads_no_compiler_and_exposes_every_submodule():
     )
 
 
+@pytest.mark.slow
 def test_the_cache_serves_racing_processes_and_heals(tmp_path):
     def compiled(_=None):
         return run_python(CHECK_RELU, ACCEL_CACHE_DIR=str(tmp_path)).stdout.strip() == "True"

@@ -18,7 +18,7 @@ from accel._runtime import gate
 from .. import as_cuda
 from ..convert.support import Lambda, assert_follows, shaken
 from ..emulator import assembly
-from ..support import cuda_specs
+from ..support import cuda_specs, with_slow
 
 pytestmark = [pytest.mark.emulator, pytest.mark.as_cuda]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
@@ -62,7 +62,7 @@ def train(model, batch, autocast):
         assert all(each.isfinite().all() for each in converted.parameters())
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("autocast", with_slow([False, True], False), ids=["float32", "autocast"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_resnet_50(specs, layout, autocast):
     import transformers

@@ -12,7 +12,7 @@ import accel
 from accel._convert.history import history_of
 from accel._runtime import gate
 
-from ..support import kernels_run
+from ..support import kernels_run, with_slow
 from .budget_support import (
     CHANGED,
     WIDTH,
@@ -97,7 +97,7 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("kind", RECURRENT)
+@pytest.mark.parametrize("kind", with_slow(RECURRENT, "two_layers_with_dropout"))
 def test_recurrent_layers_in_a_row(kind):
     """Each one's output is kept while all else that it made comes back."""
 

@@ -17,7 +17,7 @@ import accel
 from accel._convert import ops, plans
 from accel._convert.history import history_of
 
-from ..support import peak_bytes
+from ..support import peak_bytes, with_slow
 from .budget_support import count_of, heavy_calls
 from .sized_models import (
     SLACK,
@@ -118,7 +118,7 @@ def floor_of(model, x):
     return step_bytes(least, x)[1] / step_bytes(model, x)[1]
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", with_slow(SCHEDULES, "loop", "small_tensors", "images"))
 def test_a_budget_near_the_floor_holds_in_every_step_of_a_new_shape(name):
     build, shapes = SCHEDULES[name]
     plain, batches = with_gradients(build()), [torch.randn(shape) for shape in shapes]
@@ -207,7 +207,7 @@ def test_the_plans_of_endless_paths_are_bounded():
     assert 1 < len(history_of(model).budget.paths) <= plans.MOST_PATHS
 
 
-@pytest.mark.parametrize("budget", [0.45, "1.4 MiB"])
+@pytest.mark.parametrize("budget", with_slow([0.45, "1.4 MiB"], 0.45))
 @pytest.mark.parametrize("steps_between", [0, pytest.param(1700, marks=pytest.mark.slow)])
 def test_memory_and_planning_stay_flat_over_random_lengths(budget, steps_between):
     model, lengths = accel.convert(Stack(attention_by_products, 6), budget=budget), random.Random(0)

@@ -11,7 +11,7 @@ from ..support import ROOT
     [
         pytest.param("ops", 5000, marks=pytest.mark.slow),
         pytest.param("replays", 3000, marks=pytest.mark.slow),
-        ("modules", 100),
+        pytest.param("modules", 100, marks=pytest.mark.slow),
         ("optimizer", 80),
     ],
 )

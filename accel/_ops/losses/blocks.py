@@ -80,7 +80,7 @@ def _joined(pieces: list[Tensor], dim: int) -> Tensor:
 class _Sweep:
     """Sets up one sweep. What an expression uses twice is computed once, and freed after its last use."""
 
-    def __init__(self, block: "Block") -> None:
+    def __init__(self, block: "RowBlock") -> None:
         self._block, self._name = block, object()
         self._functions: dict[object, TileFunction] = {}
         self._uses: collections.Counter[object] = collections.Counter()
@@ -125,7 +125,7 @@ class _Sweep:
             self._block.tasks[key] = lambda widths: task(rows, tile_sizes.ranges(matrix.width, *widths), read)
 
 
-class Block:
+class RowBlock:
     """Some rows of a matrix. Making one computes nothing."""
 
     def __init__(self, matrix: LazyMatrix, rows: Rows, is_exact: bool) -> None:
@@ -135,7 +135,7 @@ class Block:
         self._read = _Sweep(self).of_result(matrix, rows)
         self._widths = matrix.width, matrix.width  # of a tile, and of a window
 
-    def cut(self, step: int, keeps_products: bool) -> "Block":
+    def cut(self, step: int, keeps_products: bool) -> "RowBlock":
         """Into tiles of this width."""
         for tiles in self.products.values():
             tiles.keeps = keeps_products and len(tiles.sweeps) > 1
@@ -165,19 +165,19 @@ class Block:
 
 def blocks_of(
     matrix: LazyMatrix, rows: Rows, *, is_exact: bool = False, by_rows: bool | None = None
-) -> Iterator[Block]:
+) -> Iterator[RowBlock]:
     """One pass over these rows. `by_rows` is True for low blocks, False for a single one, or None for the cheaper."""
     if not len(rows):
         return
     is_exact |= not matrix.is_smooth
-    whole = Block(matrix, rows, is_exact)
+    whole = RowBlock(matrix, rows, is_exact)
     for product in whole.products:
         product.check()
     largest = max(whole.products, key=lambda each: each.count * each.width, default=matrix)
     height, step = tile_sizes.grid(largest.count, largest.width, largest.device)
     sweeps = [len(tiles.sweeps) for tiles in whole.products.values() if len(tiles.sweeps) > 1]
     merges = bool(sweeps) and len(sweeps) * min(height, len(rows)) <= _MOST_KEPT * largest.count
-    low_blocks = (Block(matrix, part, is_exact).cut(step, merges) for part in _split(matrix, rows, height, is_exact))
+    low_blocks = (RowBlock(matrix, part, is_exact).cut(step, merges) for part in _split(matrix, rows, height, is_exact))
     if by_rows or (by_rows is None and (merges or is_exact)):
         del whole
         yield from low_blocks
@@ -186,7 +186,7 @@ def blocks_of(
         for block in low_blocks:
             block.run_tasks()
         del block
-        whole = Block(matrix, rows, is_exact)
+        whole = RowBlock(matrix, rows, is_exact)
     fewest_tiles = tile_sizes.FEW_TILES if matrix.depth <= _SHORT_EXPRESSION else tile_sizes.MANY_TILES
     logits = largest.count * largest.width
     yield whole.cut(tile_sizes.columns_in_a_tile(len(rows), logits, fewest_tiles, matrix.device), False)

@@ -7,7 +7,7 @@ import torch
 from ..._host.launch import backends
 
 
-class _Limits(NamedTuple):
+class _TileLimits(NamedTuple):
     elements: int  # in a tile
     lowest_block: int  # in rows
     highest_block: int
@@ -15,7 +15,7 @@ class _Limits(NamedTuple):
 
 # On two cores, tiles four times as large gain under 5%. Blocks of 256, 128 and 64 rows slow the product by 1.1, 1.25
 # and 1.5 times. The figures for a GPU are a guess, large enough to hide the launches.
-_ON_HOST, _ON_GPU = _Limits(1 << 19, 32, 256), _Limits(1 << 26, 128, 2048)
+_ON_HOST, _ON_GPU = _TileLimits(1 << 19, 32, 256), _TileLimits(1 << 26, 128, 2048)
 _FEWEST_COLUMNS = 256
 _ALIGNMENT = 32  # of a tile's first column, for vector loads and tensor cores
 
@@ -23,7 +23,7 @@ _ALIGNMENT = 32  # of a tile's first column, for vector loads and tensor cores
 _BLOCKS, FEW_TILES, MANY_TILES = 8, 16, 64
 
 
-def _limits(device: torch.device) -> _Limits:
+def _limits(device: torch.device) -> _TileLimits:
     return _ON_HOST if backends[-1 if device.type == "cpu" else device.index].on_host else _ON_GPU
 
 

@@ -12,7 +12,7 @@ from ... import _torch
 from ..._host import views
 from . import rows as row_losses
 from . import softmaxes
-from .blocks import Block, blocks_of
+from .blocks import RowBlock, blocks_of
 from .labels import Labels, wide
 from .lazy import LazyMatrix, Product, RowMask, places_in
 
@@ -32,7 +32,7 @@ def _empty_rows(matrix: LazyMatrix, count: int) -> Tensor:
     return views.prefer_huge_pages(torch.empty(count, matrix.width, dtype=matrix.dtype, device=matrix.device))
 
 
-def _fill(dense: Tensor, rows: slice | Tensor, block: Block) -> None:
+def _fill(dense: Tensor, rows: slice | Tensor, block: RowBlock) -> None:
     for columns, tile in zip(block.ranges, block.tiles(), strict=True):
         dense[rows, columns] = tile
 
@@ -63,7 +63,7 @@ def of_whole_rows(matrix: LazyMatrix, reduce: Callable[[Tensor], Sequence[Tensor
 
 
 def _summary(
-    logits: LazyMatrix, blocks: Iterable[Block], summarise: Callable[[Block], row_losses.Summary]
+    logits: LazyMatrix, blocks: Iterable[RowBlock], summarise: Callable[[RowBlock], row_losses.Summary]
 ) -> row_losses.Summary:
     """Rows that are in no block get zeros."""
     shapes = (logits.count, 2), (logits.count,), (logits.count,)
@@ -78,7 +78,7 @@ def _summary(
 def summarise(logits: LazyMatrix, labels: Labels, counted: RowMask | None) -> row_losses.Summary:
     """Only the rows that are `counted` are computed."""
 
-    def of_block(block: Block) -> row_losses.Summary:
+    def of_block(block: RowBlock) -> row_losses.Summary:
         found = row_losses.summarise(block.ranges, block.tiles(), labels.of_rows(block.chosen))
         if counted is not None:  # else the kernel may have skipped some
             softmaxes.norms_of(logits).remember(block.rows, found.norms)
@@ -121,7 +121,7 @@ def gather(matrix: LazyMatrix, index: Tensor) -> Tensor:
     """It finds the norms on its way, for a twentieth of the time: `logsumexp` often follows."""
     found, norms = _zeros(matrix, *index.shape), softmaxes.norms_of(matrix)
 
-    def gathering(block: Block) -> Iterator[Tensor]:
+    def gathering(block: RowBlock) -> Iterator[Tensor]:
         chosen = block.chosen
         wanted, so_far = index[chosen], found[chosen]
         for columns, tile in zip(block.ranges, block.tiles(), strict=True):
@@ -159,7 +159,7 @@ class _LinearSums:
         )
         self._of_bias = _zeros(grad, grad.width, dtype=real) if has_bias else None
 
-    def add(self, block: Block, tiles: Iterator[Tensor]) -> None:
+    def add(self, block: RowBlock, tiles: Iterator[Tensor]) -> None:
         """Those of the gradient of this block."""
         chosen, weight = block.chosen, self._weight
         input = None if self._input is None else self._input[chosen]
@@ -208,7 +208,7 @@ def summarise_with_gradients(
     """The losses, and the gradients of their sum, from one product."""
     sums, one = _LinearSums(logits, input, weight, has_bias), _zeros(logits, dtype=wide(logits.dtype)) + 1
 
-    def of_block(block: Block) -> row_losses.Summary:
+    def of_block(block: RowBlock) -> row_losses.Summary:
         tiles, of_rows = list(block.tiles()), labels.of_rows(block.chosen)
         found = row_losses.summarise(block.ranges, tiles, of_rows)
         gradient = row_losses.Gradient(found.norms, one, logits.width, of_rows)
