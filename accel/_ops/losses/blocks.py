@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from . import tile_sizes
-from .lazy import LazyMatrix, Product, Rows, Task, TileFunction, selector
+from .lazy import LazyMatrix, Mapped, Product, Rows, Task, TileFunction, selector
 
 _MOST_KEPT = 0.4  # of the logits' size, for the blocks of all products together
-_SHORT_EXPRESSION = 4  # in depth, as the gradient of cross entropy after a cast and a shift
 
 
 class _ProductTiles:
@@ -187,9 +186,9 @@ def blocks_of(
             block.run_tasks()
         del block
         whole = RowBlock(matrix, rows, is_exact)
-    fewest_tiles = tile_sizes.FEW_TILES if matrix.depth <= _SHORT_EXPRESSION else tile_sizes.MANY_TILES
-    logits = largest.count * largest.width
-    yield whole.cut(tile_sizes.columns_in_a_tile(len(rows), logits, fewest_tiles, matrix.device), False)
+    has_temporaries = any(type(part) is Mapped for part in matrix.parts())  # besides casts
+    fewest_tiles = tile_sizes.MANY_TILES if has_temporaries else tile_sizes.FEW_TILES
+    yield whole.cut(tile_sizes.columns_in_a_tile(len(rows), matrix.width, fewest_tiles, matrix.device), False)
 
 
 def _split(matrix: LazyMatrix, rows: Rows, height: int, is_exact: bool) -> Iterator[Rows]:

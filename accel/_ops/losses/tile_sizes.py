@@ -27,17 +27,17 @@ def _limits(device: torch.device) -> _TileLimits:
     return _ON_HOST if backends[-1 if device.type == "cpu" else device.index].on_host else _ON_GPU
 
 
-def columns_in_a_tile(height: int, logits: int, fewest_tiles: int, device: torch.device) -> int:
-    """For tiles of this height, which are cut from so many logits."""
+def columns_in_a_tile(height: int, width: int, fewest_tiles: int, device: torch.device) -> int:
+    """For tiles of this height, which are cut from so many columns."""
     fitting = max(_limits(device).elements // height, _FEWEST_COLUMNS)
-    return max(min(fitting, logits // fewest_tiles // height) // _ALIGNMENT, 1) * _ALIGNMENT
+    return max(min(fitting, width // fewest_tiles) // _ALIGNMENT, 1) * _ALIGNMENT
 
 
 def grid(count: int, width: int, device: torch.device) -> tuple[int, int]:
     """For a matrix of this size: the height of its blocks, and the width of their tiles."""
     limits = _limits(device)
     height = min(max(-(-count // _BLOCKS), limits.lowest_block), limits.highest_block, max(count, 1))
-    return height, columns_in_a_tile(height, count * width, MANY_TILES, device)
+    return height, columns_in_a_tile(height, count * width // height, MANY_TILES, device)
 
 
 def has_high_blocks(count: int, device: torch.device) -> bool:
