@@ -69,7 +69,7 @@ class History:
             warnings.warn(message, stacklevel=2)
 
     def _is_news(self, topic: str) -> bool:
-        """It is not the next time."""
+        """True only the first time that it is asked of a topic, and never while silent."""
         if topic in self.warned or self.is_silent:
             return False
         self.warned.add(topic)

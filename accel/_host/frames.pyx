@@ -28,6 +28,12 @@ cdef class ActiveCall:
         return PyFrame_GetLasti(<PyFrameObject*>self.frame) == self.instruction
 
 
+cdef inline bint is_still_running(reference) except -1:
+    """For a weak reference to an ActiveCall, or None."""
+    cdef ActiveCall call = None if reference is None else reference()
+    return call is not None and call.is_running()
+
+
 cdef class ThreadState:
     """The reasons that one thread has for converting calls."""
 
@@ -38,12 +44,10 @@ cdef class ThreadState:
         return PyThread_get_thread_ident() == self.thread
 
     cpdef bint in_forward(self) except -1:
-        cdef ActiveCall call = None if self.forward is None else self.forward()
-        return call is not None and call.is_running()
+        return is_still_running(self.forward)
 
     cpdef bint in_generation(self) except -1:
-        cdef ActiveCall call = None if self.generation is None else self.generation()
-        return call is not None and call.is_running()
+        return is_still_running(self.generation)
 
     cpdef bint is_wanted(self) except -1:
         """Not on the threads of autograd, which hands them the stack of modes."""

@@ -79,10 +79,6 @@ def _is_a_number(argument: object) -> bool:
     return type(argument) in (Tensor, torch.nn.Parameter, DeferredLogits) and not (argument.dim() and argument.numel())
 
 
-def _number(tensor: Tensor) -> Tensor:
-    return (values_to_read(tensor) if isinstance(tensor, DeferredLogits) else tensor).detach().clone()
-
-
 def results_of(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], like: Tensor, order: Order, call: Callable[..., Any]
 ) -> list[LazyMatrix | Tensor] | None:
@@ -94,7 +90,7 @@ def results_of(
     if op is aten.add.Tensor and not kwargs and len(matrices) == 2 and _are_apart(*matrices.values()):
         return [DisjointSum(list(matrices.values()))]
     numbers = [
-        None if place in matrices else _number(each) if isinstance(each, Tensor) else each
+        None if place in matrices else values_to_read(each).detach().clone() if isinstance(each, Tensor) else each
         for place, each in enumerate(args)
     ]
     places, inputs = list(matrices), list(matrices.values())

@@ -9,7 +9,7 @@ from ..._host import views
 from ..._ops.losses.lazy import Dense, LazyMatrix, submatrix
 from ..._runtime import devices
 from .layouts import Order
-from .tensor import FLOATS, DeferredLogits, has_few_classes, is_lazy, matrix_of, values_to_read
+from .tensor import FLOATS, has_few_classes, is_lazy, matrix_of, values_to_read
 
 
 def can_be_lazy(dtype: torch.dtype) -> bool:
@@ -34,7 +34,7 @@ def operand(tensor: Tensor, like: Tensor, order: Order) -> LazyMatrix | None:
         matrix = matrix_of(tensor if tensor.shape == like.shape else tensor.expand(like.shape), order)
         if matrix is not None or not has_few_classes(tensor):
             return matrix
-    values = values_to_read(tensor) if isinstance(tensor, DeferredLogits) else tensor
+    values = values_to_read(tensor)
     if views.plain_device(values) is None or not can_be_lazy(values.dtype):
         return None
     spread = values.detach().expand(like.shape).permute(order)

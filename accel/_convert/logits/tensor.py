@@ -131,7 +131,10 @@ def _copy_of_values(tensor: Tensor) -> Tensor | None:
     return (in_own_order(values, tensor.shape, order) if order else values.view(tensor.shape)).detach()
 
 
-def values_to_read(tensor: DeferredLogits) -> Tensor:
+def values_to_read(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with its values, which nobody may write to."""
+    if not isinstance(tensor, DeferredLogits):
+        return tensor
     copy = _copy_of_values(tensor) if has_few_classes(tensor) else None
     return values_of(tensor) if copy is None else copy
 

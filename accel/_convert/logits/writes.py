@@ -21,7 +21,7 @@ from .operands import can_be_lazy, is_in_range, operand
 from .tensor import DEEPEST, DeferredLogits, aten, deferred, is_lazy
 
 
-def _with_classes(written: Tensor, *others: Any) -> tuple[Order, list[Any]]:
+def _with_a_class_dim(written: Tensor, *others: Any) -> tuple[Order, list[Any]]:
     """A single class, as in `logits[..., 0]`, has no dim. It gets one."""
     if (order := order_of(written)) is not None:
         return order, [written, *others]
@@ -46,13 +46,12 @@ def _write(written: Any, order: Order, part: LazyMatrix) -> bool:
 
 def _cut_to_fit(blank: Zeros, written: Tensor, order: Order, part: LazyMatrix) -> Zeros:
     """Autograd makes a blank one flat. Its rows are as wide as those that the gradient comes from, if these fit."""
-    elements = blank.count * blank.width
-    widest = math.gcd(elements, *(written.stride(dim) for dim in order[:-1] if written.shape[dim] > 1))
     if blank.count > 1:
         return blank
+    widest = math.gcd(blank.width, *(written.stride(dim) for dim in order[:-1] if written.shape[dim] > 1))
     widths = [each.width for each in part.parts() if widest % each.width == 0]
     width = max((each for each in widths if place_of(written, order, each) is not None), default=widest)
-    return Zeros(elements // width, width, blank.dtype, blank.device)
+    return Zeros(blank.width // width, width, blank.dtype, blank.device)
 
 
 def _in_place(op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -60,7 +59,7 @@ def _in_place(op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         return None
     if list(map(id, _torch.written_by(op, args, kwargs))) != [id(args[0])]:
         return None
-    order, given = _with_classes(*args)
+    order, given = _with_a_class_dim(*args)
 
     def on_a_copy(tile: Tensor, *others: object, **named: object) -> Any:
         return op(tile.clone(memory_format=torch.contiguous_format), *others, **named)
@@ -76,7 +75,7 @@ DeferredLogits._for_other_ops.append(_in_place)
 def _copy(op: Any, written: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     if not _can_write(written):
         return None
-    order, (view, source) = _with_classes(written, source if source.dim() else source.to(written.device))
+    order, (view, source) = _with_a_class_dim(written, source if source.dim() else source.to(written.device))
     part = operand(source, view, order)
     return written if part is not None and _write(view, order, part) else None
 
@@ -85,7 +84,7 @@ def _copy(op: Any, written: Tensor, source: Tensor, non_blocking: bool = False) 
 def _fill(op: Any, written: Tensor, *value: Any) -> Tensor | None:
     if any(isinstance(each, DeferredLogits) for each in value):
         return None
-    return _copy(op, written, op(torch.empty((), dtype=written.dtype, device=written.device), *value))
+    return _copy(op, written, op(_stand_in(written), *value))
 
 
 def _masked(op: Any, tensor: Tensor, mask: Tensor, value: object) -> Tensor:

@@ -59,9 +59,13 @@ class PerRow(LazyMatrix):
         self._remembered.add(self.rows[rows], values)
 
 
+def dtype_of_sums(dtype: torch.dtype) -> torch.dtype:
+    return wide(dtype) if dtype.is_floating_point else torch.int64
+
+
 def summed(tiles: Iterable[Tensor]) -> Tensor:
     """A column, in float32, float64 or int64."""
-    sums = (tile.sum(1, True, dtype=wide(tile.dtype) if tile.is_floating_point() else None) for tile in tiles)
+    sums = (tile.sum(1, True, dtype=dtype_of_sums(tile.dtype)) for tile in tiles)
     return functools.reduce(Tensor.add_, sums)
 
 

@@ -100,7 +100,7 @@ def norms(logits: LazyMatrix) -> Tensor:
 @_plainly()
 def row_sums(matrix: LazyMatrix) -> Tensor:
     """In float32, float64 or int64."""
-    total = _zeros(matrix, matrix.count, 1, dtype=wide(matrix.dtype) if matrix.dtype.is_floating_point else torch.int64)
+    total = _zeros(matrix, matrix.count, 1, dtype=softmaxes.dtype_of_sums(matrix.dtype))
     for block in blocks_of(matrix, matrix.nonzero_rows()):
         total[block.chosen] = softmaxes.summed(block.tiles())
     return total
@@ -109,7 +109,7 @@ def row_sums(matrix: LazyMatrix) -> Tensor:
 @_plainly()
 def column_sums(matrix: LazyMatrix) -> Tensor:
     """In float32, float64 or int64."""
-    total = _zeros(matrix, matrix.width, dtype=wide(matrix.dtype) if matrix.dtype.is_floating_point else torch.int64)
+    total = _zeros(matrix, matrix.width, dtype=softmaxes.dtype_of_sums(matrix.dtype))
     for block in blocks_of(matrix, matrix.nonzero_rows()):
         for columns, tile in zip(block.ranges, block.tiles(), strict=True):
             total[columns] += tile.sum(0, dtype=total.dtype)
