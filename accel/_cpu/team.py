@@ -83,7 +83,7 @@ class CpuTeam(Team):
                 with whole:
                     self.write(address, piece, align=1)
                 with partial, self.when(~_are_all(~wanted)):
-                    self._masked_store(False, self.pointer(address, raw.type), wanted, piece)
+                    self._masked_store(False, self.pointer(address, piece.llvm.type), wanted, piece)
 
     def _masked_store(self, scatters: bool, where_to: ir.Value, mask: Lanes, raw: Lanes) -> None:
         kind = _suffix(raw.llvm.type)
@@ -97,7 +97,8 @@ class CpuTeam(Team):
         if isinstance(stride, int) and stride in _SHUFFLED_STRIDES:
             picks = [self.width if lane % stride else lane // stride for lane in range(self.width * stride)]
             mask = mask.shuffle(picks, self.full(False, mask.type))
-            return False, self.pointer(first.address, element), mask
+            # Before Numba 0.62, LLVM's pointers have types, and this one's must be the whole vector.
+            return False, self.pointer(first.address, mask.shaped(element)), mask
         addresses = (first + constant(self.builder, I64, range(self.width)) * stride).address
         return True, self.builder.inttoptr(addresses.llvm, addresses.shaped(element.as_pointer())), mask
 
