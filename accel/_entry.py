@@ -7,7 +7,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from . import _torch
-from ._convert import fast_paths, hooks
+from ._convert import cuda_graphs, fast_paths, hooks
 from ._convert.compiled import warn_if_compiled_whole
 from ._convert.hooks import HOOK_KEY as HOOK_KEY
 from ._convert.options import defers_logits, has_budget
@@ -35,4 +35,6 @@ def forward_hook(module: Module, args: object, *output: object) -> None:
         scope.enter_forward(module, args, sys._getframe(1))
 
 
-fast_paths.install(forward_hook)  # here, so that it serves a model that is unpickled too
+# Here, so that they serve a model that is unpickled too.
+fast_paths.install(forward_hook)
+cuda_graphs.install(forward_hook)

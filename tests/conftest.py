@@ -12,7 +12,6 @@ pytest.register_assert_rewrite(
 )  # fmt: skip
 os.environ.setdefault("ACCEL_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # or one ulp in an input would move a product by many
-torch.backends.cudnn.deterministic = True
 with contextlib.suppress(ImportError):  # `make gpu-check` runs whatever tests it can
     import hypothesis
 
@@ -77,4 +76,13 @@ def either_way(request):
 def gpu(request):
     """Runs a test with CUDA's choices on CPU tensors, and on a GPU."""
     with running_on(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def real_gpu():
+    """For what has no stand-in, such as streams. Mark the test `gpu` too."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    with running_on("cuda") as chosen:
         yield chosen

@@ -10,9 +10,9 @@ from .._core.fusion import Fuser
 from .._core.ledger import Ledger
 from .._core.policy import DropCheap, Policy, Schedule
 from .._core.replay import Replayer
-from . import misses, options
+from . import defaults, misses, options
 from .budget import Budget
-from .logits.heads import KnownHeads
+from .logits.heads import Heads, KnownHeads
 from .logits.notices import Notice
 from .sizes import readable
 
@@ -32,6 +32,7 @@ class History:
         self.heads = KnownHeads() if options.defers_logits(model) else None
         self.warned: set[str] = set()  # shared with the parts of the model
         self.is_silent = False
+        self.has_trained = False
 
     def policy_for(self, ledger: Ledger) -> Policy:
         if self.budget is None:
@@ -40,6 +41,16 @@ class History:
             return self.budget.policy_for(ledger)
         self.budget.overruled = True  # checkpointing runs a part again, whose backward follows at once
         return DropCheap(ledger)
+
+    def warn_of_defaults(self, model: object, args: object, heads: Heads | None) -> None:
+        """Call after the first forward pass that has gradients."""
+        self.has_trained = True
+        if heads is not None:
+            for message in defaults.about_the_head(defaults.modules_of(model, args), heads):
+                self._warn_once("no head", message)
+        elif self.budget is None:
+            for message in defaults.about_checkpointing(defaults.modules_of(model, args)):
+                self._warn_once("checkpointing", message)
 
     def warn(self) -> None:
         if (budget := self.budget) is None:

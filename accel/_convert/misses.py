@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .defaults import TURN_IT_OFF
 from .places import Place
 from .sizes import readable
 
@@ -11,7 +12,7 @@ _COMPILE_BY_BLOCK = (
 )
 OVERRULED = (
     "accel's budget does not reach inside checkpointing or other saved-tensor hooks. The budget replaces "
-    "checkpointing: turn that off"
+    f"checkpointing: turn that off. {TURN_IT_OFF}"
 )
 COMPILED_WHOLE = f"accel's budget does nothing in a model that is compiled whole. {_COMPILE_BY_BLOCK}"
 

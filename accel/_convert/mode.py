@@ -52,9 +52,12 @@ class Recording(shortcuts.ModeWithShortcut, TorchFunctionMode):
         if is_dynamo_compiling():
             return _traced(func, args, kwargs or {})
         if self.heads is not None and _is_watched(func) and self.thread.is_wanted():
-            arguments = self.heads.arguments_for(func, args, kwargs or {})
-            if arguments is not None:
+            heads = self.heads
+            if (arguments := heads.arguments_for(func, args, kwargs or {})) is not None:
                 return self.recorder.dispatch(self, deferred_linear, (), arguments, None)
+            result = self.recorder.dispatch(self, func, types, args, kwargs)
+            heads.note_result(func, args, result)
+            return result
         return self.recorder.dispatch(self, func, types, args, kwargs)
 
 

@@ -80,7 +80,7 @@ class Scope:
         """`frame` runs the hooks after the forward of some module."""
         call = None if self.thread.forward is None else self.thread.forward()
         if call is not None and (call.frame is frame.f_back or not self.thread.in_forward()):
-            self._end_forward(output, torch.nn.Module.parameters(module))
+            self._end_forward(module, (), output, torch.nn.Module.parameters(module))
 
     def call_converted(self, converted: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a function as an outermost forward, with the options and the history of `converted`."""
@@ -90,9 +90,9 @@ class Scope:
             output = function(*args, **kwargs)
             return output
         finally:
-            self._end_forward(output, iter(tensors_in((output, args, kwargs))))
+            self._end_forward(converted, args, output, iter(tensors_in((output, args, kwargs))))
 
-    def _end_forward(self, output: object, tensors: Iterator[torch.Tensor]) -> None:
+    def _end_forward(self, model: object, args: object, output: object, tensors: Iterator[torch.Tensor]) -> None:
         """The first of the `tensors` tells the device."""
         self.thread.forward = None
         history, heads = self._history, None if self.mode is None else self.mode.heads
@@ -104,6 +104,8 @@ class Scope:
         if heads is not None:
             heads.learn(output)
         if history is not None:
+            if not history.has_trained and output is not None and _torch.current_backward() < 0:
+                history.warn_of_defaults(model, args, heads)
             history.warn()
 
     def call_unconverted(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

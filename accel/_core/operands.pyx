@@ -374,8 +374,10 @@ cdef class OpBuilder:
             return
         _torch.set_grad_enabled(False)
         try:
-            is_joined = len(self.small) > 1 and not any_autocast() and are_alike_vectors(self.small)
-            joined = torch.cat([operand.copy for operand in self.small]) if is_joined else None
+            joined = None
+            if is_joined := len(self.small) > 1 and are_alike_vectors(self.small):
+                with _torch.outside_autocast():  # which may refuse to join the other half type
+                    joined = torch.cat([operand.copy for operand in self.small])
             for operand in self.small:
                 operand.copy, operand.meta = joined if is_joined else operand.copy.clone(), operand.meta.at(offset)
                 offset += <int64_t>operand.meta.shape[0] if is_joined else 0

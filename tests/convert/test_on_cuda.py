@@ -140,6 +140,18 @@ def test_batch_norm_stays_cudnns(gpu, training, layout):
     assert_follows(model, x, most=0.53)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
+def test_one_launch_copies_a_norms_weights_and_statistics(gpu, dtype):
+    model = image_model(lambda m, x: m.last(m.bn(m.first(x)).relu()), torch.float32).to(gpu)
+    model, x = accel.convert(model), images(torch.float32, gpu)
+    with torch.autocast(gpu.type, dtype, enabled=dtype is not None):
+        model(x)  # the first compares the norm with its formula
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(x)
+    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert outermost.count("aten::cat") == 1 and "aten::clone" not in outermost
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(64), lambda: nn.RMSNorm(64), lambda: nn.BatchNorm1d(8)])
 def test_a_norm_with_half_type_weights_is_rebuilt_by_its_formula(gpu, norm, training):

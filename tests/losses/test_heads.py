@@ -204,3 +204,23 @@ def test_tensors_without_a_shape_pass_by():
     nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)])
     model = deferring(language_model(lambda _, z: (z, nested.clone())))
     assert type(model(hidden())[0]) is DeferredLogits
+
+
+def with_an_adapter(outputs, ending):
+    """LoRA, as PEFT computes it, on a layer of 2,048 features."""
+
+    def forward(m, x):
+        h = m.first(x)
+        return ending(m.base(h) + m.head(m.down(h)) * 2)
+
+    sizes = {"first": (8, 2048), "base": (2048, outputs), "down": (2048, 4), "head": (4, outputs)}
+    return Lambda(forward, **{name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+
+def test_the_second_factor_of_an_adapter_is_a_head_only_beside_one():
+    seen = []
+    for model in (with_an_adapter(8192, lambda h: h.sin()[..., :4].sum()), with_an_adapter(6 * 2048, flat_loss)):
+        model = accel.convert(model.requires_grad_(False), defer_logits=True)
+        model.head.register_forward_hook(lambda _, __, z: seen.append(type(z) is DeferredLogits))
+        model(hidden(torch.float32).requires_grad_())
+    assert seen == [False, True]

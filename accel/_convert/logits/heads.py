@@ -6,6 +6,7 @@ value: an op that needs the whole of deferred logits gets them.
 
 import collections
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,15 +62,20 @@ def deferred_linear(
     return _DeferredLinear.apply(input.to(weight.dtype), weight, bias, usage, is_private)
 
 
+def looks_like_a_head(classes: int, features: int) -> bool:
+    return classes >= max(_SURE_CLASSES, _SURE_WIDENING * features)
+
+
 class _Layer(NamedTuple):
     """A product, as it is known from one step to the next. Its weight may be a new tensor each time."""
 
     classes: int
     features: int
     number: int  # among those of this shape, in one forward pass
+    source: int  # the features before a product that leads straight to it, as LoRA's first factor does; else 0
 
     def looks_like_a_head(self) -> bool:
-        return self.classes >= max(_SURE_CLASSES, _SURE_WIDENING * self.features)
+        return looks_like_a_head(self.classes, max(self.features, self.source))
 
     def fewest_rows(self) -> float:
         """For which deferring it pays."""
@@ -104,6 +110,7 @@ class Heads:
         self._usages: dict[_Layer, ProductUsage | None] = {}
         self._last: _Layer | None = None  # if no other product has followed it
         self._sizes_in_losses: set[int] = set()
+        self._product: tuple[weakref.ref[Tensor], int] | None = None  # the last one's result, and its input's width
 
     def arguments_for(self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Those of `deferred_linear`, if that is to be called instead of one of the `WATCHED` functions."""
@@ -122,10 +129,21 @@ class Heads:
                 return self._deferring(input, weight, None)
         return None
 
+    def note_result(self, func: Callable[..., object], args: tuple[Any, ...], result: object) -> None:
+        """Of one of the `WATCHED` functions, which was not deferred."""
+        if func in PRODUCTS and type(result) is Tensor and args and type(args[0]) is Tensor:
+            with _torch.outside_torch_function():
+                self._product = None if args[0].is_nested else (weakref.ref(result), args[0].shape[-1])
+
+    def has_met(self, classes: int) -> bool:
+        """Whether a product of this width could have been deferred."""
+        return any(shape[0] == classes for shape in self._counts)
+
     def _deferring(self, input: Any, weight: Any, bias: Any) -> Any:
         shape = len(weight), weight.shape[1]
         self._counts[shape] += 1
-        self._last = layer = _Layer(*shape, self._counts[shape])
+        source = self._product[1] if self._product is not None and self._product[0]() is input else 0
+        self._last = layer = _Layer(*shape, self._counts[shape], source)
         self._usages[layer], rows = None, input.shape[:-1].numel()
         self._room = min(self._room, layer.fewest_rows() / max(rows, 1))
         dtype = dtype_of_product(input, weight, bias)

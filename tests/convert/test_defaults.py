@@ -1,0 +1,60 @@
+"""Where a trainer's default leaves an option nothing to do, accel says so once."""
+
+import pytest
+import torch
+import torch.nn.functional as TF
+from torch import nn
+
+import accel
+
+from .support import Lambda
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def language_model(use_head):
+    return Lambda(lambda m, x: use_head(m.head, m.body(x)), body=nn.Linear(8, 8), head=nn.Linear(8, 8192))
+
+
+def train(model, rows=32):
+    for _ in range(3):
+        model(torch.randn(rows, 8)).sum().backward()
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, weight):
+        return torch.mm(h, weight.t(), out=h.new_empty(len(h), len(weight))).logsumexp(1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, None
+
+
+@pytest.mark.parametrize("converted", [lambda m: m, lambda m: m.forward], ids=["module", "method"])
+def test_a_fused_loss_leaves_nothing_to_defer(converted):
+    model = language_model(lambda head, h: Fused.apply(h, head.weight))
+    with pytest.warns(UserWarning, match="defer_logits does nothing here: accel did not get to compute head") as caught:
+        train(accel.convert(converted(model), defer_logits=True))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("rows", [2, 32])
+def test_a_head_that_runs_is_not_warned_of(rows):
+    train(accel.convert(language_model(lambda head, h: TF.log_softmax(head(h), 1)[:, 0]), defer_logits=True), rows)
+
+
+def test_a_forward_that_raises_says_nothing_of_its_head():
+    with pytest.raises(ZeroDivisionError):
+        train(accel.convert(language_model(lambda head, h: 1 / 0), defer_logits=True))
+
+
+def test_a_librarys_checkpointing_leaves_convert_little_to_save():
+    model = language_model(lambda head, h: head(h))
+    train(accel.convert(model))
+    model.body.gradient_checkpointing = True
+    train(accel.convert(model, defer_logits=True))
+    train(accel.convert(model).eval())
+    with pytest.warns(UserWarning, match="checkpoints its layers.*activation_checkpointing=False") as caught:
+        train(accel.convert(model).train())
+    assert len(caught) == 1
