@@ -26,7 +26,8 @@ class _Restore(AbstractContextManager[None]):
 def set_replace_torch(mode: bool = True) -> AbstractContextManager[None]:
     """Makes torch's own functions and methods save memory on this thread, as they do inside a converted model.
 
-    It takes effect at once. As a `with` block, it restores the earlier state at the end.
+    It takes effect at once. As a `with` block, it restores the earlier state at the end. It cannot reach calls that
+    torch makes in C++, as in `nn.LSTM`.
 
     >>> with accel.nn.functional.set_replace_torch():
     ...     y = torch.randn(100, 100, requires_grad=True).relu()

@@ -1,4 +1,16 @@
-"""A drop-in for `torch.nn.functional` whose ops keep less for backward. Names that are not ours are torch's."""
+"""A drop-in for `torch.nn.functional` whose ops keep less for backward. Names that are not ours are torch's.
+
+What holds for all of accel's ops:
+
+- An op that torch also has takes its arguments, numpy numbers too.
+- Kernels serve any dense layout, and a slice may be copied first. Half types compute in float32.
+- An op that saves memory runs its kernel, at any size, when an input needs a gradient.
+- A mask is that of the forward pass. Outside a converted model, a later write through `.data` does not change it.
+- Gradients at boundaries and at NaN are those of the installed torch on the CPU. Where torch's varies with the position
+  in the tensor (NaN in `hardtanh`, `relu6` and the shrinks), it is 0.
+
+A star import leaves out `abs`, `max` and `min`.
+"""
 
 from typing import Any as _Any
 

@@ -13,9 +13,14 @@ from ._state import Group
 
 
 class FusedAdam(FusedOptimizer):
-    """`torch.optim.Adam` in one pass over all tensors of a dtype and device.
+    """`torch.optim.Adam`, as with `foreach=False`, in one pass over all tensors of a dtype and device.
 
-    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. Its arguments by name are `FusedSGD`'s.
+    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. The count is on the parameter's device, and
+    leaves out steps that were skipped or had no gradient for it. The moments of float16 weights are float32, since a
+    small gradient's square would be 0 in float16.
+
+    `FusedSGD` explains the arguments by name. With `state_bits=8` and `amsgrad=True`, the maximum keeps some of the
+    rounding's noise: with gradients of very different sizes, steps were 15% smaller over 30,000 of them.
     """
 
     _always_decouples: ClassVar[bool] = False
@@ -73,9 +78,9 @@ class FusedAdam(FusedOptimizer):
 
 
 class FusedAdamW(FusedAdam):
-    """`torch.optim.AdamW` in one pass over all tensors of a dtype and device.
+    """`torch.optim.AdamW`, as with `foreach=False`, in one pass over all tensors of a dtype and device.
 
-    It keeps `exp_avg`, `exp_avg_sq` and a step count for each parameter. Its arguments by name are `FusedSGD`'s.
+    `FusedAdam` describes its state, and `FusedSGD` explains the arguments by name.
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = accel.optim.FusedAdamW([weight], lr=0.25, weight_decay=0, max_grad_norm=1.0)

@@ -23,7 +23,13 @@ class LoadableOptimizer(StatefulOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state of this class or of torch's optimizer, and keeps its own `state_bits`.
 
-        State that is damaged, or of another algorithm, raises.
+        State that is damaged, or lacks a tensor, as another algorithm's does, raises. With `state_bits` so does state
+        of the wrong shape, and a refused load changes nothing. `ZeroRedundancyOptimizer` takes the width from the state
+        dict that it loads.
+
+        A distributed checkpoint of torch's optimizer loads too. It has no master weights, so with those it needs the
+        planner's `allow_partial_load=True`. One with state in 8 bits loads on another number of ranks only if every
+        shard is whole blocks of 32 elements; otherwise torch raises a size mismatch for `..._scales_by_rank`.
         """
         # torch casts all state to the parameter's dtype. These hooks see it after the user's pre-hooks, and put back
         # what must not be cast before the user's post-hooks.

@@ -18,17 +18,38 @@ _BUFFER = "momentum_buffer"
 
 
 class FusedSGD(FusedOptimizer):
-    """`torch.optim.SGD` in one pass over all tensors of a dtype and device.
+    """`torch.optim.SGD`, as with `foreach=False`, in one pass over all tensors of a dtype and device.
 
-    - With `master_weights=True`, half-type parameters get a float32 copy and float32 state, so that small updates add
-      up. If you change such a parameter yourself, your value wins over its copy.
-    - With `state_bits=8`, state takes a byte for each element, and a master weight is the parameter plus one more byte.
-      That gives up precision. Tensors under 4,096 elements keep float32 state.
-    - With `max_grad_norm`, the step is the one that would follow `clip_grad_norm_`, and `grad_norm` is then the norm
-      before clipping. The gradients stay as they are. If that norm is not finite, the step is skipped.
-    - `unscale_in_step` says whether `GradScaler` leaves unscaling to the step. By default it does only for float16
-      parameters.
-    - `foreach`, `fused` and `capturable` are accepted since trainers pass them. They choose nothing.
+    With `master_weights=True`, half-type parameters get a float32 `master_weight` and float32 state, so that small
+    updates add up. If you load or clip such a parameter yourself, your value wins over its master.
+
+    With `state_bits=8`, for the optimizer or for some groups, state takes a byte for each element, and a master weight
+    is the parameter plus a correction of one more byte. That gives up precision.
+
+    - Tensors under 4,096 elements keep float32 state; under FSDP2 the whole tensor's size decides, and shards may have
+      any size. Complex tensors keep their state too, with a warning. A sparse gradient is made dense.
+    - No float32 copy of the state is made, in the first step or in `state_dict`.
+    - A step depends only on the weights, gradients and state, so replicas and resumed runs agree to the bit on devices
+      of one kind.
+    - If you change a group's `state_bits`, or assign state in floats, the next step converts that state.
+    - A gradient that is not finite spoils its own weight only. That element's state becomes zero.
+    - If you change a weight, its correction stays, so the master is within half a unit in the last place of your value.
+    - FSDP1 could not save such state, so there the first step raises.
+
+    With `max_grad_norm`, the step is the one that would follow `clip_grad_norm_` over all groups, but the gradients
+    stay as they are. `grad_norm` is then the norm before clipping, as a tensor. If a gradient is NaN or infinite, so is
+    that, and the whole step is skipped. A limit of infinity gives the norm, clips and skips nothing, and lets
+    `step_in_backward` free the gradients.
+
+    `unscale_in_step` says whether `GradScaler` leaves unscaling and skipping to the step, which spares a host sync.
+    Lightning refuses to clip for such an optimizer. So by default it is on only with a float16 parameter, which
+    `GradScaler` refuses to unscale. `ShardedGradScaler` always unscales.
+
+    `max_grad_norm` and `unscale_in_step` are attributes, which no state dict or group has. A new value counts from the
+    next step. Assign it to this optimizer: a `max_grad_norm` on Accelerate's or Lightning's wrapper makes that step
+    raise.
+
+    `foreach`, `fused` and `capturable` are accepted since trainers pass them. They choose nothing, and are not stored.
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = accel.optim.FusedSGD([weight], lr=0.25)

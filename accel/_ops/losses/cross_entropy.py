@@ -111,7 +111,11 @@ def cross_entropy(
 ) -> Tensor:  # fmt: skip
     """torch's `cross_entropy`. Keeps the logits and each row's log-sum-exp; backward makes only their gradient.
 
-    Of images it keeps only the logits. torch serves targets that are probabilities.
+    If nothing else holds the logits by then, their gradient takes their memory. That holds for the channels of images
+    too, in either memory format; of those it keeps only the logits. Rows whose label is `ignore_index` are skipped, and
+    get a zero gradient even if they hold NaN, where torch's is NaN.
+
+    torch serves targets that are probabilities, and images of under 16 pixels whose classes lie apart in memory.
     """
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     if suits_kernels(input) and (labels := labels_of_call(*arguments)) is not None:

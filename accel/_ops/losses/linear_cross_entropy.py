@@ -161,10 +161,17 @@ def linear_cross_entropy(
 ) -> Tensor:  # fmt: skip
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without ever holding the logits whole.
 
-    Keeps its arguments and each row's log-sum-exp, and with many rows it may make their gradients at once. Rows whose
-    label is `ignore_index` (by default -100) are not computed. `softcap=c` turns the logits into
-    `c * tanh(logits / c)`. It picks its own tiles, so `options` counts only in the calls that go to torch: with
-    probabilities as targets, or a `linear_weight` of more than two dims.
+    Keeps its arguments and each row's log-sum-exp. Backward raises if an argument has changed since forward, even
+    through `.data`; on a GPU that is a device-side assertion. Rows whose label is `ignore_index` (by default -100) are
+    not computed, and finding them waits once for a GPU. `softcap=c` turns the logits into `c * tanh(logits / c)`. It
+    picks its own tiles, so `options` counts only in the calls that go to torch: with probabilities as targets, or a
+    `linear_weight` of more than two dims.
+
+    It computes the logits twice, unless it can make the gradients in forward, a block of rows at a time. That takes
+    1,024 rows (4,096 on a GPU), a mean or a sum, and no soft cap. It does not do so in float16, where the gradients
+    would underflow before the loss scale arrives; nor for a trained weight in bfloat16, whose gradient would be rounded
+    once for each block; nor where they would add to the peak: for a second loss before backward, under checkpointing or
+    in a converted model.
 
     >>> hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(1000, 16, requires_grad=True)
     >>> accel.nn.functional.linear_cross_entropy(hidden, weight, torch.randint(1000, (64,))).backward()

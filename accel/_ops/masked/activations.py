@@ -113,7 +113,10 @@ def _draws(input: Tensor) -> bool:
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others by 1 / (1 - p). Keeps a seed only.
 
-    The seed comes from torch's generator, but the mask is not the one that torch's dropout would draw.
+    The seed comes from torch's generator, but the mask is not the one that torch's dropout would draw: Philox4x32-10
+    expands the seed, at 16 bits an element. One seed gives one result, with gradients on or off, in place or not, at
+    any thread count. Under `torch.compile`, `torch.func`, forward-mode AD and CUDA graph capture the call is torch's,
+    and draws torch's numbers.
     """
     if not 0 <= p <= 1:
         raise ValueError(f"dropout probability p has to be between 0 and 1, but got {p}")
@@ -125,7 +128,10 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 def rrelu(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
 ) -> Tensor:
-    """A leaky ReLU whose slopes are uniform in [lower, upper] in training. Keeps 1 bit per element and a seed."""
+    """A leaky ReLU whose slopes are uniform in [lower, upper] in training. Keeps 1 bit per element and a seed.
+
+    It draws its numbers as `dropout` does.
+    """
     ready = _draws(input) if training else gate.saves(input)
     bounds = as_floats((lower, upper), input.dtype) if ready else None
     if bounds is None or not -torch.inf < lower <= upper < torch.inf:

@@ -83,7 +83,11 @@ def _clamp(input: Tensor, min: Any, max: Any, inplace: bool, twin: Callable[[], 
 def clamp(
     input: Tensor, min: Bound = None, max: Bound = None, inplace: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
-    """Limits x to [min, max]. Keeps 1 bit per element, or 2 if a bound needs a gradient."""
+    """Limits x to [min, max]. Keeps 1 bit per element, or 2 if a bound needs a gradient.
+
+    torch 2.14 shares the gradient at a bound that is a tensor. There, one such bound keeps 2 bits, and a call with two
+    goes to torch.
+    """
     if out is not None:
         if inplace:
             raise ValueError("inplace=True and out cannot be given together")
@@ -157,10 +161,16 @@ def _extreme(
 
 
 def max(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Every form of `torch.max`. With a tensor it is `maximum`, with a float `clamp_min`; an int is a dim."""
+    """Every form of `torch.max`. With a tensor it is `maximum`, and with a float `clamp_min`.
+
+    An int is a dim, and a reduction is torch's own.
+    """
     return _extreme(torch.max, maximum, clamp_min, input, args, kwargs)
 
 
 def min(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Every form of `torch.min`. With a tensor it is `minimum`, with a float `clamp_max`; an int is a dim."""
+    """Every form of `torch.min`. With a tensor it is `minimum`, and with a float `clamp_max`.
+
+    An int is a dim, and a reduction is torch's own.
+    """
     return _extreme(torch.min, minimum, clamp_max, input, args, kwargs)

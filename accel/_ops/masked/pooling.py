@@ -250,7 +250,7 @@ def max_pool1d(
     input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:  # fmt: skip
-    """Max-pool over one dim. Keeps ceil(log2(window)) bits per output."""
+    """Max-pool over one dim. Keeps ceil(log2(window)) bits per output. See `max_pool2d`."""
     return _max_pool(TF.max_pool1d, 1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
@@ -258,7 +258,14 @@ def max_pool2d(
     input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:  # fmt: skip
-    """Max-pool over two dims. Keeps 2 bits per output for a 2x2 window, and 4 for 3x3."""
+    """Max-pool over two dims. Keeps 2 bits per output for a 2x2 window, and 4 for 3x3.
+
+    It takes the first of a tie, in every layout, and the last NaN.
+
+    The kernels serve an undilated (window, stride, padding) of (2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 1, 1) or (5, 1, 2),
+    with 6 or more outputs in a row or, with channels last, a multiple of 16 channels. torch computes the others, and
+    accel still keeps only the bits. From 2^30 elements in one image, the call is torch's.
+    """
     return _max_pool(TF.max_pool2d, 2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
@@ -266,5 +273,5 @@ def max_pool3d(
     input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
     ceil_mode: bool = False, return_indices: bool = False,
 ) -> Any:  # fmt: skip
-    """Max-pool over three dims. Keeps ceil(log2(elements in the window)) bits per output."""
+    """Max-pool over three dims. Keeps ceil(log2(elements in the window)) bits per output. See `max_pool2d`."""
     return _max_pool(TF.max_pool3d, 3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)

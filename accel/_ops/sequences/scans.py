@@ -38,6 +38,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `y, hidden = f(x, hidden)` over the slices of `xs`. Returns the ys, stacked along `dim`, and hidden.
 
+    `xs` and `y` are tensors, or nested tuples, lists and dicts of them. It is differentiable, in linear work.
+
     >>> accel.nn.functional.scan(lambda x, h: (x + h, x + h), torch.tensor([1, 2, 3, 4]), 0)
     (tensor([ 1,  3,  6, 10]), tensor(10))
     """
@@ -68,6 +70,9 @@ def associative_scan(f: Callable[[Any, Any], Any], xs: Any, dim: int = 0, revers
     """All running combinations of an associative `f(earlier, later)`, in O(log n) calls and O(n) work.
 
     `f` gets slices that keep `dim`, and must treat each position along it alike.
+
+    `xs` is a tensor, or nested tuples, lists and dicts of them, and the result is differentiable. With `reverse`, the
+    result for `[a, b, c]` starts with `f(f(c, b), a)`.
 
     >>> accel.nn.functional.associative_scan(torch.add, torch.tensor([1, 2, 3, 4]))
     tensor([ 1,  3,  6, 10])

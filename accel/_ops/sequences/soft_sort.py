@@ -104,6 +104,10 @@ _solve_eagerly = _torch.outside_compiler(_solve)
 def soft_rank(values: Tensor, regularization: str = "l2", regularization_strength: float = 1.0) -> Tensor:
     """Differentiable ranks along the last dim, ascending from 1, in O(n log n). A small strength gives hard ranks.
 
+    `regularization` is "l2" or "kl" (Blondel et al. 2020, "Fast Differentiable Sorting and Ranking"). Half types solve
+    in float32. torch has no such op to hand over to, so it raises under `torch.func` and forward-mode AD, and breaks a
+    compiled graph.
+
     >>> accel.nn.functional.soft_rank(torch.tensor([5.0, 1.0, 2.0]), regularization_strength=2)
     tensor([3.0000, 1.2500, 1.7500])
     """
@@ -112,6 +116,8 @@ def soft_rank(values: Tensor, regularization: str = "l2", regularization_strengt
 
 def soft_sort(values: Tensor, regularization: str = "l2", regularization_strength: float = 1.0) -> Tensor:
     """Differentiable ascending sort along the last dim, in O(n log n). A small strength gives the sorted values.
+
+    Its arguments and limits are those of `soft_rank`. With "kl" it has no double backward, and says so.
 
     >>> accel.nn.functional.soft_sort(torch.tensor([5.0, 1.0, 2.0]), regularization_strength=0.1)
     tensor([1., 2., 5.])

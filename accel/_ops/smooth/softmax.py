@@ -75,7 +75,11 @@ def _softmax(
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """exp(x) / sum(exp(x)) along `dim`. Keeps its output."""
+    """exp(x) / sum(exp(x)) along `dim`. Keeps its output.
+
+    The kernels serve the last dim, from 32 wide and 65,536 elements on. Other shapes go to torch, as they do for
+    `softmin` and `log_softmax`.
+    """
     return _softmax(TF.softmax, input, dim, _stacklevel, dtype)
 
 
