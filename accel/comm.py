@@ -1,4 +1,11 @@
-"""Many tensors as few buffers, in one process. Values travel bit for bit, and every result is differentiable."""
+"""Many tensors as few buffers, in one process. Values travel bit for bit.
+
+Devices may be CPUs, as in `["cpu", "cpu"]`. Results are differentiable, except with `out=`. The results of one bucket
+share a storage but not a version counter, so changing one in place leaves the others valid for backward.
+
+Contiguous tensors are copied without the GIL on the CPU, and in one launch on CUDA. Any other layout, channels_last
+included, costs one torch copy for each tensor.
+"""
 
 import typing as _typing
 

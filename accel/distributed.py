@@ -1,6 +1,12 @@
 """Collectives across processes, on torch.distributed. With no process group they act as a world of one.
 
-Every rank of the group must make the same calls in the same order, backward passes included.
+Every rank of the group must make the same calls in the same order, backward passes included. If a rank dies, the
+others get an error within the group's time-out.
+
+The coalesced calls pack the next bucket while one travels, and send sparse tensors dense. They accept parameters, but
+no other tensor with a gradient history, since autograd would not see the change. One more small collective checks that
+the ranks agree on shapes and dtypes. On a GPU only a call's first time waits for that answer; later it is a device-side
+assertion.
 """
 
 import typing as _typing
@@ -34,7 +40,8 @@ def all_reduce_coalesced(
 ) -> None:
     """Overwrites each tensor with its sum over the ranks, or its mean, in one collective for each bucket.
 
-    All ranks pass tensors of the same shapes and dtypes, or all raise; their strides may differ.
+    All ranks pass tensors of the same shapes and dtypes, or all raise; their strides may differ. Only float tensors can
+    be averaged.
     """
     _collectives.all_reduce_coalesced(_coalesce.as_list("tensors", tensors), group, average, buffer_size)
 
@@ -62,7 +69,8 @@ def all_gather(
 ) -> _torch.Tensor:
     """The ranks' tensors joined along `dim`, where their sizes may differ.
 
-    Backward sums the gradients over the ranks, and keeps this rank's slice. Reading the sizes waits for the GPU.
+    Backward sums the gradients over the ranks, and keeps this rank's slice. The ranks first exchange their shapes, so a
+    misfit raises on all of them. That waits for the GPU, and breaks a compiled graph.
     """
     _coalesce.check_tensor("tensor", tensor)
     dim = _coalesce.checked_dim(dim, tensor)

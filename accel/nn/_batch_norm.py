@@ -18,8 +18,14 @@ from .._runtime.scalars import plain
 class SyncBatchNorm(_torch.BatchNormBase):
     """Batch norm over the joined batches of all ranks, on the CPU as well as on CUDA.
 
-    It has the arguments and the state of `torch.nn.SyncBatchNorm`. Training makes one collective in forward and one
-    in backward. A rank's batch may have any size, or be empty. Keeps its input for backward.
+    It has the arguments and the state of `torch.nn.SyncBatchNorm`. A rank's batch may have any size, or be empty. The
+    gradients of weight and bias are this rank's share, which DDP averages. Keeps its input for backward.
+
+    - Training makes one collective in forward and one in backward. `convert` rebuilds the output without another.
+    - Eval mode makes no collective. With no process group it is plain batch norm.
+    - It raises in a training `DataParallel` replica, and across ranks under `torch.func`, forward-mode AD and
+      `is_grads_batched`. Double backward and `torch.compile` work.
+    - Each call has a higher fixed cost than torch's batch norm, which shows on small tensors.
 
     >>> norm = accel.nn.SyncBatchNorm(1, momentum=None)
     >>> norm(torch.tensor([[9999.0], [10000.0], [10001.0]])).detach().flatten()
@@ -54,7 +60,8 @@ class SyncBatchNorm(_torch.BatchNormBase):
         """Replaces each batch norm by this class and each `InPlaceABN` by `InPlaceABNSync`, and returns the module.
 
         The new layers have the old ones' mode, hooks, and parameter and buffer objects, so an optimizer stays valid.
-        A subclass with its own `forward` raises, and then no layer is replaced.
+        A layer with its own `forward` or `train`, or with a parametrization, would lose that. So it raises, and then no
+        layer is replaced.
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
@@ -72,9 +79,13 @@ class SyncBatchNorm(_torch.BatchNormBase):
 class InPlaceABN(_torch.NormBase):  # no batch norm to torch, whose converter would drop the activation
     """Batch norm and `"leaky_relu"`, `"elu"` or `"identity"` in one (Rota Bulò et al. 2018).
 
-    Despite its name it leaves its input as it is. Keeps its output, which the next layer usually keeps anyway, and
-    undoes it in backward. It keeps the input of those channels where that would lose precision: a weight near zero,
-    or a saturated ELU. Finding them waits for the GPU. `activation_param` is the slope, or ELU's alpha.
+    It loads the state of a `BatchNorm2d`. `activation_param` is the slope, or ELU's alpha. Despite its name it leaves
+    its input as it is, so `x + abn(x)` is right. Keeps its output, which the next layer usually keeps anyway, and
+    undoes it in backward; so that raises if the output was changed in place.
+
+    It also keeps the input of each channel that cannot be undone precisely: one whose weight is near zero or small
+    beside its bias, or whose ELU saturates. In half types that is most channels of an ELU. Finding those channels waits
+    for the GPU; under CUDA graph capture it keeps the whole input instead.
 
     >>> accel.nn.InPlaceABN(1, activation_param=0.5)(torch.tensor([[1.0], [3.0]])).detach().flatten()
     tensor([-0.5000,  1.0000])
