@@ -1,4 +1,28 @@
-"""When a budget plans, for which limits, and what it carries from one step to the next."""
+"""When a budget plans, for which limits, and what it carries from one step to the next.
+
+A pass is written down as a trace: each tensor's bytes and users, and each call's cost, which is its FLOPs plus ten for
+each byte that it moves. From a trace and a price of memory, `_core/solver.pyx` makes a plan, and `search` finds the
+lowest price that fits. `misses`, `places` and `compiled` give the warnings. `plans` remembers the last 16 paths, and up
+to 16 plans for each. So a step is of one of three kinds:
+
+- On a known path with the same sizes, it follows a plan that was made with the whole step in view.
+- On a known path with other sizes, the first sizes foretell the rest. The path's numbers are rescaled, its plans are
+  checked against them, and a search runs only if none suits. That happens again if a later size is a surprise.
+- On a new path, from where it leaves the known ones, nothing tells how long the pass will be. `room` then keeps forward
+  within the limit, and the rest is planned when forward ends.
+
+A share is of a total that is known only at the end. On a new path, the limit is that share of torch's bytes so far. On
+a known one, the same holds up to the last size that could not be foretold, such as a decoder's length.
+
+A forecast leaves room for the temporaries of torch's backward formulas, for a convolution's workspace, and for each
+weight's gradient before it is added to `.grad`, up to half of the limit.
+
+If small tensors turn out to hold 3% of the peak, later steps follow those from a sixteenth of the usual size on. At 6%
+that begins in the middle of a step.
+
+A share is not handed to torch's `activation_memory_budget`. That setting is global, is read when a graph compiles, and
+limits what each graph saves rather than the peak.
+"""
 
 import math
 

@@ -1,7 +1,7 @@
 """Shows custom autograd Functions to the recorder, while a forward pass under a budget is open on any thread.
 
 No mode sees `Function.apply`. But it ends in `super().apply`, which finds a method that is set on its base class,
-even through an alias that was bound earlier.
+even through an alias that was bound earlier. The calls of other threads pass through.
 """
 
 import contextlib

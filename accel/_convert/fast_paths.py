@@ -2,6 +2,8 @@
 
 It gives other outputs than their ordinary path, such as zeros at padded positions. So accel steps aside where a layer
 may take it. No hook can do that, as the layer counts hooks: this wraps methods of torch's classes.
+
+Plain models pass through the wrappers. But `layer.compile()` then compiles, where torch's skips its own layers.
 """
 
 import functools

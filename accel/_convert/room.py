@@ -1,4 +1,12 @@
-"""Keeps a forward pass within its budget while no past step tells what will come."""
+"""Keeps a forward pass within its budget while no past step tells what will come.
+
+What is cheap is dropped at once, and the calls so far are planned whenever the next one might pass the limit. If
+forward has no room for checkpoints, they are dropped too. Backward makes them again in one sweep when it first needs
+one, by when it has freed the later layers.
+
+What the next call will allocate follows from its arguments' shapes for products, convolutions, attention and
+broadcasts, and from a run on meta tensors for ops such as `interpolate`. Any other goes by the last call of its kind.
+"""
 
 import math
 from typing import Protocol

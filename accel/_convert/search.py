@@ -1,4 +1,9 @@
-"""Finds the lowest price of memory whose plan meets a budget. It tries a bounded number, whatever the model."""
+"""Finds the lowest price of memory whose plan meets a budget. It tries a bounded number, whatever the model.
+
+It bisects, in 20 to 100 plans. A plan's forecast for backward comes from what is kept, what is rebuilt and the
+gradients in flight, and that for forward from what the model's own variables hold. Keeping everything is always one of
+the plans, so none peaks above plain torch.
+"""
 
 import math
 from typing import Any, NamedTuple

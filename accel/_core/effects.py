@@ -1,4 +1,9 @@
-"""What makes a call of unknown code unfit to run twice, apart from its writes: modules, and other ranks."""
+"""What makes a call of unknown code unfit to run twice, apart from its writes: modules, and other ranks.
+
+To find modules, it sets torch's global hooks for modules and buffers during the call, and looks for a module's method
+on the stack at each call to torch inside it. To find other ranks, it compares each process group's count of
+collectives, and counts the messages to one rank itself.
+"""
 
 import functools
 import sys

@@ -1,4 +1,12 @@
-"""Which chains of rules get a kernel of their own. Any other runs rule by rule, to the same result."""
+"""Which chains of rules get a kernel of their own. Any other runs rule by rule, to the same result.
+
+`relu(bn(x) + skip)` is one kernel, which reads `x` and `skip` and writes the result; a batch, group or instance norm
+enters it as a scale and a shift for each channel. A kernel rounds after each op to that op's dtype, and never joins
+float64 ops with narrower ones. On a GPU it agrees with the separate rules only to rounding.
+
+Ops that have no rule, such as GELU and padding, are torch's own calls again. Under a budget, the kernels run between
+those, with the masks from forward.
+"""
 
 import collections
 import functools

@@ -1,4 +1,23 @@
-"""Which Value each live storage has, and what becomes of that Value when the storage is written to."""
+"""Which Value each live storage has, and what becomes of that Value when the storage is written to.
+
+A write through `.data` or numpy, or by a collective or a custom op, changes no version. But the recorder sees the call
+that hands the tensor out, and without a budget takes any call that it does not know for a write. Before that call, the
+nodes that saved the tensor get it back, and whatever would have been rebuilt from it is held.
+
+The same is held before a write in place during forward; after forward, versions are checked, with torch's error. It is
+also held once the last node that saved the tensor is discarded, as that of `h.square().mean().item()` is, and then the
+tensor is freed.
+
+No mode sees a write by TorchScript, an extension or a DLPack capsule, so each large activation has a tripwire. When one
+trips, the nodes that saved the tensor get it back, and see the write as torch's would. Replays get a copy of the old
+values. Code that takes the pointer only to read makes accel keep that tensor, and costs nothing else. Such a write
+gives
+
+- torch's gradient, if it goes to a tensor that was dropped, or that a mask stands for;
+- torch's gradient during forward, and an error between forward and backward, if others are rebuilt from the tensor;
+- an error, if that tensor is older than the forward pass, as an input is, so that a hash guards it;
+- an error, for an operand of `maximum`, `minimum` or `clamp` once another one is freed, since the mask needs them all.
+"""
 
 from cpython.weakref cimport PyWeakref_NewRef
 

@@ -1,8 +1,19 @@
 """Watches a call of unknown code, such as a custom Function, to learn whether it can be made again, and from what.
 
-Its kernels take pointers to all that they read, so a tripwire tells only that they may write. Hashes tell whether they
-have (invariant 8).
-The calls to torch inside it show what else it reads, writes to, and draws from.
+- Its kernels take pointers to all that they read, so a tripwire tells only that they may write. Hashes tell whether
+  they have (invariant 8): one when the call first takes a pointer to an argument, and one afterwards. An activation
+  that it wrote to is one of its results, and a buffer rules a replay out.
+- The calls to torch inside it show what else it reads, writes to, and draws from. The tensors that it finds by itself
+  are hashed like weights. Inside a custom op, seeing those calls takes torch 2.12.
+- `effects.py` tells whether it calls a module or talks to other ranks. That rules a replay out, as does a `backward()`.
+- The attributes of an object among its arguments are copied, and put back for the length of a replay.
+- The states of torch's generators, those that it passes by name too, and of Python's and numpy's global ones show what
+  it draws from. A step that repeats the last one looks at the latter two only for calls that have drawn from them.
+- To tell whether a replay is right, 251 elements and 251 sums are kept of each large result, and of what torch's ops
+  computed for it to save. The replay's must agree to half of the digits.
+
+Its cost is guessed from its bytes and the matrices that it reads. Its backward is left room for temporaries of one and
+a half times its arguments and results, or for a compiled block three quarters of what it saves.
 """
 
 cimport cython

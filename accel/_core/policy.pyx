@@ -1,4 +1,15 @@
-"""What the recorder asks of whoever decides what is dropped, and `DropCheap`, which decides without a budget."""
+"""What the recorder asks of whoever decides what is dropped, and `DropCheap`, which decides without a budget.
+
+Without a budget, a tensor is rebuilt if it is the result of a norm, an activation, dropout, a cast, `cat`, padding or
+any other pure elementwise op or reduction, whose inputs are saved anyway or can be rebuilt in turn, and if that pays.
+The rebuild may read and write ten times the tensor's bytes, may hold one temporary of its size, and may not keep more
+than that size alive for longer than torch would. So a whole tensor is never rebuilt for the sake of a slice, a sum of
+many branches is kept, and so is one sum after every eight in a run of residual additions.
+
+A repeated pass records less, while it makes the last one's calls with the same shapes and the same flow of data. If it
+then takes another path, the rest of it is recorded in full, and a few tensors from before that point may be kept which
+could have been dropped.
+"""
 
 cimport cython
 from libc.stdint cimport uint64_t

@@ -1,4 +1,16 @@
-"""Makes a recorded call again, under the settings that it first ran with."""
+"""Makes a recorded call again, under the settings that it first ran with.
+
+Under a budget, a call needs no declaration for that. It runs with gradients on, under its random state and switches,
+and gives all that it returns, writes to or saves. Any of those may be kept while the others come back.
+
+- A write to part of a tensor, such as `x[:, ::2] = y`, is repeated on the rebuilt old tensor, or on a copy if that is
+  still needed.
+- A call whose operands are all small, such as LoRA's second factor or `torch.zeros`, is repeated from copies of those.
+- The `__torch_function__` of a subclass runs once, and the calls that it makes are recorded. A weight with no memory of
+  its own, or a sparse matrix, makes the call opaque.
+- An opaque call, which is also a custom Function, a `torch.library` op or a compiled block, is applied again if
+  `opaque.pyx` has seen no effects.
+"""
 
 import contextlib
 from collections.abc import Iterator

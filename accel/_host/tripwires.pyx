@@ -7,7 +7,10 @@ The recorder brackets each call that it knows with `enter` and `leave`. A pointe
 the wire, until the call is over.
 
 With torch's storage hook, a wire trips at once. An older torch has none, and there a wire is a copy-on-write clone,
-which costs more, and is found broken only later: when its tensor is next used, or else by `poll`.
+which costs more, and is found broken only later: when its tensor is next used, or else by `poll`. So in torch 2.10
+to 2.12, a dropped tensor that is written to after forward, and then freed, gives the gradient of the forward that ran.
+
+A storage has one hook. So torch's private `_lazy_clone` raises on a tensor that a pending backward is still watching.
 """
 
 cimport cython

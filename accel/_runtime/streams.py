@@ -1,4 +1,7 @@
-"""`record_stream` says that another stream reads a tensor. It guards memory from the allocator, but not from accel."""
+"""`record_stream` says that another stream reads a tensor. It guards memory from the allocator, but not from accel.
+
+So each call is noted here, and a loss does not write its gradient over logits that another stream may read.
+"""
 
 import functools
 import weakref

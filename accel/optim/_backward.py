@@ -1,4 +1,15 @@
-"""`step_in_backward`: the block's backward runs as the closure of one `step()`, which schedulers and hooks see."""
+"""`step_in_backward`: the block's backward runs as the closure of one `step()`, which schedulers and hooks see.
+
+The block takes over the call of `backward`, and first reads the graph (`_graph`). A parameter waits for its gradient,
+and for every node that
+
+- has saved a tensor in the parameter's memory, such as `weight.detach()`;
+- will have a tensor rebuilt from it;
+- runs code that can reach it, as a checkpoint or a module's backward hook does (`_reachable`).
+
+`_early` then steps it, and `_locks` guards against any other way to the weight. Deferred logits that are still alive
+get a copy of the head's weight just before that is stepped.
+"""
 
 import itertools
 import threading

@@ -1,4 +1,12 @@
-"""Makes any access to a weight raise while it has been stepped, and ordinary training would not yet have done so."""
+"""Makes any access to a weight raise while it has been stepped, and ordinary training would not yet have done so.
+
+The graph does not show every way to a weight: torch hides the hooks on a tensor, and a checkpointed function may follow
+a weak reference. So a stepped weight's storage is locked until the `with` block ends.
+
+Where the storage has other weights too, as cuDNN's recurrent ones do, the lock covers only the parameter. So such a
+weight waits for the end of backward if its storage has a view that is no parameter. So does any weight that may have a
+numpy array. No lock stops a raw pointer, or a view of an FSDP2 shard, that was taken earlier.
+"""
 
 import collections
 from collections.abc import Iterable, Sequence

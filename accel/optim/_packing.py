@@ -1,4 +1,18 @@
-"""`state_bits=8`: the tensors that stand for one parameter's state, and the way to and from floats."""
+"""`state_bits=8`: the tensors that stand for one parameter's state, and the way to and from floats.
+
+Each block of 32 elements, in the order of memory, has one byte for each element and a 16-bit scale. One kernel reads
+the codes, applies the optimizer's rule in float32, and writes them again. `_rules/codes.py` defines the codes:
+
+- That of a mean of squares is logarithmic, from the smallest of the block to its largest. With a fixed range, a square
+  beside a spike would round to zero, and its weight would run away.
+- That of Adam's mean gradient is linear, of its ratio to the root of that square. The ratio is what moves the weight,
+  and it is near 1 for small gradients and large.
+- That of SGD's momentum is linear.
+- A master weight has the 8 bits that follow the weight's last.
+
+Rounding is stochastic, by a hash of the step and the block's place. To the nearest, a second moment that changes by a
+thousandth in a step would never decay, and small updates and weight decay would be lost in the correction.
+"""
 
 import numbers
 from collections.abc import Iterable

@@ -1,6 +1,10 @@
 """Attention. With dropout the CPU has no fused kernel for it, and keeps the weights three times over.
 
 torch composes that case in C++. Here it is composed of the same calls, where the mode can see them.
+
+A fused call saves a log-sum-exp, may draw dropout, and may run under `sdpa_kernel` or other switches. So a budget
+repeats it with gradients on, and with that call's random state and switches. That raises if what is saved has another
+layout than in forward.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Cross entropy, and the product that `defer_logits` puts in place of a head's."""
+"""Cross entropy, and the product that `defer_logits` puts in place of a head's.
+
+torch's loss survives a later write to the logits, but accel's keeps them. So before a write during forward, the loss
+gets a copy. When forward ends it gets a copy-on-write one, which costs nothing unless the user still holds the logits
+in backward.
+"""
 
 from torch import Tensor
 
