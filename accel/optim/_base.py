@@ -1,4 +1,54 @@
-"""What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes."""
+"""What accel's optimizers share: clipping, loss scaling, and a step that checks everything before it writes.
+
+A new optimizer takes one rule and one class. It then runs on both devices and in all dtypes, with master weights,
+`state_bits`, clipping, loss scaling, FSDP2 and `step_in_backward`. `_engine` steps them all, and `_clipping` takes the
+norm.
+
+```python
+from typing import NamedTuple
+
+import torch
+
+from accel._lanes.values import fma, sqrt
+from accel._rules.optimizers import Update
+from accel.optim._base import FusedOptimizer
+from accel.optim._engine import StepConfig
+from accel.optim._numbers import number
+
+
+# 1. In accel/_rules: the step of one element. Its last arguments are its state.
+class AdagradSettings(NamedTuple):
+    lr: float
+    eps: float
+
+
+def adagrad(options, settings, step, param, grad, sum):
+    total = fma(grad, grad, sum)
+    return Update(param, settings.lr, grad / (sqrt(total) + settings.eps), {"sum": total})
+
+
+# 2. In accel/optim: the constructor, and how a group's settings are read.
+class FusedAdagrad(FusedOptimizer):
+    def __init__(self, params, lr=1e-2, eps=1e-10, *, state_bits=None, max_grad_norm=None, unscale_in_step=None):
+        super().__init__(params, {"lr": lr, "eps": eps, "state_bits": state_bits}, max_grad_norm, unscale_in_step)
+
+    def _step_config(self, group):
+        settings = AdagradSettings(number("lr", group["lr"]), number("eps", group["eps"]))
+        state = squares = ("sum",)  # `state_bits` has a code of its own for sums of squares
+        return StepConfig(
+            adagrad, (), settings, state, squares, maximize=False, refusal_of_sparse="no sparse gradients"
+        )
+
+
+ours, packed, theirs = (torch.zeros(5000) for _ in range(3))
+optimizers = FusedAdagrad([ours]), FusedAdagrad([packed], state_bits=8), torch.optim.Adagrad([theirs])
+for _ in range(3):
+    ours.grad = packed.grad = theirs.grad = torch.randn(5000)
+    [optimizer.step() for optimizer in optimizers]
+torch.testing.assert_close(ours, theirs)
+assert 0 < (packed - theirs).norm() < 0.02 * theirs.norm()
+```
+"""
 
 import sys
 import warnings
@@ -69,7 +119,15 @@ class FusedOptimizer(LoadableOptimizer):
         return any(torch.float16 in (param.dtype, getattr(param.grad, "dtype", None)) for param in params)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient, and returns what `closure` returns."""
+        """Updates every parameter that has a gradient, and returns what `closure` returns.
+
+        Every group is checked before anything is written. A skipped step changes nothing, even if it is the first.
+        `lr`, `weight_decay` and `betas` may be tensors. On a GPU, a step with dense gradients never waits for the
+        device.
+
+        Strided parameters go through a copy. Complex parameters and CUDA graph capture use torch's ops. So do sparse
+        gradients, which only SGD without weight decay takes.
+        """
         if (wrapper := _callers.wrapper_with_own_limit(self.max_grad_norm)) is not None:
             raise RuntimeError(
                 f"max_grad_norm was set on the {wrapper}, which does not pass it on: set it on the optimizer inside, "
@@ -82,8 +140,22 @@ class FusedOptimizer(LoadableOptimizer):
     def step_in_backward(self) -> AbstractContextManager[None]:
         """A block that is `backward(); step(); zero_grad()`, without all the gradients existing at once.
 
-        Each parameter is stepped, and its gradient freed, soon after backward is done with it. To accumulate, wrap
-        only the last backward. `GradScaler` is not supported.
+        Each parameter is stepped, and its gradient freed, soon after backward is done with it. To accumulate, wrap only
+        the last backward. A loss that a `GradScaler` has scaled raises.
+
+        - Schedulers and step hooks see one step, with the backward inside it, as with a closure. So neither post-hooks
+          nor the rest of the block see the gradients, and torch's clipping raises there.
+        - Some steps need all the gradients, or all the weights. They are taken at the end of the block, save nothing,
+          and warn once: with a finite `max_grad_norm`, under DDP or FSDP1, with `retain_graph=True`, where `step` is
+          overridden or wrapped, and where a step pre-hook uses the gradients.
+        - With no warning, gradients also wait under FSDP2 with reentrant checkpoints or CPU offloading, where all
+          weights lie in one storage, and once backward has used a second CUDA stream.
+        - Both kinds of checkpointing work, but a checkpoint holds back every weight that its function can reach. Pass
+          it the layer, rather than a lambda or a method that leads to the whole model.
+        - Using a stepped weight raises, until the block ends. If your hook needs a weight, give it a copy, or use
+          `register_full_backward_hook`, which accel waits for. Step hooks see the stepped weights, as usual.
+        - If backward raises or is interrupted, some parameters have been stepped and the others keep their gradients.
+          The next step works.
 
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = accel.optim.FusedAdamW(model.parameters())

@@ -1,4 +1,4 @@
-"""All that brings a stored optimizer, or a state dict, up to today's format. docs/contributing.md lists the formats."""
+"""All that brings a stored optimizer, or a state dict, up to today's format. tests/stored lists the formats."""
 
 from collections.abc import Callable
 from typing import Any

@@ -3,6 +3,10 @@
 torch's side is changed in its dispatcher, below anything that accel can see. So accel meets the very nodes and casts
 that it would on a GPU, and has to find them out in the same way. Streams, the GPU's generator and cuDNN's convolutions
 have no stand-in.
+
+The choices are CUDA's nodes for dropout, RMS norm, batch norm and attention, its edge cases, its autocast lists, and
+backward on another thread. A branch on `is_cuda` would miss them. Instead ask torch what it does, as
+`_runtime/edge_cases.py` and `_runtime/autocast.py` do, or add a field to `Behaviour` in `_runtime/devices.py`.
 """
 
 import contextlib

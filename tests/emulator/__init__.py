@@ -2,6 +2,10 @@
 
 While `emulating()` is on, CPU tensors go to the CUDA back end. Each kernel's NVVM IR is compiled for the host, and
 also assembled for real GPUs and inspected, so every kernel that a test runs is known to build.
+
+One fiber runs each CUDA thread. A test fails on a misaligned access, and on a shuffle or barrier that some threads
+miss. It also fails if a kernel for sm_75, sm_80, sm_90 or sm_120 spills, takes more than 128 registers, or is float32
+and has float64 in it. No streams or speed are modelled, and of races only one order of the warps.
 """
 
 import contextlib

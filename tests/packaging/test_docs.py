@@ -13,7 +13,10 @@ from accel._ops.losses import tiled
 
 from ..support import ROOT
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+MANUAL = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+# The page for contributors points to the examples in these modules' docstrings.
+GUIDES = ROOT / "accel/_kernels/__init__.py", ROOT / "accel/optim/_base.py"
+PAGES = [*(page for page in MANUAL if "```python" in page.read_text()), *GUIDES]
 TRAINING = ROOT / "docs/training.md"
 PUBLIC = accel, accel.nn, accel.nn.functional, accel.optim, accel.comm, accel.distributed
 
@@ -56,9 +59,7 @@ def test_each_training_loop_trains_with_the_logits_in_pieces(tmp_path, monkeypat
 
 def test_links_lead_somewhere():
     links = [
-        (page, *link)
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for link in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+        (page, *link) for page in MANUAL for link in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
     ]
     assert len(links) > 30
     for page, path, anchor in links:
@@ -66,6 +67,13 @@ def test_links_lead_somewhere():
         assert target.exists(), (page, path)
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (page, anchor)
+
+
+def test_the_files_that_the_manual_names_exist():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("how-it-works.md", "contributing.md"))
+    paths = re.findall(r"`(\w+/[\w/]+\.pyx?)`", text)
+    assert len(paths) > 10
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "accel" / path).exists())] == []
 
 
 def test_examples_in_docstrings():
