@@ -603,33 +603,6 @@ keeping_version: Callable[[Tensor], Any] = torch.autograd._unsafe_preserve_versi
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
-class Event(NamedTuple):
-    """The start of a named range, or an allocation; a negative one frees."""
-
-    name: str
-    cpu_bytes: int
-    cuda_bytes: int
-
-
-@contextlib.contextmanager
-def allocator_events() -> Iterator[list[Event]]:
-    """Fills the list when the block ends, in the order of time.
-
-    This is the older of torch's profilers. The newer one writes to the terminal, and on a GPU needs CUPTI.
-    """
-    profiler, found = _C._profiler, []  # type: ignore[var-annotated]
-    switches = False, True, False, False, False  # the second is for memory
-    _C._autograd._enable_profiler_legacy(
-        profiler.ProfilerConfig(profiler.ProfilerState.CPU, *switches, profiler._ExperimentalConfig())
-    )
-    try:
-        yield found
-    finally:
-        events = [event for thread in _C._autograd._disable_profiler_legacy() for event in thread]
-    events.sort(key=events[0].cpu_elapsed_us)
-    found += [Event(event.name(), event.cpu_memory_usage(), event.cuda_memory_usage()) for event in events]
-
-
 # What stepping in backward needs.
 
 SavedTensor: type = _C._autograd.SavedTensor

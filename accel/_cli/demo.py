@@ -84,7 +84,7 @@ def run() -> None:
         "accel": Run(converted, accel.optim.FusedSGD(converted.parameters(), **SETTINGS)),  # and the second
         f"budget={BUDGET}": Run(limited, accel.optim.FusedSGD(limited.parameters(), **SETTINGS)),
     }
-    report = accel.memory_report(plain, images[:BATCH], budgets=[BUDGET])
+    report = accel.memory_report(plain, images[:BATCH], budgets=[BUDGET], advise=False)
     sizes: Any = (
         (report.torch_bytes, report.torch_peak),
         (report.accel_bytes, report.accel_peak),

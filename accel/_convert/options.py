@@ -30,29 +30,33 @@ class Limit(NamedTuple):
     size: int | None  # in bytes
 
 
-def _refusal(budget: object, cause: str) -> str:
-    forms = 'a number from 0 to 1, such as 0.25, or a size, such as "6GiB" or "500 MB"'
-    return f"budget must be {forms}, not {budget!r}: {cause}"
+def _refusal(budget: object, cause: str, name: str = "budget") -> str:
+    share = "a number from 0 to 1, such as 0.25, or " * (name == "budget")
+    return f'{name} must be {share}a size, such as "6GiB" or "500 MB", not {budget!r}: {cause}'
 
 
-def _bytes_in(budget: str) -> int:
-    if "," in budget:  # "1,500 MB" means two things, a thousand times apart
-        raise ValueError(_refusal(budget, "a comma is ambiguous, so write a decimal point and no thousands separator"))
-    match = _SIZE_TEXT.fullmatch(budget.strip())
+def bytes_in(text: str, name: str = "budget") -> int:
+    """`name` is that of the argument."""
+
+    def refusal(cause: str) -> ValueError:
+        return ValueError(_refusal(text, cause, name))
+
+    if "," in text:  # "1,500 MB" means two things, a thousand times apart
+        raise refusal("a comma is ambiguous, so write a decimal point and no thousands separator")
+    match = _SIZE_TEXT.fullmatch(text.strip())
     if match is None:
-        raise ValueError(_refusal(budget, "a size is an unsigned decimal number and a unit"))
+        raise refusal("a size is an unsigned decimal number and a unit")
     unit = match["unit"].lower()
     if not unit:
-        raise ValueError(_refusal(budget, "a size needs a unit, and a share is a number rather than a string"))
+        raise refusal("a size needs a unit" + ", and a share is a number rather than a string" * (name == "budget"))
     if unit in _PREFIXES and len(unit) == 1:  # powers of 1024 to Docker and Slurm, and of 1000 to Kubernetes
         prefix = unit.upper()
-        cause = f"the unit is ambiguous, so write {prefix}B for powers of 1000 or {prefix}iB for powers of 1024"
-        raise ValueError(_refusal(budget, cause))
+        raise refusal(f"the unit is ambiguous, so write {prefix}B for powers of 1000 or {prefix}iB for powers of 1024")
     if unit not in _UNITS:
-        raise ValueError(_refusal(budget, "the units are B, KB, MB, GB, TB, KiB, MiB, GiB and TiB"))
+        raise refusal("the units are B, KB, MB, GB, TB, KiB, MiB, GiB and TiB")
     size = int(Fraction(match["number"]) * _UNITS[unit])  # as floats, 4.1 * 10**6 is below 4,100,000
     if size > _MOST_BYTES:
-        raise ValueError(_refusal(budget, "that many bytes do not fit in 64 bits"))
+        raise refusal("that many bytes do not fit in 64 bits")
     return size
 
 
@@ -67,7 +71,7 @@ def _checked_budget(budget: object) -> Options:
     if budget is None:
         return {}
     if isinstance(budget, str):
-        return {_SIZE: _bytes_in(budget)}
+        return {_SIZE: bytes_in(budget)}
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
         raise TypeError(_refusal(budget, f"its type is {type(budget).__name__}"))
     if budget < 0 or not budget <= 1:

@@ -14,6 +14,7 @@ _NOTHING = "nothing"
 _FACTORIES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _CASTS = {"to", "float", "double", "half", "bfloat16", "type", "type_as"}
 _PLAINER_NAMES = {
+    "Projection": "the loss",  # the report's own
     "truediv": "div",
     "rdiv": "div",
     "rtruediv": "div",
@@ -30,12 +31,12 @@ class Advice(NamedTuple):
     remedy: str
 
 
-def _plainer(name: str) -> str:
+def plainer(name: str) -> str:
     return _PLAINER_NAMES.get(name.strip("_"), name.strip("_"))
 
 
 def op_of(tensor: Allocation) -> str:
-    name = _plainer(getattr(tensor.function, "__name__", tensor.aten_op))
+    name = plainer(getattr(tensor.function, "__name__", tensor.aten_op))
     if tensor.is_logits:
         return "logits"
     if tensor.aten_op == "_to_copy" or name in _CASTS:
@@ -74,7 +75,7 @@ def advice_for(tensor: Allocation, profile: OpProfile) -> Advice:
         return Advice("it went to code that may change it unseen: .data, numpy or a custom op", remedy)
     if tensor.keeper is None and not has_budget:
         return Advice("kept where only a budget looks, as by a custom autograd Function", "a budget")
-    cause = "the budget keeps it" if tensor.keeper is None else f"needed by {_plainer(tensor.keeper)}"
+    cause = "the budget keeps it" if tensor.keeper is None else f"needed by {plainer(tensor.keeper)}"
     if not _can_be_replayed(tensor):
         return Advice(f"{cause}, and cannot be recomputed", _NOTHING)
     return Advice(cause, "a tighter budget, down to the floor" if has_budget else "a budget")

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from .allocator import AllocatorReading, can_read_allocator, read_allocator
+import torch
+
+from .allocator import AllocatorReading, Span, can_read_allocator, read_allocator
 from .op_profile import OpProfile, profile_ops
 from .step import BackwardError
 from .totals import bytes_of
@@ -13,23 +15,46 @@ class Measurement(NamedTuple):
     """Of a step that repeats the one before, as in training."""
 
     profile: OpProfile
+    config: RunConfig  # it has taken its first steps
+    readings: list[AllocatorReading]  # of a model's first step, and last of a repeated one; none without a backward
     held: int
-    peak: int | None
-    first_peak: int | None  # of a model's first step
     is_compiled: bool
     is_estimate: bool  # the peaks are the op profile's
+
+    @property
+    def peak(self) -> int | None:
+        return self.readings[-1].peak if self.readings else None
+
+    @property
+    def first_peak(self) -> int | None:
+        return self.readings[0].peak if self.readings else None
 
     @property
     def extra_flops(self) -> float:
         return self.profile.replayed_flops / max(1, self.profile.flops - self.profile.replayed_flops)
 
 
-def _readings(workload: Workload, config: RunConfig) -> list[AllocatorReading]:
-    first = read_allocator(workload, config)
+def _estimate_from(profile: OpProfile, workload: Workload) -> AllocatorReading:
+    """As if the peak came after all the gradients."""
+    if profile.failure is not None:
+        raise BackwardError(profile.failure)
+    gradients = sum(each.numel() * each.itemsize for each in workload.parameters.values() if each.requires_grad)
+    return AllocatorReading(bytes_of(profile.held), [Span(0, gradients), Span(profile.peak, 0)], is_compiled=False)
+
+
+def readings_of(workload: Workload, config: RunConfig, devices: set[torch.device]) -> list[AllocatorReading]:
+    """For a config that has taken no step yet."""
+
+    def read() -> AllocatorReading:
+        if can_read_allocator(devices):
+            return read_allocator(workload, config, devices)
+        return _estimate_from(profile_ops(workload, config), workload)
+
+    first = read()
     if first.is_compiled:  # the compiler allocates too
         config.histories.clear()
-        first = read_allocator(workload, config)
-    return [first, read_allocator(workload, config)] if config.learns else [first]
+        first = read()
+    return [first, read()] if config.learns else [first]
 
 
 def measure(workload: Workload, *, is_plain: bool = False, budget: object = OWN_BUDGET) -> Measurement:
@@ -37,19 +62,16 @@ def measure(workload: Workload, *, is_plain: bool = False, budget: object = OWN_
     profile = profile_ops(workload, config)
     if not (was_explored or is_plain):
         profile = profile_ops(workload, config := RunConfig(is_plain, budget))
-    peaks = [profile.peak]
     if config.learns:
         profile = profile_ops(workload, config)
-        peaks.append(profile.peak)
-    readings = []
-    if profile.failure is None and can_read_allocator(profile.devices):
+    readings, config = [], RunConfig(is_plain, budget)
+    if profile.failure is None:
         try:
-            readings = _readings(workload, RunConfig(is_plain, budget))
+            readings = readings_of(workload, config, profile.devices)
         except BackwardError as error:
             profile.failure = str(error)
     is_compiled = bool(readings) and readings[-1].is_compiled
     held = readings[-1].held if is_compiled else bytes_of(profile.held)
-    if profile.failure is not None or not profile.needs_gradient:
-        return Measurement(profile, held, None, None, is_compiled, is_estimate=False)
-    peaks = [reading.peak for reading in readings] or peaks
-    return Measurement(profile, held, peaks[-1], peaks[0], is_compiled, is_estimate=not readings)
+    readings = readings if profile.needs_gradient else []
+    is_estimate = bool(readings) and not can_read_allocator(profile.devices)
+    return Measurement(profile, config, readings, held, is_compiled, is_estimate)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from .._convert.sizes import readable
 from .._runtime import devices, gate
 from .measurement import Measurement
+from .whole_step import WholeStep
 from .workload import Workload
 
 _OVERSHOOT = 1.05
@@ -32,13 +33,15 @@ def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
         yield f"convert is off in {first}{f' and {len(others)} more' * bool(others)}: {reason}."
 
 
-def about_the_weights(workload: Workload, found: Measurement) -> Iterator[str]:
+def about_the_weights(workload: Workload, found: Measurement, whole: WholeStep) -> Iterator[str]:
     sizes = {key: weight.numel() * weight.itemsize for key, weight in workload.parameters.items()}
     gradients = {key: size for key, size in sizes.items() if workload.parameters[key].requires_grad}
     if sizes:
         yield (
-            f"On top of these come the weights ({readable(sum(sizes.values()))}), their gradients "
-            f"({readable(sum(gradients.values()))}), the optimizer's state and the inputs."
+            f"The whole step adds the weights ({readable(whole.weights)}), their gradients "
+            f"({readable(whole.gradients)}) as backward makes them, the optimizer's state ({readable(whole.state)}, "
+            f"{f'of your {whole.optimizer}' if whole.optimizer else 'if it is AdamW'}) and the inputs "
+            f"({readable(whole.inputs)})."
         )
     if gradients and found.peak and gradients[key := max(gradients, key=gradients.__getitem__)] > found.peak / 4:
         yield (

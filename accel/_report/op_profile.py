@@ -1,10 +1,11 @@
 """Watches each op of a step: which tensors outlive forward, where they come from, and what the step reaches."""
 
+import bisect
 import dataclasses
 import math
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,17 +43,27 @@ class Allocation:
     has_escaped: bool = False
 
 
+class Moment(NamedTuple):
+    """Where in a step something happens."""
+
+    op: str
+    module: str
+    is_in_backward: bool = False
+
+
 @dataclasses.dataclass
 class OpProfile:
     held: list[Allocation] = dataclasses.field(default_factory=list)  # after forward
     bypasses: dict[str, str] = dataclasses.field(default_factory=dict)  # by module, why `convert` did nothing there
     devices: set[torch.device] = dataclasses.field(default_factory=set)
     peak: int = 0  # of the results of ops, so without what an op allocates inside
+    peak_moment: Moment | None = None
     flops: int = 0
     replayed_flops: int = 0
     needs_gradient: bool = False
     has_budget: bool = False
     defers_logits: bool = False
+    has_wide_products: bool = False  # of which one may be a head
     returns_logits: bool = False
     retains_graph: bool = False
     failure: str | None = None  # of backward
@@ -61,9 +72,11 @@ class OpProfile:
 class _FunctionTracker(TorchFunctionMode):
     """Knows which of torch's functions is running, and the widths of heads and of what goes to a loss."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: list[str]) -> None:
         super().__init__()
+        self.modules = modules  # those that are running
         self.function: Any = None
+        self.origins: list[tuple[int, Moment]] = []  # of autograd's nodes, each from that number on
         self.is_under_hooks = False  # someone else's: from below, `convert`'s own would be seen too
         self.has_gradients = True
         self.made: list[Allocation] = []
@@ -73,6 +86,7 @@ class _FunctionTracker(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.function, self.is_under_hooks = func, _torch.saving_is_customised()
         self.has_gradients = torch.is_grad_enabled()
+        self.note_origin()
         try:
             result = func(*args, **(kwargs or {}))
             if self.made:
@@ -81,6 +95,19 @@ class _FunctionTracker(TorchFunctionMode):
             return result
         finally:
             self.function, self.made = None, []
+            self.note_origin()
+
+    def moment(self) -> Moment:
+        return Moment(getattr(self.function, "__name__", ""), self.modules[-1])
+
+    def note_origin(self) -> None:
+        self.origins.append((_torch.newest_node(), self.moment()))
+
+    def moment_of(self, node: Any) -> Moment:
+        """In backward. No function of torch's has made the node of a custom Function, so that goes by its own name."""
+        place = bisect.bisect_right(self.origins, _torch.number_of(node), key=lambda origin: origin[0])
+        op, module, _ = self.origins[place - 1][1] if place else Moment("", "")
+        return Moment(op or node.name().removesuffix("Backward"), module, is_in_backward=True)
 
     def _note(self, func: Any, arguments: list[Tensor], results: list[Tensor]) -> None:
         for allocation in self.made:
@@ -106,8 +133,8 @@ class _OpProfiler(_torch.DispatchMode):
 
     def __init__(self, step: IsolatedStep) -> None:
         super().__init__()
-        self.step, self.profile, self.calls = step, OpProfile(), _FunctionTracker()
         self.modules = [""]
+        self.step, self.profile, self.calls = step, OpProfile(), _FunctionTracker(self.modules)
         self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, Allocation] = weakref.WeakKeyDictionary()
         self.leaves: dict[int, Tensor] = {}  # reentrant checkpointing hides them from the graph
         self._alive = 0
@@ -162,7 +189,10 @@ class _OpProfiler(_torch.DispatchMode):
 
     def _count(self, nbytes: int) -> None:
         self._alive += nbytes
-        self.profile.peak = max(self.profile.peak, self._alive)
+        if self._alive > self.profile.peak:
+            node = _torch.running_node()
+            self.profile.peak = self._alive
+            self.profile.peak_moment = self.calls.moment() if node is None else self.calls.moment_of(node)
 
     def enter_module(self, module: nn.Module, _: object) -> None:
         if threading.get_ident() != self._thread:
@@ -177,12 +207,14 @@ class _OpProfiler(_torch.DispatchMode):
             self._is_paused = False
             self.modules.pop()
         self.modules.append(workload.names[id(module)] or self.modules[-1])
+        self.calls.note_origin()
         if (reason := why_bypassed()) and not any(map(self.profile.bypasses.__contains__, self.modules)):
             self.profile.bypasses[self.modules[-1]] = reason
 
     def leave_module(self, *_: object) -> None:
         if threading.get_ident() == self._thread:
             self.modules.pop()
+            self.calls.note_origin()
 
     def read(self, ledger: Ledger) -> None:
         for storage, allocation in self.made.items():
@@ -219,6 +251,7 @@ def profile_ops(workload: Workload, config: RunConfig, with_backward: bool = Tru
         ):
             step.forward()
         profile.held, profile.needs_gradient = profiler.held(), step.scalar is not None
+        profile.has_wide_products = bool(profiler.calls.wide)
         profile.has_budget = any(each.budget is not None for each in config.histories.values())
         profile.defers_logits = any(each.heads is not None for each in config.histories.values())
         for leaf in list(profiler.leaves.values()):

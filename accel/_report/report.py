@@ -15,12 +15,17 @@ from .advice import Advice, advice_for
 from .measurement import Measurement, measure
 from .objective import Loss
 from .op_profile import Allocation
-from .tables import DisplayTable, Page
+from .recommendations import Recommendations
+from .tables import DisplayTable, Page, Part
+from .timing import step_times
 from .totals import HeldTensors, bytes_of
+from .trials import Trials
+from .whole_step import WholeStep, whole_step_of
 from .workload import Workload
 
 BudgetOption = float | str | None
 _NOTABLE = 0.2  # of an op's bytes, for a remedy to get a line of its own
+_ROUNDS_TO_CHOOSE = 3  # of timing, where the times decide the advice
 
 
 class BudgetRow(NamedTuple):
@@ -45,8 +50,12 @@ class MemoryReport(Page):
 
     def __init__(
         self, workload: Workload, plain: Measurement | None, converted: Measurement,
-        tried: list[tuple[BudgetOption, Measurement | None]], depth: int | None,
+        tried: list[tuple[BudgetOption, Measurement | None]], depth: int | None, whole: WholeStep,
+        advice: Recommendations | None, points: list[plots.Point],
     ) -> None:  # fmt: skip
+        self.weight_bytes, self.gradient_bytes, self.state_bytes = whole.weights, whole.gradients, whole.state
+        self.lowest, self.fastest = (None, None) if advice is None else (advice.lowest, advice.fastest)
+        self._ending, self._points = [] if advice is None else advice.parts, points
         self.torch_bytes = None if plain is None else plain.held
         self.torch_peak = None if plain is None else plain.peak
         self.accel_bytes, self.accel_peak = converted.held, converted.peak
@@ -66,12 +75,12 @@ class MemoryReport(Page):
         }
         self._warnings = list(notes.why_nothing_is_saved(converted))
         self._notes = [
-            *notes.about_the_weights(workload, converted),
+            *notes.about_the_weights(workload, converted, whole),
             *notes.about_the_peak(converted),
             *_failures(plain, converted),
         ]
 
-    def _parts(self) -> Iterator[DisplayTable | str]:
+    def _parts(self) -> Iterator[Part]:
         unknown = ("torch", "share") if self.torch_bytes is None else ()
         columns = "torch", "accel", "share"
         yield from self._warnings
@@ -89,6 +98,7 @@ class MemoryReport(Page):
             yield DisplayTable(header, self._op_rows(), "<>>><<").without(*unknown)
             rows = [_compared(name, *sizes) for name, sizes in self._modules.items()]
             yield DisplayTable(("held, by module", *columns), rows, "<>>>").without(*unknown)
+        yield from self._ending
 
     def _budget_rows(self) -> list[list[str]]:
         return [
@@ -106,7 +116,7 @@ class MemoryReport(Page):
         return rows
 
     def plot(self) -> Any:
-        """Draws what is held by module and by op, and the budgets. Returns the matplotlib Axes of the modules."""
+        """Draws what is held by module and by op, and each way's peak and time. Returns the Axes of the modules."""
 
         def phrase(plain: int | None, converted: int) -> str:
             return readable(converted) if plain is None else f"{readable(plain)} → {readable(converted)}"
@@ -114,13 +124,8 @@ class MemoryReport(Page):
         title = f"held: {phrase(self.torch_bytes, self.accel_bytes)}"
         if self.accel_peak is not None:
             title += f"      peak: {phrase(self.torch_peak, self.accel_peak)}"
-        points = [
-            plots.Point("no budget" if budget is None else str(budget), held, peak, extra_flops)
-            for budget, held, peak, extra_flops in self.budgets
-            if held is not None and peak is not None and extra_flops is not None
-        ]
         modules = self._modules or {"(model)": (self.torch_bytes or 0, self.accel_bytes)}
-        return plots.draw(title, modules, self._ops, points, self.torch_bytes is not None, self.torch_peak)
+        return plots.draw(title, modules, self._ops, self._points, self.torch_bytes is not None)
 
 
 def _advice(tensors: list[Allocation], found: Measurement) -> list[Advice]:
@@ -163,19 +168,53 @@ def _try_budget(workload: Workload, budget: BudgetOption) -> Measurement | None:
     return None if found.profile.failure else found
 
 
+def _checked_limit(limit: object, advise: bool) -> int | None:
+    if not (limit is None or isinstance(limit, str)):
+        raise TypeError(f'limit must be a size with its unit, such as "24GiB", or None, not {limit!r}')
+    if limit is not None and not advise:
+        raise ValueError(f"limit={limit!r} is for the advice, which advise=False leaves out")
+    return None if limit is None else options.bytes_in(limit, "limit")
+
+
+def _check_others(depth: object, optimizer: object) -> None:
+    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral)):
+        raise TypeError(f"depth must be an int or None, not {depth!r}")
+    if isinstance(depth, numbers.Integral) and depth < 0:
+        raise ValueError(f"depth must be 0 or more, not {depth!r}")
+    if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer or None, not {optimizer!r}")
+
+
+def _timed(workload: Workload, trials: Trials, rounds: int) -> list[plots.Point]:
+    ran = trials.that_ran()
+    for trial, seconds in zip(ran, step_times(workload, [each.config for each in ran], rounds), strict=True):
+        trial.seconds = seconds
+    return [plots.Point(each.label, each.peak, each.seconds, not each.config.is_plain) for each in ran]
+
+
 def memory_report(
     model: Callable[..., object], args: Any = (), kwargs: Mapping[str, Any] | None = None, *, loss: Loss | None = None,
-    budgets: Iterable[BudgetOption] = (), depth: int | None = None, compare: bool = True,
+    budgets: Iterable[BudgetOption] = (), depth: int | None = None, compare: bool = True, advise: bool = True,
+    limit: str | None = None, optimizer: torch.optim.Optimizer | None = None,
 ) -> MemoryReport:  # fmt: skip
     """Runs `model(*args, **kwargs)` forward and backward, without accel and with it, and reports the memory of each.
 
     The model is a module or a function. If it is converted, it runs with its own options. Its parameters, gradients and
-    buffers, its conversion and the random state are left as they were. No figure counts weights or their gradients.
+    buffers, its conversion and the random state are left as they were. A peak counts no weights or gradients, and
+    the "whole step" counts all of them, the optimizer's state and the inputs.
+
+    It then tries `convert`'s options, and ends with the line of code that had the lowest peak. That is `report.lowest`.
 
     - `loss` turns the output into a scalar. By default that is the output's `loss`, or else a fixed random projection.
     - Each of `budgets` is tried as well, for its memory and its extra FLOPs.
     - `depth` is the level of the module tree that gets a row each. By default it is chosen to fit a screen.
     - With `compare=False` there is no plain pass, so the batch need fit only with accel.
+    - `advise=False` tries no options, which saves some twenty steps.
+    - With a `limit` for the whole step, such as `"24GiB"`, it also finds the fastest line that fits: `report.fastest`.
+    - The state of `optimizer` is counted, in place of AdamW's. The optimizer does not change.
+
+    On a GPU it resets torch's peak statistics. On the CPU it follows the allocator with torch's profiler, whose log
+    then stays silent unless `KINETO_LOG_LEVEL` was set.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
     >>> report = accel.memory_report(model, (torch.randn(128, 64),))
@@ -183,14 +222,25 @@ def memory_report(
     0.5
     """
     workload, listed = Workload(model, args, kwargs, loss), _checked_budgets(budgets)
-    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral)):
-        raise TypeError(f"depth must be an int or None, not {depth!r}")
-    if depth is not None and depth < 0:
-        raise ValueError(f"depth must be 0 or more, not {depth!r}")
+    most = _checked_limit(limit, advise)
+    _check_others(depth, optimizer)
     try:
         plain = measure(workload, is_plain=True) if compare else None
     except torch.OutOfMemoryError as error:
         error.add_note("This was memory_report's pass without accel. compare=False leaves it out.")
         raise
     converted = measure(workload)
-    return MemoryReport(workload, plain, converted, [(each, _try_budget(workload, each)) for each in listed], depth)
+    tried = [(each, _try_budget(workload, each)) for each in listed]
+    whole, advice, points = whole_step_of(workload, converted.profile.devices, optimizer), None, []
+    is_meta = any(device.type == "meta" for device in converted.profile.devices)
+    # On the meta device no option acts. Compiled code is compiled anew for each, and Dynamo does that only a few times.
+    advises = advise and not is_meta and (most is not None or not converted.is_compiled)
+    if converted.readings and (plain is None or plain.readings) and (advises or tried):
+        trials = Trials(workload, plain, converted, whole)
+        for budget, found in tried:
+            trials.add_budget(budget, found)
+        if advises:
+            trials.try_the_options(most)
+        points = _timed(workload, trials, 1 if most is None else _ROUNDS_TO_CHOOSE)
+        advice = Recommendations(workload, trials, whole, most) if advises else None
+    return MemoryReport(workload, plain, converted, tried, depth, whole, advice, points)

@@ -18,6 +18,7 @@ from .._convert.replace import set_replace_torch
 from .._core.ledger import Ledger
 from .._models import convert, revert
 from . import inputs, objective
+from .blocks import checkpoint_each
 from .rollback import Rollback
 from .workload import OWN_BUDGET, RunConfig, Workload
 
@@ -41,6 +42,7 @@ class IsolatedStep:
         self._first_node = _torch.newest_node()
         for model in workload.models:
             self.admit(model)
+        checkpoint_each(config.checkpointed)
         for leaf in workload.hidden_leaves.values():
             self.intercept(leaf)
         rollback.protect_argument((workload.args, workload.kwargs))
@@ -55,6 +57,9 @@ class IsolatedStep:
                 self.intercept(param)
         if self.config.is_plain:
             revert(model)
+        elif self.config.arguments is not None:
+            if model is self.workload.root:
+                convert(model, **self.config.arguments)
         elif self.workload.is_explored and not self.workload.is_converted and model is self.workload.root:
             convert(model)
 

@@ -34,10 +34,23 @@ class DisplayTable(NamedTuple):
         return DisplayTable(header, rows, "".join(self.alignment[place] for place in kept))
 
 
+class Code(NamedTuple):
+    lines: Sequence[str]
+
+    def text(self) -> str:
+        return "\n".join(f"    {line}" for line in self.lines)
+
+    def html(self) -> str:
+        return "<pre>" + html.escape("\n".join(self.lines), quote=False) + "</pre>"
+
+
+Part = DisplayTable | Code | str
+
+
 class Page:
     """Shows itself in a terminal and in a notebook."""
 
-    def _parts(self) -> Iterable[DisplayTable | str]:
+    def _parts(self) -> Iterable[Part]:
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 """Whether a model's gradients stay the same when it is converted."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +11,9 @@ from . import notes
 from .differences import Difference, Outcome, differences, errors_of, outcome_of
 from .measurement import Measurement, measure
 from .objective import Loss
-from .step import BackwardError, isolated_step
-from .tables import DisplayTable, Page
+from .step import BackwardError
+from .tables import DisplayTable, Page, Part
+from .timing import step_times
 from .workload import RunConfig, Workload
 
 # Shares of a gradient's norm.
@@ -21,41 +21,19 @@ _NOTABLE = 0.002
 _MOST_DRIFT = 0.02  # a GPU's atomic sums stay below it, even in bfloat16
 
 _MOST_ROWS = 5
-_MOST_ROUNDS, _SECONDS = 5, 1.0  # of timing
 _ADVICE = "That is a fault in accel: please report it, and train without convert until it is mended."
-
-
-def _seconds(workload: Workload, config: RunConfig) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    with isolated_step(workload, config) as step:
-        wait()
-        start = time.perf_counter()
-        step.forward()
-        step.backward()
-        wait()
-        return time.perf_counter() - start
-
-
-def _step_times(workload: Workload, converted: RunConfig) -> list[float]:
-    """With torch and with accel, whose `RunConfig` has taken its first steps."""
-    configs = RunConfig(is_plain=True), converted
-    times: tuple[list[float], ...] = [], []
-    while len(times[0]) < _MOST_ROUNDS and sum(map(sum, times)) < _SECONDS:
-        for place in (0, 1) if len(times[0]) % 2 else (1, 0):
-            times[place].append(_seconds(workload, configs[place]))
-    return [statistics.median(each) for each in times]
 
 
 class Verification(Page):
     """True if `ok` is."""
 
-    def __init__(self, ok: bool, parts: list[DisplayTable | str]) -> None:
+    def __init__(self, ok: bool, parts: list[Part]) -> None:
         self.ok, self._shown = ok, parts
 
     def __bool__(self) -> bool:
         return self.ok
 
-    def _parts(self) -> list[DisplayTable | str]:
+    def _parts(self) -> list[Part]:
         return self._shown
 
 
@@ -128,7 +106,8 @@ def _verify(workload: Workload) -> Verification:
     found = differences(workload, expected, errors)
     ok, verdict = _verdict(found, expected)
     caveats = *notes.why_nothing_is_saved(converted), *_blind_spots(found, expected, plain, converted)
-    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, _step_times(workload, config)), *caveats])
+    seconds = step_times(workload, [RunConfig(is_plain=True), config])
+    return Verification(ok, [verdict, _worst(found), _costs(plain, converted, seconds), *caveats])
 
 
 def verify(

@@ -25,7 +25,9 @@ class RunConfig:
     """How a run of steps uses accel. Its first step is a model's first, whatever the model has done before."""
 
     is_plain: bool = False
-    budget: object = OWN_BUDGET
+    budget: object = OWN_BUDGET  # for each outermost module that is converted
+    arguments: dict[str, Any] | None = None  # with which the whole workload is converted anew
+    checkpointed: list[nn.Module] = dataclasses.field(default_factory=list)
     histories: dict[int, History] = dataclasses.field(default_factory=dict)  # by the id of a module
     is_replaying: bool = False
 
@@ -79,6 +81,8 @@ class Workload:
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss must be a function of the model's output, not {loss!r}")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
+        name = "model" if isinstance(model, nn.Module) else getattr(model, "__name__", "")
+        self.variable = f"self.{name}" if inspect.ismethod(model) else name if name.isidentifier() else "function"
         self.args = tuple(args) if isinstance(args, (tuple, list)) and not isinstance(args, PackedSequence) else (args,)
         self.kwargs, self.loss = dict(kwargs or {}), loss
         self.models: list[nn.Module] = []  # the root, and then whatever else is called
@@ -93,6 +97,11 @@ class Workload:
             named = {id(module): (name, module) for name, module in _modules_named_by(model)}
             for name, module in named.values():
                 self._add(module, name if len(named) > 1 else "")
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each step needs the other ranks."""
+        return any(_torch.is_managed_by_fsdp(module) for model in self.models for module in nn.Module.modules(model))
 
     def discover(self, model: nn.Module, is_in_loss: bool) -> None:
         """For a module outside the root's tree. Without weights it gets no name, and is counted with its caller."""

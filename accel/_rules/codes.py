@@ -1,4 +1,4 @@
-"""Numbers in 8 bits each, for a kernel's values and for tensors alike. docs/how-it-works.md gives the reasons.
+"""Numbers in 8 bits each, for a kernel's values and for tensors alike. optim/_packing.py gives the reasons.
 
 Codes and scales are 32-bit integers here. A scale is the 16 bits of a bfloat16, and serves one block. Rounding adds
 noise and then cuts, so on average it changes nothing, however small the change that it has to keep.

@@ -21,6 +21,10 @@ from ._shards import own_part, sharding_of
 _LARGEST_BUCKET = 16 * 2**20
 
 
+def bucket_bytes(of_all_gradients: int) -> int:
+    return min(of_all_gradients // 32, _LARGEST_BUCKET)
+
+
 @dataclass
 class _Wait:
     """Some parameters wait for so many nodes."""
@@ -44,7 +48,7 @@ class EarlySteps:
         self.waits = [0] * len(params)  # for each parameter, how many are open
         self.queues: dict[object, _Queue] = {}  # of complete gradients, by the streams that they are complete on
         self.sizes = with_gradients(False, lambda: list(map(_own_bytes, params)))
-        self.bucket_bytes = min(sum(self.sizes) // 32, _LARGEST_BUCKET)
+        self.bucket_bytes = bucket_bytes(sum(self.sizes))
         self.gpus = sorted({param.get_device() for param in params if param.is_cuda})
         self.lock = threading.Lock()  # autograd has a thread for each device
         self.outer_pass: int | None = None

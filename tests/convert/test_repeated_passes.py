@@ -25,10 +25,10 @@ def held_by(model, *args):
     """The bytes that one forward pass leaves allocated. Its backward runs too."""
     gc.collect(1)
     torch.manual_seed(0)
-    with _torch.allocator_events() as events:
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
         loss = model(*args).float().sum()
     loss.backward()
-    return sum(event.cpu_bytes for event in events)
+    return sum(event.nbytes() for event in profile.kineto_results.events() if event.name() == "[memory]")
 
 
 def slots_of(output):

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 import accel
 
 from .budget_support import count_of, heavy_calls
-from .support import gradients_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot meet a budget")
 
@@ -25,7 +24,7 @@ def train(model, x, steps=3):
     for _ in range(steps):
         model.zero_grad()
         model(x).sin().mean().backward()
-    return gradients_of(model), dict(model.named_buffers())
+    return [param.grad for param in model.parameters()], dict(model.named_buffers())
 
 
 def test_a_budget_under_cudnn_benchmark(gpu, monkeypatch):
