@@ -73,6 +73,7 @@ def never_compile_backwards_alone(package: str) -> None:
 
 
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction  # `Function.apply` ends in `super().apply`
+FUNCTION_APPLY: object = vars(torch.autograd.Function)["apply"]
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning, steps
+from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning, recipes, steps
 
-GROUPS = "steps", "ops", "models", "budgets", "losses", "host", "planning", "collectives"
+GROUPS = "steps", "recipes", "ops", "models", "budgets", "losses", "host", "planning", "collectives"
 FOR_A_GPU = {"bandwidth": bandwidth.run, "autocast": mixed_precision.run}
 
 
@@ -25,6 +25,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.group in (None, "steps"):
         steps.run(args.device, args.only, args.rounds or steps.ROUNDS)
+    if args.group in (None, "recipes"):
+        recipes.run(args.device, args.only)
     if args.group in (None, "ops"):
         ops.run(args.device, args.only)
         if args.device.type == "cpu" and not args.only:

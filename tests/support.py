@@ -18,6 +18,7 @@ from accel._runtime import devices, gate
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 No mode sees `Function.apply`. But it ends in `super().apply`, which finds a method that is set on its base class,
 even through an alias that was bound earlier. The calls of other threads pass through.
+
+In torch 2.16 `Function.apply` is itself a method in C, and `_host/methods.pyx` diverts that.
 """
 
 import contextlib
@@ -12,10 +14,13 @@ from typing import Any
 from .. import _torch
 from .._core import effects
 from .._core.record import Recorder
+from .._host import methods
 from .._runtime import watch
 
 # Those of modules' backward hooks and of FSDP2 only pass tensors through.
 _PASSING = "BackwardHookFunction", "RegisterPostBackwardFunction"
+
+_IS_IN_C = methods.can_divert(_torch.FUNCTION_APPLY)
 
 _lock = threading.Lock()
 _watchers: set[object] = set()
@@ -25,10 +30,13 @@ _undo = contextlib.ExitStack()
 def watch_for(scope: object) -> None:
     with _lock:
         if not _watchers:
-            for owner, name, method in (
-                (_torch.FunctionBase, "apply", classmethod(_apply)),
-                *effects.counted_messages(),
-            ):
+            replaced: list[tuple[type, str, object]] = [*effects.counted_messages()]
+            if _IS_IN_C:
+                _undo.callback(methods.restore)
+                methods.divert(_torch.FUNCTION_APPLY, _apply)
+            else:
+                replaced.append((_torch.FunctionBase, "apply", classmethod(_apply)))
+            for owner, name, method in replaced:
                 before = vars(owner).get(name)
                 _undo.callback(_put_back, owner, name, before)
                 setattr(owner, name, method)
@@ -52,7 +60,8 @@ def _put_back(owner: type, name: str, before: object) -> None:
 
 @_torch.never_compile_alone
 def _apply(function: Any, /, *args: object, **kwargs: object) -> object:
-    apply, recorder = _torch.direct_apply(function), watch.current.watcher
+    apply = functools.partial(methods.call_original, function) if _IS_IN_C else _torch.direct_apply(function)
+    recorder = watch.current.watcher
     if not isinstance(recorder, Recorder) or _is_known(function.__module__, function.__name__):
         return apply(*args, **kwargs)
     return recorder.apply(function, apply, args, kwargs)

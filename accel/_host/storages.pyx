@@ -19,6 +19,7 @@ cdef enum:
     PROBED = 80  # bytes at the start of a storage, which is larger than that in every torch
 
 impl_word = impl_word_of(torch)
+cdef int read_checks_at = 0  # in torch 2.16, a reader looks at the lock only while this byte is set
 
 LOCKED = "Cannot access data pointer"  # how torch's error begins
 
@@ -28,6 +29,9 @@ def set_locked(storage, bint is_locked):
     cdef uint8_t* fields = <uint8_t*><uintptr_t>storage._cdata
     fields[lock_at] = is_locked
     fields[checks_at] |= is_locked
+    if read_checks_at:  # torch sets it too, for a GPU's memory that is copy-on-write
+        is_shared = has_hooks() and hook_of(fields) != NULL and storage.device.type == "cuda"
+        fields[read_checks_at] = is_locked or is_shared
 
 
 cdef new_probe():
@@ -81,14 +85,16 @@ cdef bint hook_works() except -1:
 
 
 cdef find_switches():
-    global checks_at, lock_at, hook_at
+    global checks_at, read_checks_at, lock_at, hook_at
     flags = changed_by(_torch.refuse_writable_pointers)
     if len(flags) != 2 or flags[1] != flags[0] + 1:
         return
     checks_at, lock_at = flags[0], flags[1] + 1
     if not lock_works():
-        lock_at = 0
-        return
+        read_checks_at = checks_at - 1
+        if not lock_works():
+            lock_at = read_checks_at = 0
+            return
     hook_at = (lock_at + 1) // sizeof(void*) * sizeof(void*) + sizeof(void*)  # the word after the flags
     if hook_at + sizeof(void*) > PROBED or not hook_works():
         hook_at = 0

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import accel
 from accel import _torch
 
-from ..support import kernels_run
+from ..support import kernels_run, needs_torchscript
 from .support import Lambda, assert_follows, shaken, share
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:.*torch.jit", "ignore:Converting mask")
@@ -116,7 +116,7 @@ def test_an_error_inside_leaves_the_mode_as_it_was():
         lambda model: torch.compile(model, backend="eager", fullgraph=True),
         lambda model: torch.export.export(model, (tokens(),), strict=True).module(),
         lambda model: torch.fx.symbolic_trace(nn.Sequential(model)),
-        torch.jit.script,
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
     ],
     ids=["compile", "export", "fx", "script"],
 )

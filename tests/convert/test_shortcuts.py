@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import accel
 from accel._convert.hooks import IdleHooks
 
-from ..support import kernels_run
+from ..support import kernels_run, needs_torchscript
 from .support import Lambda, assert_follows
 
 
@@ -139,6 +139,7 @@ def test_it_compiles_whole_after_an_eager_pass(part):
     assert_close(model(x), expected)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_tracing_leaves_no_trace_in_later_passes():
     def forward(m, x):

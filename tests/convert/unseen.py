@@ -3,32 +3,27 @@
 import ctypes
 import sys
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
-
-def scale(h: torch.Tensor) -> int:
+# From source, since torch 2.16 has no `torch.jit.script`.
+with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+    scripts = torch.jit.CompilationUnit("""
+def scale(h: Tensor) -> int:
     h.data.mul_(-0.5)
     return 0
 
+def forked(h: Tensor) -> None:
+    torch.jit._wait(torch.jit._fork(scale, h))
 
-def forked(h: torch.Tensor) -> None:
-    torch.jit.wait(torch.jit.fork(scale, h))
-
-
-def total(h: torch.Tensor) -> torch.Tensor:
+def total(h: Tensor) -> Tensor:
     return h.sum()
 
-
-def grow(h: torch.Tensor) -> None:
+def grow(h: Tensor) -> None:
     h.data.resize_([2 * h.numel()]).mul_(-0.5)
-
-
-with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-    scripts = SimpleNamespace(**{each.__name__: torch.jit.script(each) for each in (scale, forked, total, grow)})
+""")
 
 
 def by_capsule(tensor):

@@ -6,6 +6,8 @@ import torch.nn.functional as TF
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accel._runtime.edge_cases import CLAMP_PASSES_AT_A_TENSOR
+
 from ..cases import F
 from ..support import kernels_run, peak_bytes, using_threads
 from .test_functions import assert_same_with_gradients
@@ -63,20 +65,27 @@ def peaks(call, functions, operands):
     return found
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_the_peak_is_not_above_torchs(call):
+with_two_bounds = pytest.mark.skipif(not CLAMP_PASSES_AT_A_TENSOR, reason="from torch 2.14 on, the call is torch's")
+TWO_BOUNDS = "clamp", "clamp to learnt bounds", "clamp_"
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[with_two_bounds] * (name in TWO_BOUNDS)) for name in CALLS])
+def test_the_peak_is_not_above_torchs(name):
+    call = CALLS[name]
     operands, two_bits_and_scalars = Operands(), torch.Size(SHAPE).numel() // 4 + 4096
     with using_threads(1), kernels_run():  # with more, torch's masked_select takes 16 bytes an element
         for ours, theirs in zip(peaks(call, F, operands), peaks(call, Torch(), operands), strict=True):
             assert ours <= theirs + two_bits_and_scalars
 
 
+@with_two_bounds
 def test_learnt_bounds_add_no_full_gradient_to_the_peak():
     x, operands, grad = torch.randn(SHAPE, requires_grad=True), Operands(), torch.randn(SHAPE)
     y = F.clamp(x, operands.column, operands.row)
     assert peak_bytes(lambda: y.backward(grad)) < 1.1 * x.nbytes
 
 
+@with_two_bounds
 def test_clamp_in_place_copies_nothing():
     x, operands = torch.randn(SHAPE, requires_grad=True).clone(), Operands()
     assert peak_bytes(lambda: F.clamp_(x, operands.low, operands.high)) < 0.1 * x.nbytes

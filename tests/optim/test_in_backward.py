@@ -26,7 +26,7 @@ from accel.optim._reachable import reachable_tensors
 
 from ..convert.budget_support import WIDTH, count_of, heavy_calls, rows, through
 from ..convert.support import Lambda
-from ..support import kernels_run, peak_bytes
+from ..support import kernels_run, needs_torchscript, peak_bytes
 from .support import USUAL, assert_same, assert_unchanged, each_optimizer, params_of, snapshot, stepped_early, torchs
 
 pytestmark = pytest.mark.filterwarnings("error:step_in_backward")
@@ -233,6 +233,7 @@ def test_parameters_in_one_storage():
     follows_ordinary_training(model, early=0)  # the last node that runs has saved a view of it
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer_in_a_checkpoint():
     follows_ordinary_training(model_of(lambda m, x: chain(m, reentrant(torch.jit.script(m.layers[4]), x))))

@@ -78,7 +78,8 @@ def test_what_forward_does_to_parameters_buffers_attributes_and_generators(look)
 
     layers = {"embedding": nn.Embedding(3, 9, max_norm=0.1), "linear": nn.Linear(9, 9)}
     others = {"calls": 0, "log": [], "average": torch.zeros(()), "generator": torch.Generator()}
-    model = Lambda(forward, scripted=torch.jit.script(nn.BatchNorm1d(9)), **layers, **others)
+    script = getattr(torch.jit, "script", lambda module: module)  # torch 2.16 has none
+    model = Lambda(forward, scripted=script(nn.BatchNorm1d(9)), **layers, **others)
     model.register_buffer("filled", None)
 
     def tensors():
