@@ -236,6 +236,8 @@ cdef guess_workspace(Accounts accounts, Call call, CallRecord* record, int64_t r
             record.forward_workspace += 5 * largest // 4
     elif call.findings.function is not None and _torch.is_compiled_graph(call.findings.function):
         record.workspace = record.forward_workspace = max(record.workspace, 3 * inner // 4)  # it is a whole block
+    elif call.findings.temporaries > record.workspace:  # as the tiles of a fused loss, which its backward makes again
+        record.workspace = record.forward_workspace = call.findings.temporaries
 
 
 cdef learn_expansion(Accounts accounts, Call call, CallRecord* record):

@@ -60,6 +60,7 @@ cdef class Findings:
     cdef set private  # the addresses of the new storages that only its results and its node have
     cdef set computed  # those of the new storages that one of torch's ops has filled
     cdef set padded  # those that began empty, and that such ops have written to only in part
+    cdef int64_t temporaries  # the most bytes that such ops had allocated at once, beyond what outlives the call
 
 
 cdef class Call:

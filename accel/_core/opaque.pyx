@@ -98,7 +98,7 @@ cdef class OpaqueCall:
         findings.function, findings.had_subclasses = function, _torch.subclasses_are_on()
         findings.device_modes, findings.fingerprints = _torch.device_modes(), {}
         findings.found, findings.held, findings.private, findings.computed = [], [], set(), set()
-        findings.padded = set()
+        findings.padded, self.allocations = set(), []
         self.caller, self.is_compiled = sys._getframe(), function is not None and _torch.is_compiled_graph(function)
 
     cdef make(self, mode, replayer):
@@ -201,6 +201,7 @@ cdef class OpaqueCall:
             return PyObject_Call(func, args, kwargs)
         cdef list given = tensors_in((args, kwargs)), written = tensors_in(kwargs.get("out"))
         cdef void* outer
+        cdef View view
         if declared.effect == WRITES or kwargs.get("inplace"):
             written += tensors_in(args[:1])
         self.note_effects(declared, func, args, kwargs)
@@ -223,7 +224,15 @@ cdef class OpaqueCall:
                 self.call.findings.padded.discard(address)
                 if declared.effect <= WRITES and not declared.leaves_empty:
                     self.call.findings.computed.add(address)
+                if read_large(tensor, &view):
+                    storage = ask(untyped_storage, tensor)
+                    self.allocations.append((PyWeakref_NewRef(storage, None), storage.nbytes()))
+                    self.most_allocated = max(self.most_allocated, self.allocated())
         return result
+
+    cdef int64_t allocated(self) except -1:
+        self.allocations = [each for each in self.allocations if each[0]() is not None]
+        return sum([each[1] for each in self.allocations])
 
     cdef note_effects(self, CompiledDeclaration declared, func, tuple args, dict kwargs):
         self.call.refused |= effects.is_in_a_module(self.caller)
@@ -265,6 +274,7 @@ cdef class OpaqueCall:
         if call.random_state is not None and call.random_state.is_beyond_torch():
             draw_beyond_torch.add(call.declared.name)
         call.refused |= has_talked
+        call.findings.temporaries = self.most_allocated - self.allocated()
         self.collect_saved()
         self.settle_storages(has_talked)
 

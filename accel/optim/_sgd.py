@@ -82,6 +82,8 @@ class FusedSGD(FusedOptimizer):
         check_not_negative("lr", "learning rate", lr)
         check_not_negative("momentum", "momentum value", momentum)
         check_not_negative("weight_decay", "weight_decay value", weight_decay)
+        if isinstance(dampening, (int, float)) and not 0 <= dampening <= 1:
+            torch.optim.SGD([torch.zeros(())], dampening=dampening)  # the newest releases refuse it
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError(
                 f"Nesterov momentum requires a momentum and zero dampening, but got {momentum=} and {dampening=}"

@@ -312,6 +312,27 @@ def test_a_first_step_expects_of_unknown_code_what_it_took_before(tensors):
     assert step_bytes(limited(model, f"{tensors * x.nbytes} B"), x)[1] <= 1.05 * tensors * x.nbytes
 
 
+class FusedHead(torch.autograd.Function):
+    """As TRL's, it takes far more than its arguments and its result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.repeat(1, 20).exp().sum(1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        tiles = ctx.saved_tensors[0].repeat(1, 20).exp_()
+        return gradient[:, None] * tiles.unflatten(1, (20, -1)).sum(1)
+
+
+def test_a_plan_leaves_room_for_the_temporaries_that_unknown_code_was_seen_to_take():
+    body, x = chain(60)
+    model, size = Lambda(lambda m, x: FusedHead.apply(m.body(x)), body=body), 50 * x.nbytes
+    model = limited(model, f"{size} B")
+    assert [step_bytes(model, x)[1] for _ in range(2)][1] <= 1.05 * size
+
+
 @pytest.mark.parametrize("share", [0.35, 0.4, 0.45])
 def test_a_plan_counts_a_tensor_for_as_long_as_the_model_has_it_in_a_variable(share):
     def forward(m, x):
