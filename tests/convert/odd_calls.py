@@ -243,6 +243,11 @@ def by_keyword(h):
     return torch.cat(tensors=[attended.reshape(h.shape)])
 
 
+def saving_its_result(h):
+    """Older releases take no keywords."""
+    return SavesItsResult.apply(h, factor=0.5) if torch.__version__ >= "2.13" else SavesItsResult.apply(h, 0.5)
+
+
 def through_small(h):
     return (h[..., :2] * 2) @ torch.ones(2, h.shape[-1], dtype=h.dtype)
 
@@ -253,7 +258,7 @@ class Tagged(torch.Tensor):
 
 FUNCTIONS = {
     "function": Cube.apply,
-    "saves_its_result": lambda h: SavesItsResult.apply(h, factor=0.5),
+    "saves_its_result": saving_its_result,
     "draws": Noisy.apply,
     "marks_dirty": lambda h: ScalesInPlace.apply(h * 2, lambda x: x.mul_(-0.5), True).sin(),
     "writes_by_capsule": lambda h: ScalesInPlace.apply(h * 2, by_capsule, False).sin(),

@@ -74,7 +74,7 @@ def test_an_op_that_autocast_may_widen_keeps_one_tensor(gpu, name, budget):
     converted = accel.convert(copy.deepcopy(model), budget=budget)
     assert_follows(model, x, converted=converted, most=None, rtol=0, atol=0)
     (dtype,) = {*inner.seen, *converted.inner.seen}
-    assert accel.memory_report(model, (x,)).accel_bytes < x.numel() * (dtype.itemsize + 0.5)
+    assert accel.memory_report(model, (x,), advise=False).accel_bytes < x.numel() * (dtype.itemsize + 0.5)
 
 
 def test_a_widening_cast_of_a_kept_tensor_is_rebuilt(gpu):
@@ -104,7 +104,7 @@ def test_dropout_keeps_its_node_and_packs_its_mask(gpu, inplace, dtype):
     x = images(dtype, gpu)
     assert ("NativeDropoutBackward0" in nodes_of(accel.convert(copy.deepcopy(model))(x))) != inplace
     assert_follows(model, x, most=None, **({} if dtype == torch.float64 else TO_HALF_ROUNDING))
-    assert accel.memory_report(model, (x,)).accel_bytes == x.nbytes + x.numel() // 8
+    assert accel.memory_report(model, (x,), advise=False).accel_bytes == x.nbytes + x.numel() // 8
 
 
 @pytest.mark.parametrize("inplace", [False, True])

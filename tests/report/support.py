@@ -1,11 +1,16 @@
+import functools
+
 import torch
 import torch.nn.functional as TF
 from torch import nn
+
+import accel
 
 from ..convert.support import Lambda
 from ..support import peak_bytes
 
 CLASSES = 8192
+report_of = functools.partial(accel.memory_report, advise=False)  # in a fifth of the steps
 
 
 def mlp(blocks=6):

@@ -9,14 +9,14 @@ from torch.utils.checkpoint import checkpoint
 import accel
 
 from ..convert.support import Lambda, image_model, images, residual
-from .support import labels, language_model, line_of, mlp, rows
+from .support import labels, language_model, line_of, mlp, report_of, rows
 
 
 def test_text_and_html_name_modules_and_reasons():
     model = Lambda(
         lambda m, x: checkpoint(m.late, m.early(x), use_reentrant=False), early=image_model(residual), late=nn.GELU()
     )
-    report = accel.memory_report(model, (images(),))
+    report = report_of(model, (images(),))
     for form in (str(report), report._repr_html_()):
         assert "early.conv" in form and "needed by batch_norm" in form
         assert "late: saved-tensor hooks are active" in form
@@ -25,25 +25,25 @@ def test_text_and_html_name_modules_and_reasons():
 def test_html_is_escaped():
     model = nn.Sequential()
     model.add_module("<b>", mlp(1))
-    assert "<b>" not in (html := accel.memory_report(model, rows())._repr_html_()) and "&lt;b&gt;" in html
+    assert "<b>" not in (html := report_of(model, rows())._repr_html_()) and "&lt;b&gt;" in html
 
 
 @pytest.mark.parametrize("compare", [True, False])
 def test_the_plot_has_the_reports_figures(compare):
     pytest.importorskip("matplotlib").use("agg")
-    report = accel.memory_report(mlp(), rows(), budgets=[0.4, 0.2], compare=compare)
+    report = report_of(mlp(), rows(), budgets=[0.4, 0.2], compare=compare)
     axes = report.plot()
     modules, ops, budgets = axes.figure.axes
     for panel in (axes, ops):
         assert sum(bar.get_width() for bar in panel.patches) * 2**20 == (report.torch_bytes or 0) + report.accel_bytes
-    (peaks,) = (line for line in budgets.lines if line.get_label() == "peak")
-    assert peaks.get_xydata().tolist() == [[100 * row.extra_flops, row.peak / 2**20] for row in report.budgets]
-    assert modules is axes and [text.get_text() for text in budgets.texts] == ["0.4", "0.2"]
+    peaks = {line.get_label(): line.get_ydata()[0] * 2**20 for line in budgets.lines}
+    assert [peaks[f"budget={row.budget}"] for row in report.budgets] == [row.peak for row in report.budgets]
+    assert modules is axes and [text.get_text() for text in budgets.texts] == sorted(peaks, key=peaks.get)
 
 
 def test_the_plot_of_a_model_that_holds_nothing():
     pytest.importorskip("matplotlib").use("agg")
-    assert [bar.get_width() for bar in accel.memory_report(nn.Identity(), rows()).plot().patches] == [0, 0]
+    assert [bar.get_width() for bar in report_of(nn.Identity(), rows()).plot().patches] == [0, 0]
 
 
 def modules_in(report):
@@ -53,20 +53,20 @@ def modules_in(report):
 @pytest.mark.parametrize("layers", [30, 50])
 def test_each_layer_of_a_deep_model_has_a_row(layers):
     model = Lambda(lambda m, x: m.model(x), model=Lambda(lambda m, x: m.layers(x), layers=mlp(layers)))
-    assert modules_in(accel.memory_report(model, rows()[:128])) == [f"model.layers.{each}" for each in range(layers)]
+    assert modules_in(report_of(model, rows()[:128])) == [f"model.layers.{each}" for each in range(layers)]
 
 
 @pytest.mark.parametrize(
     ("depth", "expected"), [(0, ["(model)"]), (1, ["0", "1"]), (9, ["0.norm", "0.up", "0", "1.norm", "1.up", "1"])]
 )
 def test_depth(depth, expected):
-    assert modules_in(accel.memory_report(mlp(2), rows(), depth=depth)) == expected
+    assert modules_in(report_of(mlp(2), rows(), depth=depth)) == expected
 
 
 def test_a_helper_that_layers_share_is_counted_with_each():
     helper = nn.GELU()
     model = nn.Sequential(*(Lambda(lambda m, x: m.fc(helper(x)), fc=nn.Linear(32, 32)) for _ in range(2)))
-    report = accel.memory_report(model, rows(), depth=1)
+    report = report_of(model, rows(), depth=1)
     assert line_of(report, "0").split()[1:3] == ["128.0", "KiB"] and line_of(report, "1").split()[1:3] == [
         "64.0",
         "KiB",
@@ -88,9 +88,9 @@ def held_by(report, op):
 )
 def test_a_remedy_removes_what_it_is_advised_for(build, op, remedy, options):
     model = build()
-    report = accel.memory_report(model, rows())
+    report = report_of(model, rows())
     assert line_of(report, op).endswith(f"  {remedy}")
-    assert held_by(accel.memory_report(accel.convert(model, **options), rows()), op) < 0.3 * held_by(report, op)
+    assert held_by(report_of(accel.convert(model, **options), rows()), op) < 0.3 * held_by(report, op)
 
 
 class Opaque(torch.autograd.Function):
@@ -113,7 +113,7 @@ class Opaque(torch.autograd.Function):
 )
 def test_no_remedy_is_advised_where_none_helps(middle, op, cause):
     model = Lambda(lambda m, x: middle(m.fc(x)), fc=nn.Linear(32, 256))
-    report, limited = accel.memory_report(model, rows()), accel.memory_report(accel.convert(model, budget=0), rows())
+    report, limited = report_of(model, rows()), report_of(accel.convert(model, budget=0), rows())
     assert cause in line_of(report, op) and line_of(limited, op).endswith("  nothing")
     assert held_by(limited, op) >= held_by(report, op) > 0
 
@@ -121,20 +121,20 @@ def test_no_remedy_is_advised_where_none_helps(middle, op, cause):
 @pytest.mark.parametrize(("middle", "op"), [(Opaque.apply, "linear"), (lambda h: h.sort().values, "sort")])
 def test_a_budget_is_advised_for_calls_that_only_it_replays(middle, op):
     model = nn.Sequential(*(Lambda(lambda m, x: middle(m.fc(x))[:, :32] * 1, fc=nn.Linear(32, 256)) for _ in range(6)))
-    report = accel.memory_report(model, rows())
+    report = report_of(model, rows())
     assert line_of(report, op).endswith("  a budget")
-    assert held_by(accel.memory_report(accel.convert(model, budget=0), rows()), op) < 0.5 * held_by(report, op)
+    assert held_by(report_of(accel.convert(model, budget=0), rows()), op) < 0.5 * held_by(report, op)
 
 
 def test_logits_are_told_with_a_loss_outside_and_without_one():
     model = language_model(loss_inside=False)
-    assert "looks like logits" in str(accel.memory_report(model, rows()))
-    report = accel.memory_report(model, rows(), loss=lambda logits: TF.cross_entropy(logits, labels()))
+    assert "looks like logits" in str(report_of(model, rows()))
+    report = report_of(model, rows(), loss=lambda logits: TF.cross_entropy(logits, labels()))
     assert line_of(report, "logits").endswith("defer_logits=True") and "looks like logits" not in str(report)
 
 
 def test_weights_are_named_and_a_gradient_that_makes_the_peak():
     model = nn.Sequential(nn.Linear(32, 1024, bias=False).requires_grad_(False), nn.Linear(1024, 1024, bias=False))
-    text = " ".join(str(accel.memory_report(model, rows()[:8])).split())
+    text = " ".join(str(report_of(model, rows()[:8])).split())
     assert "weights (4.1 MiB), their gradients (4.0 MiB)" in text and "that of 1.weight, 4.0 MiB" in text
-    assert "The largest is" not in " ".join(str(accel.memory_report(mlp(), rows())).split())
+    assert "The largest is" not in " ".join(str(report_of(mlp(), rows())).split())

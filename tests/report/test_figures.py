@@ -19,7 +19,7 @@ from accel._report.workload import RunConfig, Workload
 
 from ..convert.support import Lambda, image_model, images, residual
 from ..support import peak_bytes, saved_bytes
-from .support import CLASSES, labels, language_model, line_of, mlp, real_peak, rows, squares
+from .support import CLASSES, labels, language_model, line_of, mlp, real_peak, report_of, rows, squares
 
 
 def figures(report):
@@ -29,7 +29,7 @@ def figures(report):
 @pytest.mark.parametrize("converted", [False, True])
 def test_held_bytes_are_what_autograd_keeps(converted):
     model, x = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)), torch.randn(128, 64)
-    report = accel.memory_report(accel.convert(model) if converted else model, (x,))
+    report = report_of(accel.convert(model) if converted else model, (x,))
     existing = x.nbytes + model[2].weight.nbytes
     assert report.torch_bytes == saved_bytes(lambda: model(x)) - existing == 2 * 128 * 256 * 4
     assert report.accel_bytes == 128 * 256 * 4
@@ -37,7 +37,7 @@ def test_held_bytes_are_what_autograd_keeps(converted):
 
 def test_both_passes_pay_for_the_casts_of_weights_under_autocast():
     with torch.autocast("cpu"):
-        report = accel.memory_report(nn.Linear(256, 256), (torch.randn(4, 256, requires_grad=True),))
+        report = report_of(nn.Linear(256, 256), (torch.randn(4, 256, requires_grad=True),))
     assert report.accel_bytes == report.torch_bytes == (256 + 1 + 4) * 256 * 2  # weight, bias, input
     assert line_of(report, "casts")
 
@@ -48,7 +48,7 @@ def test_both_passes_pay_for_the_casts_of_weights_under_autocast():
 def test_the_peaks_are_those_of_real_steps_with_the_models_own_options(blocks, budget):
     plain, x = mlp(blocks), rows()
     model = accel.convert(copy.deepcopy(plain), budget=budget)
-    report = accel.memory_report(model, x, loss=squares)
+    report = report_of(model, x, loss=squares)
     assert report.torch_peak == pytest.approx(real_peak(plain, x), rel=0.001)
     assert report.accel_peak == pytest.approx(real_peak(model, x), rel=0.001)
     assert report.accel_peak < 0.9 * report.torch_peak
@@ -57,21 +57,21 @@ def test_the_peaks_are_those_of_real_steps_with_the_models_own_options(blocks, b
 def test_with_cudas_choices_and_on_a_gpu(gpu):
     model, x = accel.convert(image_model(residual).to(gpu), budget=0.3), images(device=gpu)
     assert (result := accel.verify(model, x)), result
-    report = accel.memory_report(model, x, loss=squares)
+    report = report_of(model, x, loss=squares)
     assert report.accel_peak == pytest.approx(real_peak(model, x), rel=0.01)
     assert report.accel_bytes < 0.5 * report.torch_bytes
 
 
 def test_the_peak_has_what_ops_allocate_inside():
     model, x = image_model(residual), images()
-    report = accel.memory_report(model, x, loss=squares)
+    report = report_of(model, x, loss=squares)
     assert report.accel_peak == pytest.approx(real_peak(accel.convert(model), x), rel=0.01)
 
 
 def test_a_first_step_that_overshoots_is_named():
     layers = (layer for _ in range(200) for layer in (nn.Linear(32, 32), nn.Tanh()))
     model, x = accel.convert(nn.Sequential(*layers), budget=0), rows()
-    report = accel.memory_report(model, x, loss=squares)
+    report = report_of(model, x, loss=squares)
     for param in model.parameters():
         param.grad = torch.zeros_like(param)
     first = peak_bytes(lambda: squares(model(x)).backward())
@@ -83,7 +83,7 @@ def test_a_first_step_that_overshoots_is_named():
 def test_deferred_logits(loss_inside):
     model, x = accel.convert(language_model(loss_inside), defer_logits=True), rows()
     loss = (lambda output: output["loss"]) if loss_inside else (lambda logits: TF.cross_entropy(logits, labels()))
-    report = accel.memory_report(model, x, loss=None if loss_inside else loss)
+    report = report_of(model, x, loss=None if loss_inside else loss)
     assert report.accel_bytes < 0.1 * 512 * CLASSES * 4 < 0.1 * report.torch_bytes
     assert report.accel_peak == pytest.approx(real_peak(model, x, loss), rel=0.001)
     assert "meta" not in str(report)
@@ -91,7 +91,7 @@ def test_deferred_logits(loss_inside):
 
 def test_logits_that_two_nodes_keep_count_once():
     model = Lambda(lambda m, x: TF.cross_entropy(z := m.head(x), labels()) + z.sin().sum(), head=nn.Linear(32, 2048))
-    assert accel.memory_report(model, rows()).accel_bytes < 1.01 * 512 * 2048 * 4
+    assert report_of(model, rows()).accel_bytes < 1.01 * 512 * 2048 * 4
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,7 +106,7 @@ class Record:
 )
 def test_the_default_loss_finds_the_outputs_and_keeps_nothing(wrap):
     model, x = mlp(), rows()
-    assert figures(accel.memory_report(lambda x: wrap(model(x)), x)) == figures(accel.memory_report(model, x))
+    assert figures(report_of(lambda x: wrap(model(x)), x)) == figures(report_of(model, x))
 
 
 def test_packed_and_jagged_sequences():
@@ -151,13 +151,13 @@ def test_what_calls_a_model_has_its_figures_and_its_options(wrap, options, compa
     model, x = mlp() if options is None else accel.convert(mlp(), **options), rows()
     outer = Lambda(lambda m, x: m.inner(x), inner=model)
     caller = {"function": lambda x: model(x), "method": outer.forward, "module": outer}[wrap]
-    found, expected = (accel.memory_report(each, x, compare=compare) for each in (caller, model))
+    found, expected = (report_of(each, x, compare=compare) for each in (caller, model))
     assert figures(found) == figures(expected)
 
 
 def test_a_function_of_tensors():
     weight = torch.randn(32, 32, requires_grad=True)
-    report = accel.memory_report(lambda x, scale: TF.gelu(x @ weight * scale) @ weight, rows(), {"scale": 2})
+    report = report_of(lambda x, scale: TF.gelu(x @ weight * scale) @ weight, rows(), {"scale": 2})
     assert (report.torch_bytes, report.accel_bytes) == (2 * 512 * 32 * 4, 512 * 32 * 4)
 
 
@@ -177,14 +177,14 @@ def test_nor_does_the_step_that_finds_what_a_function_calls():
 def test_the_buffers_of_a_module_that_turns_up_later_do_not_count():
     models, x = {"hidden": mlp(1)}, rows()
     models["hidden"].register_buffer("table", torch.zeros(1 << 16))
-    report = accel.memory_report(lambda x: models["hidden"](x), x)
-    assert figures(report) == figures(accel.memory_report(models["hidden"], x))
+    report = report_of(lambda x: models["hidden"](x), x)
+    assert figures(report) == figures(report_of(models["hidden"], x))
 
 
 def test_what_a_compiler_allocates_does_not_count():
     torch.compiler.reset()
     model = torch.compile(mlp(1), backend=lambda graph, _: (torch.zeros(1 << 22), graph)[1])
-    report = accel.memory_report(model, rows())
+    report = report_of(model, rows())
     assert max(report.torch_peak, report.accel_peak) < 1 << 22
 
 
@@ -198,7 +198,7 @@ def test_under_a_profiler_the_peaks_are_estimates():
 
 def test_each_budget_has_a_row_that_is_true():
     plain, x = mlp(), rows()
-    report = accel.memory_report(plain, x, loss=squares, budgets=[None, 0.3, "1.5 MiB"])
+    report = report_of(plain, x, loss=squares, budgets=[None, 0.3, "1.5 MiB"])
 
     def flops(model):
         with FlopCounterMode(display=False) as counter:
@@ -208,7 +208,7 @@ def test_each_budget_has_a_row_that_is_true():
     for row in report.budgets:
         model = accel.convert(copy.deepcopy(plain), budget=row.budget)
         assert row.peak == pytest.approx(real_peak(model, x), rel=0.001)
-        assert row.held == accel.memory_report(model, x, loss=squares, compare=False).accel_bytes
+        assert row.held == report_of(model, x, loss=squares, compare=False).accel_bytes
         assert row.extra_flops == pytest.approx(flops(model) / flops(plain) - 1)
         assert f"{row.extra_flops:.0%}" in line_of(report, str(row.budget))
     assert [row.extra_flops > 0 for row in report.budgets] == [False, True, True]
@@ -216,7 +216,7 @@ def test_each_budget_has_a_row_that_is_true():
 
 
 def test_a_budgets_row_keeps_the_logits_deferred_and_does_not_warn(recwarn):
-    report = accel.memory_report(accel.convert(language_model(), defer_logits=True), rows(), budgets="1KB")
+    report = report_of(accel.convert(language_model(), defer_logits=True), rows(), budgets="1KB")
     assert report.budgets[0].held < report.accel_bytes < 0.1 * report.torch_bytes and not recwarn
 
 
@@ -229,8 +229,8 @@ def test_running_out_of_memory():
 
     model, answers = Lambda(forward, body=mlp(2)), iter([True, False, False, True])
     with pytest.raises(torch.OutOfMemoryError, match="compare=False"):
-        accel.memory_report(model, rows())
-    report = accel.memory_report(model, rows(), budgets=[0.5], compare=False)
+        report_of(model, rows())
+    report = report_of(model, rows(), budgets=[0.5], compare=False)
     assert report.budgets == [(0.5, None, None, None)] and "out of memory" in line_of(report, "0.5")
 
 
@@ -295,6 +295,10 @@ def test_a_checkpointed_model(reentrant):
         ({"loss": lambda y: y}, ValueError, r"loss.*\(512, 32\)"),
         ({"loss": lambda y: 1.5}, ValueError, "loss.*1.5"),
         ({"budgets": [0.5, 2]}, ValueError, "budget.*not 2"),
+        ({"limit": 24}, TypeError, "limit.*24"),
+        ({"limit": "24G"}, ValueError, "limit must be a size.*24G.*GiB"),
+        ({"limit": "1GiB", "advise": False}, ValueError, "limit.*advise=False"),
+        ({"optimizer": "adam"}, TypeError, "optimizer.*adam"),
         ({"depth": 1.5}, TypeError, "depth.*1.5"),
         ({"depth": -1}, ValueError, "depth.*-1"),
     ],
