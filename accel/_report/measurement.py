@@ -10,13 +10,15 @@ from .step import BackwardError
 from .totals import bytes_of
 from .workload import OWN_BUDGET, RunConfig, Workload
 
+OVERSHOOT = 1.05  # of a repeated step, from which on the peak of a first one is worth a word
+
 
 class Measurement(NamedTuple):
     """Of a step that repeats the one before, as in training."""
 
     profile: OpProfile
     config: RunConfig  # it has taken its first steps
-    readings: list[AllocatorReading]  # of a model's first step, and last of a repeated one; none without a backward
+    readings: list[AllocatorReading]  # of a model's first steps, up to a repeated one; none without a backward
     held: int
     is_compiled: bool
     is_estimate: bool  # the peaks are the op profile's
@@ -54,7 +56,7 @@ def readings_of(workload: Workload, config: RunConfig, devices: set[torch.device
     if first.is_compiled:  # the compiler allocates too
         config.histories.clear()
         first = read()
-    return [first, read()] if config.learns else [first]
+    return [first, *(read() for _ in range(config.steps_to_settle))]
 
 
 def measure(workload: Workload, *, is_plain: bool = False, budget: object = OWN_BUDGET) -> Measurement:
@@ -62,7 +64,7 @@ def measure(workload: Workload, *, is_plain: bool = False, budget: object = OWN_
     profile = profile_ops(workload, config)
     if not (was_explored or is_plain):
         profile = profile_ops(workload, config := RunConfig(is_plain, budget))
-    if config.learns:
+    for _ in range(config.steps_to_settle):
         profile = profile_ops(workload, config)
     readings, config = [], RunConfig(is_plain, budget)
     if profile.failure is None:

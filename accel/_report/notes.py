@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from .._convert.sizes import readable
 from .._runtime import devices, gate
-from .measurement import Measurement
+from .measurement import OVERSHOOT, Measurement
 from .whole_step import WholeStep
 from .workload import Workload
-
-_OVERSHOOT = 1.05
 
 
 def why_nothing_is_saved(found: Measurement) -> Iterator[str]:
@@ -59,7 +57,7 @@ def about_the_peak(found: Measurement) -> Iterator[str]:
             "The peaks leave out what ops allocate inside, and compiled code ran uncompiled: torch's allocator cannot "
             "be followed on this device, or while a profiler runs."
         )
-    if found.peak is not None and found.first_peak is not None and found.first_peak > _OVERSHOOT * found.peak:
+    if found.peak is not None and found.first_peak is not None and found.first_peak > OVERSHOOT * found.peak:
         yield f"A first step peaks at {readable(found.first_peak)}."
     if profile.retains_graph:
         yield (

@@ -23,6 +23,8 @@ from .flops import flops_of
 from .step import BackwardError, IsolatedStep, isolated_step, uncompiled
 from .workload import RunConfig, Workload
 
+_NOTABLE = 0.002  # of the peak: a smaller tensor, such as the mean of a large one, is not what sets it
+
 
 @dataclasses.dataclass(eq=False)
 class Allocation:
@@ -189,10 +191,10 @@ class _OpProfiler(_torch.DispatchMode):
 
     def _count(self, nbytes: int) -> None:
         self._alive += nbytes
-        if self._alive > self.profile.peak:
+        if self._alive > self.profile.peak and nbytes >= _NOTABLE * self._alive:
             node = _torch.running_node()
-            self.profile.peak = self._alive
             self.profile.peak_moment = self.calls.moment() if node is None else self.calls.moment_of(node)
+        self.profile.peak = max(self.profile.peak, self._alive)
 
     def enter_module(self, module: nn.Module, _: object) -> None:
         if threading.get_ident() != self._thread:

@@ -1,11 +1,13 @@
 """The end of the report: the trials, what sets the floor, and the lines of code to use."""
 
 import collections
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._convert.sizes import readable
 from .advice import op_of, plainer
+from .measurement import OVERSHOOT
 from .op_profile import Moment, OpProfile, profile_ops
 from .tables import Code, DisplayTable, Part
 from .trials import Trial, Trials, written
@@ -21,6 +23,7 @@ class Recommendation(NamedTuple):
 
     code: str
     peak: int  # of forward and backward
+    first_peak: int  # the same in the first steps, while a budget is being planned
     whole_step: int  # with weights, gradients, optimizer state and inputs
     seconds: float  # of forward and backward
     needs: tuple[str, ...]  # the optimizer's options with which the whole step is counted
@@ -28,6 +31,14 @@ class Recommendation(NamedTuple):
 
 def _simplicity(trial: Trial) -> tuple[int, float]:
     return -1 if trial.arguments is None else len(trial.arguments), trial.seconds
+
+
+def _lowest_of(trials: list[Trial]) -> Trial:
+    """A run needs the memory of its largest step, which may be its first."""
+    for peak_of in (operator.attrgetter("first_peak"), operator.attrgetter("peak")):
+        least = min(map(peak_of, trials))
+        trials = [each for each in trials if peak_of(each) <= _SAME_PEAK * least]
+    return min(trials, key=_simplicity)
 
 
 def _needs(savings: Savings) -> tuple[str, ...]:
@@ -56,8 +67,7 @@ class Recommendations:
     def __init__(self, workload: Workload, trials: Trials, whole: WholeStep, limit: int | None) -> None:
         self._name = workload.variable
         self._torchs_seconds = None if trials.torch is None else trials.torch.seconds
-        least = min(each.peak for each in trials.advisable())
-        floor = min((each for each in trials.advisable() if each.peak <= _SAME_PEAK * least), key=_simplicity)
+        floor = _lowest_of(trials.advisable())
         self.lowest = self._recommend(floor, whole, Savings())
         self.fastest: Recommendation | None = None
         self.parts: list[Part] = [*self._table(trials, whole), _floor_of(profile_ops(workload, floor.config))]
@@ -82,7 +92,12 @@ class Recommendations:
         given = ", ".join([self._name, *written(trial.arguments or {})])
         code = f"{self._name} = accel.{'revert' if trial.arguments is None else 'convert'}({given})"
         return Recommendation(
-            code, trial.peak, whole.peak_of(trial.readings[-1], savings), trial.seconds, _needs(savings)
+            code,
+            trial.peak,
+            trial.first_peak,
+            whole.peak_of(trial.readings[-1], savings),
+            trial.seconds,
+            _needs(savings),
         )
 
     def _time_of(self, trial: Trial) -> str:
@@ -93,12 +108,12 @@ class Recommendations:
     def _table(self, trials: Trials, whole: WholeStep) -> Iterator[Part]:
         rows = [
             [
-                each.label, readable(each.peak), readable(each.readings[0].peak),
+                each.label, readable(each.peak), readable(each.first_peak),
                 readable(whole.peak_of(each.readings[-1], Savings())), self._time_of(each),
             ]
             for each in sorted(trials.that_ran(), key=lambda each: -each.peak)
         ]  # fmt: skip
-        yield DisplayTable(("tried", "peak", "first step's", "whole step", "time"), rows, "<>>>>")
+        yield DisplayTable(("tried", "peak", "at first", "whole step", "time"), rows, "<>>>>")
         yield from (f"With {each.label}, the step failed: {each.failure}" for each in trials.all if each.failure)
 
     def _told(self, purpose: str, advised: Recommendation, trial: Trial, whole: WholeStep) -> Iterator[Part]:
@@ -106,6 +121,8 @@ class Recommendations:
             f"{purpose}: a peak of {readable(advised.peak)}, {readable(advised.whole_step)} for the whole step, and "
             f"{self._time_of(trial)}{'' if self._torchs_seconds is None else ' the time of plain torch'}."
         )
+        if advised.first_peak > OVERSHOOT * advised.peak:
+            yield f"The first steps peak at {readable(advised.first_peak)}, while accel gets to know the model."
         lines = []
         if advised.needs:
             kind = "SGD" if "SGD" in (whole.optimizer or "") else "AdamW"

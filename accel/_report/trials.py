@@ -12,7 +12,7 @@ from .._entry import forward_hook
 from .._models import ConvertedFunction
 from .allocator import AllocatorReading
 from .blocks import repeated_blocks
-from .measurement import Measurement, readings_of
+from .measurement import OVERSHOOT, Measurement, readings_of
 from .step import BackwardError
 from .whole_step import Savings, WholeStep
 from .workload import RunConfig, Workload
@@ -30,13 +30,20 @@ class Trial:
     label: str
     config: RunConfig
     arguments: Arguments | None = None  # None unless one call of `convert` gives it
-    readings: list[AllocatorReading] = dataclasses.field(default_factory=list)  # of a first step, and of a later one
+    readings: list[AllocatorReading] = dataclasses.field(
+        default_factory=list
+    )  # of the first steps, up to a repeated one
     failure: str | None = None
     seconds: float = 0.0
 
     @property
     def peak(self) -> int:
         return self.readings[-1].peak
+
+    @property
+    def first_peak(self) -> int:
+        """The most that any step has taken."""
+        return max(reading.peak for reading in self.readings)
 
     def has_deferred(self) -> bool:
         known = (history.heads for history in self.config.histories.values())
@@ -133,12 +140,24 @@ class Trials:
             deferring = self._converted(budget=0, defer_logits=True)
             if is_sharded or deferring.has_deferred():
                 self._deferring = {"defer_logits": True}
-            elif deferring is not self.own:
-                self.all.remove(deferring)
+            else:
+                self._forget(deferring)
         if self._has_room or not (self._deferring and profile.defers_logits):
             self._converted(budget=0)
+        self._try_the_floor_as_a_size()
         if self._deferring and (self._has_room or not profile.has_budget):
             self._converted(**self._deferring)
+
+    def _try_the_floor_as_a_size(self) -> None:
+        """Budget 0 cannot know in its first step where the floor will be. Told of it, that step may stay closer."""
+        floor = min(self.advisable(), key=lambda each: each.peak)
+        if not self._workload.is_sharded and floor.first_peak > OVERSHOOT * floor.peak:
+            trial = self._converted(budget=_size_text(floor.peak), **self._deferring)
+            if trial.failure or trial.has_missed() or trial.first_peak > floor.first_peak / OVERSHOOT:
+                self._forget(trial)
+
+    def _forget(self, trial: Trial) -> None:
+        self.all = [each for each in self.all if each is not trial or each is self.own]
 
     def whole_step(self, trial: Trial, savings: Savings) -> int:
         return max(self._whole.peak_of(reading, savings) for reading in trial.readings)
@@ -166,7 +185,7 @@ class Trials:
             trial = self._converted(budget=_size_text(max(1, size)), **self._deferring)
             excess = limit if trial.failure else self.whole_step(trial, savings) - limit
             if excess > 0 or trial.has_missed():
-                self.all = [each for each in self.all if each is not trial or each is self.own]
+                self._forget(trial)
             if not is_sharded and (trial.failure or excess <= 0 or trial.has_missed()):
                 return
             if not trial.failure:

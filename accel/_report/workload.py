@@ -42,9 +42,10 @@ class RunConfig:
         return marked
 
     @property
-    def learns(self) -> bool:
-        """Whether a second step may differ from the first."""
-        return any(history.options for history in self.histories.values())
+    def steps_to_settle(self) -> int:
+        """After the first. That finds the heads; and a budget that then follows small tensors too plans anew."""
+        histories = self.histories.values()
+        return max((2 if each.budget is not None else int(bool(each.options)) for each in histories), default=0)
 
 
 class _Function(nn.Module):

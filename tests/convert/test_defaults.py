@@ -50,11 +50,14 @@ def test_a_forward_that_raises_says_nothing_of_its_head():
 
 
 def test_a_librarys_checkpointing_leaves_convert_little_to_save():
-    model = language_model(lambda head, h: head(h))
-    train(accel.convert(model))
-    model.body.gradient_checkpointing = True
-    train(accel.convert(model, defer_logits=True))
-    train(accel.convert(model).eval())
+    def model_that_checkpoints(is_on=True):
+        model = language_model(lambda head, h: head(h))
+        model.body.gradient_checkpointing = is_on
+        return model
+
+    train(accel.convert(model_that_checkpoints(False)))
+    train(accel.convert(model_that_checkpoints(), defer_logits=True))
+    train(accel.convert(model_that_checkpoints()).eval())
     with pytest.warns(UserWarning, match="checkpoints its layers.*activation_checkpointing=False") as caught:
-        train(accel.convert(model).train())
+        train(accel.convert(model_that_checkpoints()))
     assert len(caught) == 1

@@ -99,7 +99,7 @@ def test_rebuilt_ops_are_right_and_are_not_kept(name, device):
     model.weight, model.bias = (nn.Parameter(torch.randn(12, dtype=torch.float64)) for _ in range(2))
     x = images(device=device)
     assert_follows(model.to(device), x)
-    assert accel.memory_report(model, (x,)).accel_bytes < 1.25 * x.nbytes
+    assert accel.memory_report(model, (x,), advise=False).accel_bytes < 1.25 * x.nbytes
     assert share(model, x) < 0.62
 
 

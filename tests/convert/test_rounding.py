@@ -104,7 +104,7 @@ def test_a_smooth_node_takes_a_fused_rebuild():
     model, x = Lambda(lambda m, x: TF.layer_norm(x, (64,)).pow(2).sum()), torch.randn(128, 64, requires_grad=True)
     with kernels_run(1, 1):
         accel.convert(model)(x).backward()
-    assert accel.memory_report(model, x).accel_bytes < 0.1 * x.nbytes
+    assert accel.memory_report(model, x, advise=False).accel_bytes < 0.1 * x.nbytes
 
 
 @pytest.mark.parametrize("wrap", [float, torch.tensor])

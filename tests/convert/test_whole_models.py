@@ -103,7 +103,7 @@ def assert_steps_follow(name, device, precision, most, **options):
             found = gradients(converted, batch, precision, seed)
         assert_near(found, gradients(model, batch, precision, seed), TOLERANCES[precision])
     with autocast(device, precision):
-        report = accel.memory_report(converted, batch)
+        report = accel.memory_report(converted, batch, advise=False)
     assert report.accel_bytes < most * report.torch_bytes
 
 

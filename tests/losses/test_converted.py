@@ -73,7 +73,7 @@ WIDENINGS = {
 @pytest.mark.parametrize("widen", WIDENINGS.values(), ids=WIDENINGS)
 def test_half_type_logits_are_kept_rather_than_their_float32_copy(widen, half):
     model, x = language_model(lambda _, z: flat_loss(widen(z)), half), hidden(half)
-    assert accel.memory_report(model, (x,)).accel_bytes < 1.01 * 2 * LOGITS.numel()
+    assert accel.memory_report(model, (x,), advise=False).accel_bytes < 1.01 * 2 * LOGITS.numel()
     assert_follows(model, x)
 
 
@@ -85,7 +85,7 @@ def test_the_backward_of_half_type_logits_makes_one_float32_gradient():
 
 def test_the_original_is_kept_rather_than_a_second_copy():
     model = language_model(lambda m, z: flat_loss(z.float()) + z.amax(), torch.bfloat16)  # amax keeps them too
-    assert accel.memory_report(model, (hidden(torch.bfloat16),)).accel_bytes < 1.01 * 2 * LOGITS.numel()
+    assert accel.memory_report(model, (hidden(torch.bfloat16),), advise=False).accel_bytes < 1.01 * 2 * LOGITS.numel()
 
 
 @pytest.mark.parametrize("edit", [with_a_version, through_data, with_out])
@@ -180,7 +180,7 @@ def test_the_peak_is_one_tensor_of_the_logits_size_or_two_while_the_user_holds_t
 @pytest.mark.parametrize("part", [lambda z: z[0], lambda z: z.bfloat16()[0].float()], ids=["view", "cast_of_a_view"])
 def test_a_small_part_of_the_logits_does_not_keep_them_all(part):
     model = language_model(lambda _, z: flat_loss(view := part(z)) + 0 * view[0, 0])
-    report = accel.memory_report(model, (hidden(),))
+    report = accel.memory_report(model, (hidden(),), advise=False)
     assert report.accel_bytes <= 1.001 * report.torch_bytes
 
 

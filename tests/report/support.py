@@ -44,8 +44,9 @@ def language_model(loss_inside=True):
 
 
 def real_peak(model, x, loss=squares):
-    """Of a step like the one before, whose gradients exist."""
-    loss(model(x)).backward()
+    """Of a step like those before, whose gradients exist."""
+    for _ in range(2):
+        loss(model(x)).backward()
     return peak_bytes(lambda: loss(model(x)).backward(), x.device)
 
 

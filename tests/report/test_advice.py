@@ -122,7 +122,7 @@ def test_the_fastest_line_fits_in_the_limit(share):
     ("limit", "needs"),
     [
         ("7.7MiB", ("step_in_backward",)),
-        ("5.4MiB", ("state_bits=8",)),
+        ("5.9MiB", ("state_bits=8",)),
         ("4.6MiB", ("step_in_backward", "state_bits=8")),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import types
 
 import pytest
@@ -227,7 +228,7 @@ def test_running_out_of_memory():
             raise torch.OutOfMemoryError("CUDA out of memory")
         return y
 
-    model, answers = Lambda(forward, body=mlp(2)), iter([True, False, False, True])
+    model, answers = Lambda(forward, body=mlp(2)), itertools.chain([True, False, False, True], itertools.repeat(False))
     with pytest.raises(torch.OutOfMemoryError, match="compare=False"):
         report_of(model, rows())
     report = report_of(model, rows(), budgets=[0.5], compare=False)
