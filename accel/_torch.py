@@ -257,9 +257,10 @@ is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 refuse_writable_pointers: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 
 
-def unseen_lazy_clone(tensor: Tensor) -> Tensor:
+def unseen_lazy_clone(tensor: Tensor) -> Tensor | None:
+    """None for a conjugate or negative view, of which torch would clone a resolved copy."""
     with outside_torch_function(), _C._DisableTorchDispatch():
-        return lazy_clone(tensor.detach())
+        return None if tensor.is_conj() or tensor.is_neg() else lazy_clone(tensor.detach())
 
 
 def users_of(storage: torch.UntypedStorage) -> int:

@@ -205,6 +205,8 @@ cdef bint drop(list dropping, list roots) except -1:
         watch_for_vanishing(value)  # while its Slots still keep the storage alive
         for slot in value.linked_slots():
             let_go(slot)
+        if value.wire is not None:
+            value.wire.let_vanish_if_unused()
     return True
 
 

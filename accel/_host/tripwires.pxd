@@ -26,6 +26,7 @@ cdef class Wire:
     cdef abandon(self)
     cdef keep_for(self, other)
     cdef set_may_vanish(self, bint may_vanish)
+    cdef let_vanish_if_unused(self)
     cdef arm(self, tensor)
     cdef disarm(self)
     cdef bint lend(self, borrower) except -1

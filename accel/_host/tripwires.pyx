@@ -67,6 +67,11 @@ cdef long birth_of(tensor) except -1:
     return 0 if wire is None or wire.owner.listener is None else wire.birth
 
 
+cdef inline weakly(tensor):
+    """For a lifted wire, whose tensor a plan may drop before the call is over."""
+    return None if tensor is None or by_hooks else PyWeakref_NewRef(tensor, None)
+
+
 cdef bint is_in_known_call() noexcept:
     return in_known_call != NULL
 
@@ -107,7 +112,8 @@ cdef class Wire:
                 return self.cut()
             set_hook(self.pointer, on_pointer)
         else:
-            clone = _torch.unseen_lazy_clone(self.tensor() if tensor is None else tensor)
+            clone = None if tensor is None else _torch.unseen_lazy_clone(tensor)
+            clone = _torch.unseen_lazy_clone(self.tensor()) if clone is None else clone
             # While the clone lives, a trip moves the storage, away from any pointer that was taken earlier.
             self.clone = clone if self.is_since_birth else None
         self.is_armed = True
@@ -168,7 +174,7 @@ cdef class Wire:
         if not self.is_armed:
             return
         if in_known_call != NULL:
-            (<Tripwires>in_known_call).lifted.append((self, tensor))
+            (<Tripwires>in_known_call).lifted.append((self, weakly(tensor)))
         elif (backward := current_backward()) >= 0:
             owner.lifted.append((self, None))
             if owner.queued_backward != backward:
@@ -229,6 +235,11 @@ cdef class Wire:
             self.owner.held.pop(self, None)
         elif not self.is_cut and self.owner.listener is not None:
             self.owner.held[self] = self.storage()
+
+    cdef let_vanish_if_unused(self):
+        """At once, for a plan that makes room in the middle of a call. One that is broken waits for `poll`."""
+        if not by_hooks and self in self.owner.held and not _torch.users_of(self.storage()) and not self.is_broken():
+            self.set_may_vanish(False)
 
 
 @cython.final
@@ -294,7 +305,7 @@ cdef class Tripwires:
         cdef list lifted = self.lifted
         while lifted:
             wire, tensor = <tuple>lifted.pop()
-            (<Wire>wire).arm(tensor)
+            (<Wire>wire).arm(None if tensor is None else tensor())
 
     def arm_lifted(self):
         """A graph may be run again. One that has been freed needs no wires."""
@@ -319,7 +330,7 @@ cdef class Tripwires:
             if by_hooks:
                 wire.arm(tensor)
             else:  # a clone costs more, and the call may yet lift it
-                self.lifted.append((wire, tensor))
+                self.lifted.append((wire, weakly(tensor)))
         elif wire.owner is not self:
             if wire.owner.listener is not None:  # another thread's
                 return None
@@ -434,4 +445,4 @@ cdef int view_beside_clone(tensor, View* view) except -1:
         if in_known_call == NULL:
             wire.arm(tensor)
         else:
-            (<Tripwires>in_known_call).lifted.append((wire, tensor))
+            (<Tripwires>in_known_call).lifted.append((wire, weakly(tensor)))

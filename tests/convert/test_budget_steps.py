@@ -16,9 +16,11 @@ from torch.testing import assert_close
 import accel
 from accel._convert import ops, plans
 from accel._convert.history import history_of
+from accel._host import tripwires
 
 from ..support import peak_bytes, with_slow
 from .budget_support import count_of, heavy_calls
+from .odd_calls import assert_as_lean_as_checkpointing, blocks, in_frequencies
 from .sized_models import (
     SLACK,
     WIDTH,
@@ -399,3 +401,23 @@ def test_a_share_holds_where_the_loss_is_most_of_the_step(autocast, share):
     model = limited(Lambda(forward, body=body, head=linear(4000)), share)
     plain = accel.revert(with_gradients(copy.deepcopy(model)))
     assert max(step_bytes(model, x)[1] for _ in range(3)) <= 1.05 * share * step_bytes(plain, x)[1]
+
+
+@pytest.fixture
+def without_storage_hooks():
+    """As in torch 2.10 to 2.12."""
+    tripwires.use_hooks(False)
+    yield
+    tripwires.use_hooks(True)
+
+
+@pytest.mark.usefixtures("without_storage_hooks")
+def test_with_an_older_torchs_tripwires_a_drop_frees_its_tensor_at_once():
+    body, x = chain(60)
+    model = limited(with_gradients(body), f"{20 * x.nbytes} B")
+    assert all(step_bytes(model, x)[1] <= SLACK * 20 * x.nbytes for _ in range(2))
+
+
+@pytest.mark.usefixtures("without_storage_hooks")
+def test_and_a_conjugate_view_trips_none():
+    assert_as_lean_as_checkpointing(blocks(lambda _, h: in_frequencies(h)))

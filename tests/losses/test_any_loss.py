@@ -207,8 +207,11 @@ def test_on_each_device(name, device):
 )
 def test_torchs_dtype_in_inference_mode_and_under_autocast(name, context):
     _, logits, expected = both_logits(torch.bfloat16)
+    exact = LOSSES[name](expected.double(), expected.detach().double() / 2)
     with context(), materializes(0):
-        assert_near(LOSSES[name](logits, logits.detach() / 2), LOSSES[name](expected, expected.detach() / 2), 0.02)
+        found, torchs = (LOSSES[name](each, each.detach() / 2) for each in (logits, expected))
+    assert found.dtype == torchs.dtype
+    assert_near(found, exact.to(found.dtype), 0.02)  # torch's own bfloat16 may be as far off, the other way
 
 
 @pytest.mark.parametrize("name", ["entropy", "ties", "ties_across_rows", "topk", "rows_in_place"])
