@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -49,6 +50,17 @@ def jobs(scale: int, tiny: bool) -> Iterator[Job]:
     yield Job(
         "Llama with its head", language_model, "LlamaDecoderLayer", lambda: torch.randint(8192, (scale, length)),
         lambda model, tokens: model(input_ids=tokens, labels=tokens).loss,
+    )  # fmt: skip
+    lengths: dict[int, Iterator[int]] = {}  # for each model, so that all see the same ones
+
+    def entropy_of_a_prefix(model: nn.Module, tokens: Tensor) -> Tensor:
+        count = next(lengths.setdefault(id(model), itertools.cycle(range(length, length // 2, -8))))
+        logs = model(input_ids=tokens[:, :count]).logits.float().log_softmax(-1)
+        return -(logs.exp() * logs).sum(-1).mean()
+
+    yield Job(
+        "Llama, entropy, new lengths", language_model, "LlamaDecoderLayer",
+        lambda: torch.randint(8192, (scale // 2 or 1, length)), entropy_of_a_prefix,
     )  # fmt: skip
     yield Job("ResNet-50", resnet, block, images)
     sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 2} if tiny else {"num_hidden_layers": 12}

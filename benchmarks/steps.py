@@ -45,12 +45,13 @@ class Training:
         if way.checkpoints:
             checkpointed(self.model, job.block)
         params = [param for param in self.model.parameters() if param.requires_grad]
-        if way.options is None:
-            self.optimizer = getattr(torch.optim, job.optimizer)(params, **job.settings, fused=True)
-        else:
+        if way.options is not None:
             accel.convert(self.model, **way.options)
+        if way.steps_in_backward or way.state_bits:
             kind = getattr(accel.optim, f"Fused{job.optimizer}")
             self.optimizer = kind(params, **job.settings, state_bits=way.state_bits)
+        else:
+            self.optimizer = getattr(torch.optim, job.optimizer)(params, **job.settings, fused=True)
 
     def step(self) -> None:
         torch.manual_seed(len(self.losses))  # the ways take turns, and should draw the same numbers

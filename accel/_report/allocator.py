@@ -106,10 +106,12 @@ def can_read_allocator(devices: set[torch.device]) -> bool:
 
 
 def read_allocator(workload: Workload, config: RunConfig, devices: set[torch.device]) -> AllocatorReading:
-    gpus, gradients, seen = gpus_among(devices), [0], set()
+    gpus, gradients = gpus_among(devices), [0]
+    seen: set[str] = set()
 
     def end_span(name: str, grad: Tensor) -> None:
         meter.mark()
+        # Under reentrant checkpointing a weight may get a second gradient, which is added to its first.
         gradients.append(0 if name in seen and name in workload.names.values() else grad.numel() * grad.itemsize)
         seen.add(name)
 

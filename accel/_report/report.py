@@ -54,7 +54,8 @@ class MemoryReport(Page):
         advice: Recommendations | None, points: list[plots.Point],
     ) -> None:  # fmt: skip
         self.weight_bytes, self.gradient_bytes, self.state_bytes = whole.weights, whole.gradients, whole.state
-        self.lowest, self.fastest = (None, None) if advice is None else (advice.lowest, advice.fastest)
+        self.lowest = None if advice is None else advice.lowest
+        self.fastest = None if advice is None else advice.fastest
         self._ending, self._points = [] if advice is None else advice.parts, points
         self.torch_bytes = None if plain is None else plain.held
         self.torch_peak = None if plain is None else plain.peak
@@ -213,8 +214,18 @@ def memory_report(
     - With a `limit` for the whole step, such as `"24GiB"`, it also finds the fastest line that fits: `report.fastest`.
     - The state of `optimizer` is counted, in place of AdamW's. The optimizer does not change.
 
-    On a GPU it resets torch's peak statistics. On the CPU it follows the allocator with torch's profiler, whose log
-    then stays silent unless `KINETO_LOG_LEVEL` was set.
+    These are put back too: the modules' other attributes, the inputs, and an argument with state, such as a key-value
+    cache. Other objects that your code changes are not. So a lazy module that has not yet run is refused, and stepping
+    an optimizer raises. Hooks on modules and tensors run, but not those that follow a gradient's accumulation.
+
+    Each of `budgets` has the model's own `defer_logits`, and None is no budget. Its `extra_flops` are a share of the
+    products, convolutions and attention of a step without one. A tensor is counted with the module and the op that made
+    it, which need not be the ones that keep it. `convert` saves nothing on the meta device, and the report says so.
+    There, and while a profiler runs, the peaks leave out what ops allocate inside. Compiled code may compile again.
+
+    A peak is what torch's allocator hands out, on all the GPUs together if the step uses any. There the report resets
+    torch's peak statistics. On the CPU it follows the allocator with torch's profiler, whose log then
+    stays silent unless `KINETO_LOG_LEVEL` was set.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
     >>> report = accel.memory_report(model, (torch.randn(128, 64),))

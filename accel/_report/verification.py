@@ -119,6 +119,9 @@ def verify(
     worst parameters with their errors, and both peaks and step times. The arguments are those of `memory_report`, and
     the model is likewise left as it was. It takes a dozen steps or more, and the batch must fit without accel.
 
+    To measure rounding, further plain steps move the result of each product and norm by a unit in its last place. In
+    float32 and float64 it is 2 units, and then up to 32, as long sums round.
+
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
     >>> accel.verify(model, (torch.randn(128, 64),)).ok
     True

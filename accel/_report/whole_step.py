@@ -18,7 +18,7 @@ from .workload import Workload
 _PACKED = 1 + 2 / 32  # bytes for each element: a code, and its share of a scale
 _ADAMS = torch.optim.Adam, torch.optim.AdamW, FusedAdam, FusedAdamW
 _SGDS = torch.optim.SGD, FusedSGD
-_DEFAULT_GROUP = {"betas": None}  # AdamW's
+_DEFAULT_GROUP: dict[str, Any] = {"betas": None}  # AdamW's
 
 
 class Savings(NamedTuple):

@@ -34,5 +34,5 @@ def pytest_runtest_teardown(item: pytest.Item) -> None:
             torch.cuda.synchronize()
         except RuntimeError as error:
             with item.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-                print(f"\n{item.nodeid} has left the GPU unusable: {error}", file=sys.stderr, flush=True)
+                print(f"\nFAILED {item.nodeid} has left the GPU unusable: {error}", file=sys.stderr, flush=True)
             os._exit(1)

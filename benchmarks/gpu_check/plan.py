@@ -12,6 +12,7 @@ from .runner import ROOT, CheckStep
 PYTHON = sys.executable
 _KERNELS = "tests/backends", "tests/ops", "tests/nn", "tests/comm"
 _WALKS = "tests/backends/test_cuda_walks.py"
+_BUDGETS = "tests/convert/test_budget_on_a_gpu.py", "tests/convert/test_streams_and_graphs.py"
 _MOST_WORKERS = 12  # each has a context on the GPU, of about half a gigabyte
 
 
@@ -72,11 +73,15 @@ def steps(rehearse: bool) -> list[CheckStep]:
     return [
         CheckStep("build", build, 0, essential=True, lacks=_missing("Cython", "setuptools")),
         CheckStep("known answers", card("admit"), 0, essential=True),
-        tests("kernels", 80, *_KERNELS),
-        tests("gradients of whole models", 60, "tests/convert", "tests/report"),
-        tests("losses and optimizers", 45, "tests/losses", "tests/optim"),
-        sanitized("memcheck", 35, _WALKS, "tests/ops/test_masked.py", "tests/ops/test_pooling.py"),
-        sanitized("racecheck", 20, _WALKS, "-k", "a_block"),
-        CheckStep("speed of ops", card("ops"), 45),
-        CheckStep("speed of models", card("models"), 85, lacks=_missing("transformers")),
+        tests("kernels", 70, *_KERNELS),
+        tests("gradients of whole models", 50, "tests/convert", "tests/report", *(f"--ignore={x}" for x in _BUDGETS)),
+        tests("budgets, streams and graphs", 25, *_BUDGETS),
+        tests("losses and optimizers", 55, "tests/losses", "tests/optim"),
+        tests("the report under cudaMallocAsync", 15, "tests/report/test_advice.py")._replace(
+            environment={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+        ),
+        sanitized("memcheck", 30, _WALKS, "tests/ops/test_masked.py", "tests/ops/test_pooling.py"),
+        sanitized("racecheck", 15, _WALKS, "-k", "a_block"),
+        CheckStep("speed of ops", card("ops"), 40),
+        CheckStep("speed of models", card("models"), 100, lacks=_missing("transformers")),
     ]

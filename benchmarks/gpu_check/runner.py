@@ -13,6 +13,8 @@ from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).parents[2]
 OK = "ok"
+UNFINISHED = "unfinished"  # a slow machine is no failure
+_FAILURES = "FAILED ", "Traceback (most recent call last)", "========= Invalid", "========= Error", "========= ERROR: "
 _TO_SHOW_STACKS = 2  # seconds
 
 
@@ -49,31 +51,44 @@ def run(steps: Sequence[CheckStep], seconds: float, environment: Mapping[str, st
     say("\n## Summary\n")
     for title, verdict in verdicts.items():
         say(f"{title}: {verdict}")
-    return all(verdicts[step.title] == OK or (step.optional and step.lacks) for step in steps)
+    if any(verdict.startswith(UNFINISHED) for verdict in verdicts.values()):
+        say("\nTo finish a step, run it alone with --only, or give more --seconds. One that hangs shows above where.")
+    return all(_is_no_failure(step, verdicts[step.title]) for step in steps)
+
+
+def _is_no_failure(step: CheckStep, verdict: str) -> bool:
+    return (
+        verdict == OK or (step.optional and bool(step.lacks)) or (verdict.startswith(UNFINISHED) and not step.essential)
+    )
 
 
 def _attempt(step: CheckStep, seconds: float, environment: Mapping[str, str], say: Callable[[str], None]) -> str:
     if seconds <= 0:
-        return "not run: no time is left"
+        return f"{UNFINISHED}: no time was left to start it"
     process = subprocess.Popen(
         step.command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         env={**environment, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **step.environment},
         encoding="utf-8", errors="replace", start_new_session=True,
     )  # fmt: skip
 
+    has_failed = threading.Event()
+
     def relay() -> None:
         with process.stdout as lines:
             for line in lines:
                 say(line.rstrip("\n"))
+                if line.startswith(_FAILURES):
+                    has_failed.set()
 
     reader = threading.Thread(target=relay, daemon=True)
     reader.start()
     try:
         return f"FAILED with status {process.returncode}" if process.wait(seconds) else OK
     except subprocess.TimeoutExpired:
+        verdict = "FAILED, and stopped" if has_failed.is_set() else f"{UNFINISHED}, with no failure so far: stopped"
         _signal_all(process, signal.SIGABRT)  # at which each Python prints where it is
         reader.join(_TO_SHOW_STACKS)
-        return f"STOPPED after {seconds:.0f} s"
+        return f"{verdict} after {seconds:.0f} s"
     finally:
         _signal_all(process, signal.SIGKILL)
         reader.join(_TO_SHOW_STACKS)

@@ -40,7 +40,13 @@ def test_a_step_that_hangs_keeps_its_tracebacks_and_leaves_time_for_the_next(tmp
     )
     assert not succeeded and time.monotonic() - start < 16 and capsys.readouterr().out == report
     assert "assert (1 + 1) == 3" in report and "line 3 in test_endless" in report
-    assert "tests: STOPPED" in report and "\nran\n" in report and "next: ok" in report
+    assert "tests: FAILED, and stopped" in report and "\nran\n" in report and "next: ok" in report
+
+
+@pytest.mark.parametrize("essential", [False, True])
+def test_a_step_that_only_runs_out_of_time_is_no_failure_unless_the_others_need_it(essential):
+    succeeded, report = outcome(python("slow", "import time; time.sleep(600)", essential=essential), seconds=2.3)
+    assert succeeded != essential and "slow: unfinished, with no failure so far" in report and "FAILED" not in report
 
 
 def test_a_test_that_breaks_the_gpu_does_not_fail_the_others(tmp_path):
@@ -111,4 +117,4 @@ def test_a_rehearsal_of_the_whole_check(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = path.read_text()
     assert report.partition("## Summary")[2].split("\n")[2:-1] == [f"{step.title}: ok" for step in plan.steps(True)]
-    assert report.count(" passed") == 5 and "| the same, 7x7 |" in report and "| BERT-base | accel, budget" in report
+    assert report.count(" passed") == 7 and "| the same, 7x7 |" in report and "| BERT-base | accel, budget" in report

@@ -18,11 +18,11 @@ from .tensor import DEEPEST, DeferredLogits, aten, deferred, is_lazy, matrix_of,
 
 # torch does not tag these as pointwise. The losses are elementwise if they reduce nothing.
 _UNTAGGED = [
-    "masked_fill", "fill", "floor_divide", "rsub", "hardswish", "leaky_relu", "log_sigmoid_forward", "mse_loss", "smooth_l1_loss",
-    "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "hardtanh_backward", "softplus_backward",
-    "leaky_relu_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward", "hardshrink_backward",
-    "softshrink_backward", "log_sigmoid_backward", "mse_loss_backward", "smooth_l1_loss_backward",
-    "huber_loss_backward", "binary_cross_entropy_backward",
+    "masked_fill", "fill", "floor_divide", "rsub", "hardswish", "leaky_relu", "log_sigmoid_forward", "mse_loss",
+    "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "hardtanh_backward",
+    "softplus_backward", "leaky_relu_backward", "elu_backward", "hardswish_backward", "hardsigmoid_backward",
+    "hardshrink_backward", "softshrink_backward", "log_sigmoid_backward", "mse_loss_backward",
+    "smooth_l1_loss_backward", "huber_loss_backward", "binary_cross_entropy_backward",
 ]  # fmt: skip
 _NO_REDUCTION = 0
 
