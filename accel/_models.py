@@ -124,7 +124,7 @@ def convert(model: Model, *, budget: float | str | None = None, defer_logits: bo
 
     - It holds within 5% in every step, and within 10% in the very first. What a kernel takes for itself is estimated,
       so one that takes far more than its arguments and results can exceed that. So can the first call of a custom
-      Function that saves far more than it is given.
+      Function that saves or takes far more than it is given.
     - A step whose calls are new is planned as it runs, which takes longer. Near the floor, which is the lowest peak
       that any plan reaches, it may run some layers a third time.
     - Below the floor, accel gets within 5% of the lowest peak that it finds, and then holds as little as that allows.
@@ -167,8 +167,10 @@ def convert(model: Model, *, budget: float | str | None = None, defer_logits: bo
     The result of a language model's head is then computed a tile at a time, wherever its loss is. It is still a tensor.
 
     A head is a `linear` or a product with a matrix, with 131,072 results or more. One with 8,192 outputs or more, and
-    six times its inputs, is deferred from the first step. One with 1,024 or more is deferred once it has fed a loss
-    inside the model. A wide layer whose result only feeds further layers is left alone from the second step on. Under
+    six times its inputs, is deferred from the first step; or from the second, if it is fed by a narrowing product, as
+    LoRA's second factor is. One with 1,024 or more is deferred once it has fed a loss inside the model.
+
+    A wide layer whose result only feeds further layers is left alone from the second step on. Under
     `no_grad` a head is deferred from 256 rows on, or from as many as it has inputs; accel watches the first smaller
     call, as of generation, and stays out of those whose arguments have such sizes. Nothing is deferred in a head under
     non-reentrant checkpointing, nor during CUDA graph capture.

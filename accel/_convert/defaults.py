@@ -6,10 +6,15 @@ from torch import nn
 
 from .logits.heads import Heads, looks_like_a_head
 
+SWITCH = "gradient_checkpointing"  # an attribute of the modules of transformers and diffusers
 TURN_IT_OFF = (
-    "In the arguments of a Hugging Face or TRL trainer, that is activation_checkpointing=False "
-    "(gradient_checkpointing=False before transformers 5.23)"
+    "For transformers that is activation_checkpointing=False in a trainer's arguments, or else "
+    "model.activation_checkpointing_disable(); before its 5.23, both have gradient for activation"
 )
+
+
+def checkpoints(module: nn.Module) -> bool:
+    return module.training and vars(module).get(SWITCH) is True
 
 
 def modules_of(model: object, args: object) -> dict[str, nn.Module]:
@@ -21,11 +26,11 @@ def modules_of(model: object, args: object) -> dict[str, nn.Module]:
 
 
 def about_checkpointing(modules: dict[str, nn.Module]) -> Iterator[str]:
-    """For `convert` without options. transformers and diffusers both have this switch."""
-    if any(module.training and vars(module).get("gradient_checkpointing") is True for module in modules.values()):
+    """For `convert` without options."""
+    if any(map(checkpoints, modules.values())):
         yield (
-            "This model checkpoints its layers, which leaves accel.convert little to save. Give convert a budget, "
-            f"which replaces checkpointing, and turn that off. {TURN_IT_OFF}"
+            "This model checkpoints its layers, and accel.convert saves nothing inside those. To save more, give it a "
+            f"budget, which replaces checkpointing, and turn that off. {TURN_IT_OFF}"
         )
 
 

@@ -34,6 +34,7 @@ class AllocatorReading(NamedTuple):
     held: int
     spans: list[Span]
     is_compiled: bool
+    output: int = 0  # the bytes of the model's, which the step does not keep
 
     @property
     def peak(self) -> int:
@@ -41,7 +42,7 @@ class AllocatorReading(NamedTuple):
 
 
 class _Level(NamedTuple):
-    """At a mark, and at most since the one before."""
+    """At a mark, and at most since the one before. The gradient that was complete at that one no longer counts."""
 
     now: int
     peak: int
@@ -50,7 +51,7 @@ class _Level(NamedTuple):
 class _GpuMeter:
     def __init__(self, gpus: list[torch.device]) -> None:
         self._gpus = gpus
-        self._before = self._read().now
+        self._before = self._last = self._read().now
         self._levels: list[_Level] = []
 
     def _read(self) -> _Level:
@@ -61,7 +62,9 @@ class _GpuMeter:
         return _Level(now, max(now, peak))
 
     def mark(self) -> None:
-        self._levels.append(_Level(*(count - self._before for count in self._read())))
+        now, peak = self._read()
+        peak, self._last = now if peak == self._last else peak, now  # a reset leaves the peak at the level of the time
+        self._levels.append(_Level(now - self._before, peak - self._before))
 
     def levels(self, events: list[Any]) -> list[_Level]:
         return self._levels
@@ -79,8 +82,8 @@ class _CpuMeter:
                 now += event.nbytes()
                 peak = max(peak, now)
             elif name == _MARK:
-                found.append(_Level(now, peak))
-                peak = now
+                found.append(_Level(now, max(now, peak)))
+                peak = 0
         return found
 
 
@@ -125,6 +128,8 @@ def read_allocator(workload: Workload, config: RunConfig, devices: set[torch.dev
             meter.mark()
             step.backward()
             meter.mark()
+        output = step.output_bytes
     levels = meter.levels(events)
     spans = [Span(level.peak, gradient) for level, gradient in zip(levels, [*gradients, 0], strict=True)]
-    return AllocatorReading(levels[0].now, spans, any(event.name().startswith(_COMPILED) for event in events))
+    is_compiled = any(event.name().startswith(_COMPILED) for event in events)
+    return AllocatorReading(levels[0].now, spans, is_compiled, output)

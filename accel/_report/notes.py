@@ -37,9 +37,8 @@ def about_the_weights(workload: Workload, found: Measurement, whole: WholeStep) 
     if sizes:
         yield (
             f"The whole step adds the weights ({readable(whole.weights)}), their gradients "
-            f"({readable(whole.gradients)}) as backward makes them, the optimizer's state ({readable(whole.state)}, "
-            f"{f'of your {whole.optimizer}' if whole.optimizer else 'if it is AdamW'}) and the inputs "
-            f"({readable(whole.inputs)})."
+            f"({readable(whole.gradients)}) as backward makes them, the optimizer's state "
+            f"({readable(whole.optimizer.state)}, {whole.optimizer.whose}) and the inputs ({readable(whole.inputs)})."
         )
     if gradients and found.peak and gradients[key := max(gradients, key=gradients.__getitem__)] > found.peak / 4:
         yield (

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 Loss = Callable[[Any], Tensor]
 
 
@@ -14,6 +16,13 @@ def tensors_of(output: object) -> list[Tensor]:
     """Those in containers and dataclasses; or, if none of them needs a gradient, in any object's attributes."""
     found = _search(output, set(), in_any_object=False)
     return found if any(tensor.requires_grad for tensor in found) else _search(output, set(), in_any_object=True)
+
+
+def bytes_of(output: object) -> int:
+    """With those of a key-value cache, and without deferred logits."""
+    tensors = _search(output, set(), in_any_object=True)
+    ordinary = (each for each in tensors if type(each) is Tensor and _torch.has_storage(each))
+    return sum({_torch.storage_address(each): _torch.own_storage(each).nbytes() for each in ordinary}.values())
 
 
 def _search(value: object, seen: set[int], in_any_object: bool) -> list[Tensor]:

@@ -23,7 +23,7 @@ def _bars(axes: Any, rows: dict[str, tuple[int, int]], compares: bool, title: st
         widths = [sizes[column] / _MIB for sizes in rows.values()]
         axes.barh([place + shift for place in places], widths, height, label=label, color=colour)
     axes.set_yticks(places, list(rows), fontsize=9)
-    axes.set(ylim=(max(1, len(rows)) - 0.4, -0.6), xlabel="MiB held after forward", title=title)
+    axes.set(xlim=(0, None), ylim=(max(1, len(rows)) - 0.4, -0.6), xlabel="MiB held after forward", title=title)
 
 
 def _peaks_and_times(axes: Any, points: Sequence[Point]) -> None:

@@ -53,7 +53,8 @@ class MemoryReport(Page):
         tried: list[tuple[BudgetOption, Measurement | None]], depth: int | None, whole: WholeStep,
         advice: Recommendations | None, points: list[plots.Point],
     ) -> None:  # fmt: skip
-        self.weight_bytes, self.gradient_bytes, self.state_bytes = whole.weights, whole.gradients, whole.state
+        self.weight_bytes, self.gradient_bytes = whole.weights, whole.gradients
+        self.state_bytes = whole.optimizer.state
         self.lowest = None if advice is None else advice.lowest
         self.fastest = None if advice is None else advice.fastest
         self._ending, self._points = [] if advice is None else advice.parts, points
@@ -212,7 +213,7 @@ def memory_report(
     - With `compare=False` there is no plain pass, so the batch need fit only with accel.
     - `advise=False` tries no options, which saves some twenty steps.
     - With a `limit` for the whole step, such as `"24GiB"`, it also finds the fastest line that fits: `report.fastest`.
-    - The state of `optimizer` is counted, in place of AdamW's. The optimizer does not change.
+    - The state of `optimizer` is counted, in place of torch's AdamW's, and so are the temporaries of its step.
 
     These are put back too: the modules' other attributes, the inputs, and an argument with state, such as a key-value
     cache. Other objects that your code changes are not. So a lazy module that has not yet run is refused, and stepping
@@ -253,5 +254,5 @@ def memory_report(
         if advises:
             trials.try_the_options(most)
         points = _timed(workload, trials, 1 if most is None else _ROUNDS_TO_CHOOSE)
-        advice = Recommendations(workload, trials, whole, most) if advises else None
+        advice = Recommendations(workload, trials, whole, limit) if advises else None
     return MemoryReport(workload, plain, converted, tried, depth, whole, advice, points)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
-from .._convert import options, scope
+from .._convert import defaults, options, scope
 from .._convert.history import History
 from .._convert.replace import set_replace_torch
 from .._core.ledger import Ledger
@@ -37,12 +37,15 @@ class IsolatedStep:
         self.on_close: Callable[[Ledger], None] = lambda ledger: None
         self.is_in_loss = self.retains_graph = False
         self.scalar: Tensor | None = None  # None if nothing needs a gradient
+        self.output_bytes = 0  # it is let go before backward
         self._graph: list[object] = []
         self._intercepted: dict[int, object] = {}  # by the id of a leaf, its node
         self._first_node = _torch.newest_node()
         for model in workload.models:
             self.admit(model)
         checkpoint_each(config.checkpointed)
+        for module in config.switched_off:
+            vars(module)[defaults.SWITCH] = False
         for leaf in workload.hidden_leaves.values():
             self.intercept(leaf)
         rollback.protect_argument((workload.args, workload.kwargs))
@@ -123,6 +126,7 @@ class IsolatedStep:
             self.is_in_loss = True
             results = objective.results_of(output, self.workload.loss)
         self.on_results(results)
+        self.output_bytes = objective.bytes_of(output)
         self.scalar = objective.scalar_of(results) if results else None
         self._graph = [tensor.grad_fn for tensor in objective.tensors_of(output)]  # but not the output itself
 

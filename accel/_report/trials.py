@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import _torch
-from .._convert import options
+from .._convert import defaults, options
 from .._entry import forward_hook
 from .._models import ConvertedFunction
 from .allocator import AllocatorReading
@@ -21,8 +21,6 @@ Arguments = dict[str, Any]  # of `convert`, where they differ from their default
 
 _MOST_SIZES = 4  # that are tried for a limit
 _LEAST_CUT = 0.02  # of a size that did not fit
-# In the order in which they are advised: the last gives up precision.
-_SAVINGS = Savings(), Savings(step_in_backward=True), Savings(state_bits=True), Savings(True, True)
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,6 +46,12 @@ class Trial:
     def has_deferred(self) -> bool:
         known = (history.heads for history in self.config.histories.values())
         return any(heads is not None and any(heads.is_head.values()) for heads in known)
+
+    def is_overruled(self) -> bool:
+        """Whether it has a budget beside checkpointing, which warns."""
+        return any(
+            history.budget is not None and history.budget.overruled for history in self.config.histories.values()
+        )
 
     def has_missed(self) -> bool:
         budgets = (history.budget for history in self.config.histories.values())
@@ -96,6 +100,8 @@ class Trials:
         self.own = self._add("as it is" if arguments is None else _label_of(arguments), own, arguments)
         self.savings: Savings | None = None  # that the limit needs, if it can be met
         self._deferring: Arguments = {}
+        modules = (module for model in workload.models for module in nn.Module.modules(model))
+        self._switches = list(filter(defaults.checkpoints, modules))  # which a budget replaces
 
     def _add(self, label: str, found: Measurement, arguments: Arguments | None = None) -> Trial:
         self.all.append(Trial(label, found.config, arguments, found.readings, found.profile.failure))
@@ -126,8 +132,10 @@ class Trials:
         return trial
 
     def _converted(self, **arguments: Any) -> Trial:
-        known = (each for each in self.all if each.arguments == arguments and not self._workload.is_sharded)
-        return next(known, None) or self._run(Trial(_label_of(arguments), RunConfig(arguments=arguments), arguments))
+        config = RunConfig(arguments=arguments, switched_off=self._switches if "budget" in arguments else [])
+        label = _label_of(arguments) + ", no checkpointing" * bool(config.switched_off)
+        known = (each for each in self.all if each.label == label and not self._workload.is_sharded)
+        return next(known, None) or self._run(Trial(label, config, arguments))
 
     def _try_checkpointing(self) -> None:
         blocks: list[nn.Module] = repeated_blocks(self._workload.models)
@@ -166,7 +174,14 @@ class Trials:
         return [each for each in self.all if each.failure is None]
 
     def advisable(self) -> list[Trial]:
-        return [each for each in self.that_ran() if each.arguments is not None or each is self.torch]
+        """Reverting a function would leave the modules that it calls converted."""
+        has_parts = self._workload.is_function and any(
+            _torch.has_first_hook(module, forward_hook)
+            for model in self._workload.models for module in nn.Module.modules(model)
+        )  # fmt: skip
+        plain = None if has_parts else self.torch
+        ran = self.that_ran()
+        return [each for each in ran if each is plain or not (each.arguments is None or each.is_overruled())] or ran
 
     def fitting(self, limit: int, savings: Savings) -> list[Trial]:
         return [each for each in self.advisable() if self.whole_step(each, savings) <= limit]
@@ -175,7 +190,7 @@ class Trials:
         """Looks for the loosest budget that fits. The gradients pile up during backward, so that takes a few tries."""
         if self._has_room:
             self._converted()
-        self.savings = next((each for each in _SAVINGS if self.fitting(limit, each)), None)
+        self.savings = next((each for each in self._whole.offers() if self.fitting(limit, each)), None)
         savings, is_sharded = self.savings or Savings(), self._workload.is_sharded
         needs_a_budget = all("budget" in (each.arguments or {}) for each in self.fitting(limit, savings))
         if not (is_sharded or (self.savings is not None and needs_a_budget)):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch
 from .._convert.history import History
 from .._entry import forward_hook
-from .._models import revert
+from .._models import ConvertedFunction, revert
 from .objective import Loss
 from .rollback import Backups
 
@@ -28,6 +28,7 @@ class RunConfig:
     budget: object = OWN_BUDGET  # for each outermost module that is converted
     arguments: dict[str, Any] | None = None  # with which the whole workload is converted anew
     checkpointed: list[nn.Module] = dataclasses.field(default_factory=list)
+    switched_off: list[nn.Module] = dataclasses.field(default_factory=list)  # their library's checkpointing is
     histories: dict[int, History] = dataclasses.field(default_factory=dict)  # by the id of a module
     is_replaying: bool = False
 
@@ -82,8 +83,10 @@ class Workload:
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss must be a function of the model's output, not {loss!r}")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
-        name = "model" if isinstance(model, nn.Module) else getattr(model, "__name__", "")
-        self.variable = f"self.{name}" if inspect.ismethod(model) else name if name.isidentifier() else "function"
+        named = getattr(model, "__wrapped__", model) if isinstance(model, ConvertedFunction) else model
+        name = "model" if isinstance(model, nn.Module) else getattr(named, "__name__", "")
+        self.variable = f"self.{name}" if inspect.ismethod(named) else name if name.isidentifier() else "function"
+        self.is_function = not isinstance(model, nn.Module)
         self.args = tuple(args) if isinstance(args, (tuple, list)) and not isinstance(args, PackedSequence) else (args,)
         self.kwargs, self.loss = dict(kwargs or {}), loss
         self.models: list[nn.Module] = []  # the root, and then whatever else is called
@@ -95,9 +98,9 @@ class Workload:
         self.backups = Backups()
         self._add(self.root, "")
         if not isinstance(model, nn.Module):
-            named = {id(module): (name, module) for name, module in _modules_named_by(model)}
-            for name, module in named.values():
-                self._add(module, name if len(named) > 1 else "")
+            modules = {id(module): (name, module) for name, module in _modules_named_by(model)}
+            for name, module in modules.values():
+                self._add(module, name if len(modules) > 1 else "")
 
     @property
     def is_sharded(self) -> bool:

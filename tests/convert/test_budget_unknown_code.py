@@ -18,6 +18,7 @@ from torch.utils.dlpack import to_dlpack
 
 import accel
 from accel import _torch
+from accel._convert import custom_functions
 
 from .. import emulator
 from .budget_support import WIDTH, assert_replays_and_follows, backward_from, either_step, rows
@@ -458,7 +459,10 @@ def test_only_the_first_call_of_a_kind_waits_for_a_gpu(writes):
 
 
 def is_hooked():
-    return "apply" in vars(_torch.FunctionBase)
+    """Whether a Function that is applied now is shown to accel."""
+    with mock.patch.object(custom_functions, "_is_known", return_value=True) as asked:
+        Cube.apply(torch.ones(1))
+    return asked.called
 
 
 @pytest.mark.parametrize("budget", [None, 0])

@@ -49,7 +49,7 @@ def test_a_forward_that_raises_says_nothing_of_its_head():
         train(accel.convert(language_model(lambda head, h: 1 / 0), defer_logits=True))
 
 
-def test_a_librarys_checkpointing_leaves_convert_little_to_save():
+def test_a_librarys_checkpointing_leaves_convert_nothing_to_save_there():
     def model_that_checkpoints(is_on=True):
         model = language_model(lambda head, h: head(h))
         model.body.gradient_checkpointing = is_on

@@ -132,6 +132,7 @@ LOSSES = {
     "class_assigned": written(lambda z: z.__setitem__((..., 7), 3.0)),
     "class_in_place": written(lambda z: z[..., 7].sub_(like(z, *BATCH))),
     "listed_classes_assigned": written(lambda z: z.__setitem__((..., [7, -2]), 3.0)),
+    "listed_classes_filled": written(lambda z: z.index_fill_(-1, torch.tensor([7, -2]), 3.0)),
     "assigned_by_a_mask": written(lambda z: z.__setitem__(z > 1, 0)),
     "rows_assigned_by_a_mask": written(lambda z: z.__setitem__(labels() < 0, 0)),
     "edited_after_the_loss": lambda z, _: (flat_loss(z) + z.amax(-1).detach(), z.detach().fill_(1))[0],

@@ -217,6 +217,12 @@ def with_an_adapter(outputs, ending):
     return Lambda(forward, **{name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
 
 
+def test_a_head_behind_a_narrowing_product_is_deferred_once_it_has_been_returned():
+    layers = {"up": nn.Linear(8, 2048), "down": nn.Linear(2048, 8), "head": nn.Linear(8, CLASSES)}
+    model = Lambda(lambda m, x: m.head(m.down(m.up(x).relu())), **layers).double()
+    assert deferred_steps(deferring(model), 2) == [False, True]
+
+
 def test_the_second_factor_of_an_adapter_is_a_head_only_beside_one():
     seen = []
     for model in (with_an_adapter(8192, lambda h: h.sin()[..., :4].sum()), with_an_adapter(6 * 2048, flat_loss)):

@@ -31,9 +31,12 @@ def followed(advice, model):
     return names["model"]
 
 
-def whole_step(model, x, needs=(), loss=squares):
+def whole_step(model, x, needs=(), loss=squares, build=torch.optim.AdamW):
     """The peak of all tensors, in the third step."""
-    optimizer = accel.optim.FusedAdamW(model.parameters(), state_bits=8 if "state_bits=8" in needs else None)
+    if "fused optimizer" in needs:
+        optimizer = accel.optim.FusedAdamW(model.parameters(), state_bits=8 if "state_bits=8" in needs else None)
+    else:
+        optimizer = build(model.parameters())
 
     def step():
         if "step_in_backward" in needs:
@@ -48,6 +51,11 @@ def whole_step(model, x, needs=(), loss=squares):
     step(), step()
     state = [each for entry in optimizer.state.values() for each in entry.values() if torch.is_tensor(each)]
     return peak_bytes(step, x.device) + sum(each.nbytes for each in (*model.parameters(), *state, x))
+
+
+def assert_promised(advice, later_step):
+    """The promise is for the largest step, which may be the first."""
+    assert 0.98 * later_step <= advice.whole_step <= 1.02 * later_step + advice.first_peak - advice.peak
 
 
 def with_functions():
@@ -72,7 +80,7 @@ def test_it_ends_with_the_line_that_gives_the_lowest_peak(name):
     assert str(report).endswith(f"    {report.lowest.code}") and report.lowest.code.endswith(ending)
     assert report._repr_html_().endswith(f"<pre>{report.lowest.code}</pre>") and report.fastest is None
     assert report.lowest.peak == pytest.approx(real_peak(followed(report.lowest, model), x, loss), rel=0.02)
-    assert report.lowest.whole_step == pytest.approx(whole_step(followed(report.lowest, model), x, (), loss), rel=0.02)
+    assert_promised(report.lowest, whole_step(followed(report.lowest, model), x, (), loss))
     assert report.lowest.peak < 0.6 * report.accel_peak
 
 
@@ -93,7 +101,7 @@ def test_a_gpus_peaks_come_from_its_allocators_own_counters(monkeypatch):
     meter.mark()
     now[0] = 120
     meter.mark()
-    assert meter.levels([]) == [(50, 205), (20, 50)]
+    assert meter.levels([]) == [(50, 205), (20, 20)]
 
 
 @pytest.mark.slow
@@ -114,7 +122,8 @@ def test_the_fastest_line_fits_in_the_limit(share):
     report = accel.memory_report(model, x, loss=squares, limit=f"{limit} B")
     assert str(report).endswith(report.fastest.code) and not report.fastest.needs
     found = whole_step(followed(report.fastest, model), x)
-    assert found <= limit and found == pytest.approx(report.fastest.whole_step, rel=0.02)
+    assert_promised(report.fastest, found)
+    assert report.fastest.whole_step <= limit
     assert bool(re.search(r'^budget="', str(report), re.MULTILINE)) == (share == 0.45)  # else it needs none
 
 
@@ -129,13 +138,14 @@ def test_the_fastest_line_fits_in_the_limit(share):
 def test_the_optimizers_options_are_advised_where_nothing_else_fits(limit, needs):
     model, x = wide()
     report = accel.memory_report(model, x, loss=squares, limit=limit)
-    assert report.fastest.needs == needs and all(each in str(report).rpartition("fastest")[2] for each in needs)
+    assert all(each in str(report).rpartition("fastest")[2] for each in ("FusedAdamW(", *needs))
+    assert report.fastest.needs == (needs := ("fused optimizer", *needs))
     assert whole_step(followed(report.fastest, model), x, needs) == pytest.approx(report.fastest.whole_step, rel=0.05)
 
 
 def test_it_says_when_nothing_fits_and_when_state_bits_is_what_helps():
     report = accel.memory_report(*wide(), limit="1MiB")
-    assert report.fastest is None and "Nothing fits in 1.0 MiB" in text_of(report)
+    assert report.fastest is None and "No line fits in 1MiB" in text_of(report)
     assert "state_bits=8, which gives up precision, would take 2.9 MiB off" in text_of(report)
     assert "step_in_backward would take" in text_of(report)
     assert not re.search("state_bits|step_in_backward", str(accel.memory_report(mlp(), torch.randn(2048, 32))))
@@ -162,6 +172,51 @@ def test_an_optimizers_state_is_counted_before_its_first_step(build):
     assert report.state_bytes == pytest.approx(sum(each.nbytes for each in state), rel=0.01)
     assert report.weight_bytes == report.gradient_bytes == 129 * 128 * 2
     assert f"of your {type(optimizer).__name__}" in text_of(report)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        torch.optim.AdamW,
+        lambda weights: torch.optim.AdamW(weights, foreach=True),
+        lambda weights: torch.optim.Adam(weights, weight_decay=0.1, foreach=True),
+        lambda weights: torch.optim.SGD(weights, weight_decay=0.1, foreach=True),
+        lambda weights: torch.optim.AdamW(weights, fused=True),
+    ],
+)
+def test_the_whole_step_has_the_temporaries_of_torchs_optimizers(build):
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), torch.randn(4, 256)
+    report = accel.memory_report(model, x, loss=squares, optimizer=build(model.parameters()))
+    assert report.lowest.whole_step == pytest.approx(whole_step(model, x, build=build), rel=0.06)
+
+
+def test_only_an_optimizer_that_takes_the_same_steps_is_advised():
+    model, x = wide()
+    adam, other = torch.optim.Adam(model.parameters()), torch.optim.RMSprop(model.parameters())
+    assert "FusedAdam(..." in str(accel.memory_report(model, x, limit="7.7MiB", optimizer=adam))
+    assert "your RMSprop has none" in text_of(accel.memory_report(model, x, optimizer=other, advise=False))
+    model(x).sum().backward(), other.step()
+    report = accel.memory_report(model, x, limit="5MiB", optimizer=other)
+    assert report.fastest is None and "Fused" not in str(report) and "state_bits" not in str(report)
+
+
+def test_a_librarys_checkpointing_is_turned_off_for_a_budget_and_any_other_is_named():
+    def forward(m, x):
+        for block in m.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if getattr(m, "gradient_checkpointing", True) else block(x)
+        return x
+
+    model, x = Lambda(forward, blocks=mlp()), rows()
+    report = accel.memory_report(model, x)
+    assert "Turn it off, and ask again" in text_of(report) and "budget" not in report.lowest.code
+    model.gradient_checkpointing = True
+    report = accel.memory_report(model, x)
+    assert line_of(report, "budget=0, no checkpointing") and model.gradient_checkpointing
+    assert ("no checkpointing" in report.lowest.needs) == ("budget" in report.lowest.code)
+
+
+def test_a_large_output_is_named():
+    assert "holding on to the output adds up to 2.0 MiB" in text_of(accel.memory_report(nn.Linear(32, 1024), rows()))
 
 
 class Greedy(torch.autograd.Function):
@@ -241,6 +296,9 @@ def test_a_function_is_advised_by_its_name_and_a_model_that_gains_nothing_is_lef
         return TF.cross_entropy(model(x), labels())
 
     assert accel.memory_report(loss_of, rows()).lowest.code.startswith("loss_of = accel.convert(loss_of, ")
+    task = Lambda(lambda m, x: m.inner(x), inner=accel.convert(nn.Linear(32, 32)))
+    for method in (task.forward, accel.convert(task.forward)):  # `revert` would leave the inner one converted
+        assert accel.memory_report(method, rows()).lowest.code.startswith("self.forward = accel.convert(self.forward")
     assert accel.memory_report(nn.Linear(32, 32), rows()).lowest.code == "model = accel.revert(model)"
 
 

@@ -75,6 +75,7 @@ class _Layer(NamedTuple):
     source: int  # the features before a product that leads straight to it, as LoRA's first factor does; else 0
 
     def looks_like_a_head(self) -> bool:
+        """Before it is known where its result goes."""
         return looks_like_a_head(self.classes, max(self.features, self.source))
 
     def fewest_rows(self) -> float:
@@ -159,7 +160,8 @@ class Heads:
         returned, is_head = _class_counts(tensors_in(output)), self._known.is_head
         for layer, usage in self._usages.items():
             is_last = layer.number == self._counts[layer.classes, layer.features]
-            is_output = layer.looks_like_a_head() and (layer == self._last or (is_last and layer.classes in returned))
+            is_returned = layer == self._last or (is_last and layer.classes in returned)
+            is_output = is_returned and looks_like_a_head(layer.classes, layer.features)
             stayed_in_tiles = usage is not None and not usage.was_materialized
             seems_one = is_output or stayed_in_tiles or (is_last and layer.classes in self._sizes_in_losses)
             if self._learns and (seems_one or usage is not None):

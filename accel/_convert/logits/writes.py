@@ -109,6 +109,18 @@ def _put(op: Any, tensor: Tensor, indices: Sequence[Any], value: Tensor, accumul
     return _masked(op, tensor, mask.view(*mask.shape, *[1] * (tensor.dim() - dim - mask.dim())), value)
 
 
+@below_autograd(
+    aten.index_fill.int_Scalar, aten.index_fill_.int_Scalar, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor
+)
+def _fill_at(op: Any, tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor | None:
+    """It is what `logits[..., classes] = number` comes to in torch 2.16."""
+    if index.dtype != torch.int64 or index.dim() > 1 or not -tensor.dim() <= dim < tensor.dim():
+        return None
+    if isinstance(value, DeferredLogits):
+        return None
+    return _put(op, tensor, [None] * (dim % tensor.dim()) + [index], aten.fill(_stand_in(tensor), value))
+
+
 @below_autograd(aten.scatter.value, aten.scatter_.value)
 def _scatter(op: Any, tensor: Tensor, dim: int, index: Tensor, value: object) -> Tensor | None:
     """A number at some classes of each row, as in a one-hot target."""
