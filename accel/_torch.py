@@ -137,6 +137,7 @@ def device_for_messages(group: Any) -> str:
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 outside_autocast: Callable[[], Any] = _C._DisableAutocast
 outside_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+negative_view: Callable[[Tensor], Tensor] = torch._neg_view
 VERSION, BASE = Tensor._version, Tensor._base  # the properties themselves
 storage_address: Callable[[Tensor], int] = _C._storage_address  # unlike `untyped_storage`, it makes no object
 has_storage: Callable[[Tensor], bool] = _C._has_storage
@@ -153,6 +154,10 @@ saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_
 
 
 is_retaining_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def dispatch_keys_of(tensor: Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()
 
 
 def call_past_modes(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:

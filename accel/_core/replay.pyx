@@ -20,7 +20,7 @@ from . import repeat
 from .fusion import Chain
 
 cdef object count_modes = _torch.count_function_modes, transforms_active = _torch.transforms_active
-cdef object any_autocast = _torch.any_autocast
+cdef object any_autocast = _torch.any_autocast, is_inference_mode = torch.is_inference_mode_enabled
 cdef object new_tuple = tuple.__new__
 cdef dict launches = {}  # by chain and geometry
 
@@ -175,7 +175,7 @@ cdef class Replayer:
 
     cdef rebuild(self, Value value, TensorMeta wanted, bint in_forward):
         """A tensor with the Value's storage, and with the `wanted` shape if that costs nothing."""
-        if value.is_deep and torch.is_inference_mode_enabled():  # a call could not save what was rebuilt in it
+        if value.is_deep and is_inference_mode():  # a call could not save what was rebuilt in it
             with torch.inference_mode(False):
                 return self.rebuild(value, wanted, in_forward)
         if not (count_modes() or transforms_active() or any_autocast()):

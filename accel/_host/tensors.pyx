@@ -4,7 +4,7 @@ cimport cython
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdint cimport uint64_t
 
-from accel._host cimport dlpack
+from accel._host cimport dlpack, fields
 from accel._host.dlpack cimport COMPLEX, CPU, CUDA, ROCM, ask, count_of, device_of
 from accel._host.storages cimport has_hooks, storage_of
 from accel._host.tripwires cimport quiet_exchange
@@ -57,7 +57,21 @@ cdef bint is_ordinary(tensor) except -1:
 
 
 cdef int64_t version_of(tensor) except -1:
-    return ask(get_version, tensor)
+    cdef int64_t version = fields.known_version(tensor) if type(tensor) is Tensor or type(tensor) is Parameter else -1
+    return ask(get_version, tensor) if version < 0 else version
+
+
+cdef inline bint is_negative(tensor) except -1:
+    """For one that `read_view` has taken, as the next is too."""
+    if fields.keys_word:
+        return fields.words_of(tensor)[fields.keys_word] & fields.negative_key != 0
+    return ask(is_neg, tensor)
+
+
+cdef inline int64_t offset_of(tensor) except -1:
+    if fields.offset_word:
+        return <int64_t>fields.words_of(tensor)[fields.offset_word]
+    return ask(storage_offset, tensor)
 
 
 cpdef bint is_weight(tensor) except -1:
@@ -80,7 +94,7 @@ cdef bint read_view(tensor, View* view) except -1:
 
 
 cdef bint read_plain(tensor, View* view) except -1:
-    return read_view(tensor, view) and not ask(is_neg, tensor)
+    return read_view(tensor, view) and not is_negative(tensor)
 
 
 cdef bint read_any_large(tensor, View* view) except -1:
@@ -88,7 +102,7 @@ cdef bint read_any_large(tensor, View* view) except -1:
 
 
 cdef bint read_large(tensor, View* view) except -1:
-    return read_any_large(tensor, view) and not ask(is_neg, tensor)
+    return read_any_large(tensor, view) and not is_negative(tensor)
 
 
 cdef bint find_large(values, View* view) except -1:
@@ -189,7 +203,7 @@ cdef class TensorMeta:
                 return False
         if view.code == COMPLEX and tensor.is_conj() != self.is_conjugate:
             return False
-        return <int64_t>ask(storage_offset, tensor) == self.offset
+        return offset_of(tensor) == self.offset
 
     cdef bint is_reshaped(self, TensorMeta whole) except -1:
         """Whether this is contiguous, and covers the same storage as `whole`."""
