@@ -73,4 +73,6 @@ def _parts_of(tensor: Tensor) -> list[Tensor]:
     sample = flat.as_strided((min(total, _LENGTH),), (max(0, count - 1) | 1,)).clone()
     if not count or not flat.is_floating_point() or flat.itemsize == 1:
         return [sample]
-    return [sample, flat.as_strided((count, _LENGTH), (_LENGTH, 1)).sum(0, dtype=flat.dtype)]  # but for the last few
+    # In two halves, which may share a row. Else two threads would each read a part of every row, three times slower.
+    halves = flat.as_strided((2, count - count // 2, _LENGTH), (count // 2 * _LENGTH, _LENGTH, 1))
+    return [sample, *halves.sum(1, dtype=flat.dtype)]  # but for the last few elements
