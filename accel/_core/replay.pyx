@@ -111,9 +111,10 @@ cdef restore_late_checkpoints(Value target):
             if source.state == DROPPED and source.is_behind_late_checkpoints and source not in seen:
                 seen.add(source)
                 walked.append(source)
-    for value in sorted(walked, key=order_of_calls):
-        if value.is_late_checkpoint and value.is_dropped():
-            restore(value)
+    cdef list wanted = [value for value in walked if value.is_late_checkpoint and value.is_dropped()]
+    if wanted:
+        with torch.inference_mode(False), repeat.undisturbed():
+            (<Replayer>target.op.replayer).restore_in_one_sweep(wanted)
 
 
 def order_of_calls(Value value):
@@ -186,7 +187,7 @@ cdef class Replayer:
     cdef rebuild_in_order(self, Value target, TensorMeta wanted, bint in_forward):
         """Deep replays are too long for recursion. In forward's order, they take no more memory than it."""
         cdef Value value
-        cdef dict missing = missing_ancestors(target) if target.is_deep else None
+        cdef dict missing = missing_ancestors([target]) if target.is_deep else None
         for value in sorted(missing, key=order_of_calls) if missing else ():
             if value.state == DROPPED:  # else it came with another result of its op
                 cached(value, self.computed(self.replay(value, in_forward)))
@@ -198,6 +199,22 @@ cdef class Replayer:
                 if value is not None:
                     value.uncache()
         return tensor
+
+    cdef restore_in_one_sweep(self, list wanted):
+        """One by one, each would repeat all the calls since the last tensor that cuts the graph in two."""
+        cdef Value value
+        cdef dict missing = missing_ancestors([value for value in wanted if value.state == DROPPED])
+        cdef set to_keep = set(wanted)
+        for value in wanted:
+            missing[value] = missing.get(value, 0) + 1
+        for value in sorted(missing, key=order_of_calls):
+            if value.state == DROPPED:
+                cached(value, self.computed(self.replay(value, True)))
+                cache_only_for(missing, value)
+            if value in to_keep and value.is_dropped():
+                restore(value)
+        for value in missing:
+            value.uncache()
 
     cdef replay(self, Value value, bint in_forward=False):
         """A tensor, or an Expression."""
@@ -459,11 +476,12 @@ cdef cache_only_for(dict missing, Value made):
                 value.uncache()
 
 
-cdef dict missing_ancestors(Value target):
-    """The Values that need a tensor of their own before `target` can be rebuilt, and how often each is read."""
+cdef dict missing_ancestors(list targets):
+    """The Values that need a tensor of their own before the `targets` can be rebuilt, and how often each is read."""
     cdef Value value
     cdef Operand operand
-    cdef list walked = [target]
+    cdef list walked = list(targets)
+    cdef set first = set(targets)
     cdef dict missing = {}
     cdef set ops = set()  # with several results, which one run makes
     for value in walked:  # it grows meanwhile
@@ -473,7 +491,7 @@ cdef dict missing_ancestors(Value target):
             ops.add(value.op)
         for operand in value.op.inputs:
             if operand.value.state == DROPPED:
-                if operand.value not in missing:
+                if operand.value not in missing and operand.value not in first:
                     walked.append(operand.value)
                 if not (value.op.fusable and value.need == ROUNDED and runs_inside_reader(operand)):
                     missing[operand.value] = missing.get(operand.value, 0) + 1

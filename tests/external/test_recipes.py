@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks import recipes
+import accel
+from benchmarks import recipes, steps
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -29,7 +30,6 @@ def size(tmp_path_factory):
 @pytest.mark.parametrize("name", recipes.RECIPES)
 def test_a_recipe_has_the_librarys_losses_at_a_lower_peak_than_its_checkpointing(name, size):
     theirs, ours = (recipes.RECIPES[name](size, CPU, with_accel) for with_accel in (False, True))
-    print(name, theirs.peak / 2**20, ours.peak / 2**20, theirs.seconds, ours.seconds)
     assert len(ours.losses) == recipes.STEPS and ours.losses == pytest.approx(theirs.losses, rel=1e-5)
     assert_close(ours.adapters, theirs.adapters, rtol=0, atol=1e-4)
     assert ours.peak < theirs.peak
@@ -49,11 +49,24 @@ def test_an_option_that_trls_defaults_make_useless_warns_once(size, tmp_path, op
     import transformers as hf
     import trl
 
-    import accel
-
     model = accel.convert(hf.AutoModelForCausalLM.from_pretrained(size.language_model), **options)
     arguments = trl.SFTConfig(tmp_path, max_steps=3, bf16=False, use_cpu=True, report_to=[], save_strategy="no")
     dataset = datasets.Dataset.from_dict({"text": ["Python has statements and expressions. " * 4] * 8})
     with pytest.warns(UserWarning, match=message) as caught:
         trl.SFTTrainer(model, arguments, train_dataset=dataset).train()
     assert sum("accel" in str(each.message) for each in caught) == 1
+
+
+def test_a_first_step_makes_the_checkpoints_that_it_dropped_in_one_sweep(monkeypatch):
+    """Those of QLoRA do not each cut the graph in two, so that one by one they would run a layer five times."""
+    from bitsandbytes.autograd._functions import MatMul4Bit
+
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3, "num_key_value_heads": 1}
+    monkeypatch.setattr(steps, "smol_lm", lambda: steps.llama(num_hidden_layers=30, vocab_size=16384, **sizes))
+    forward, calls = MatMul4Bit.forward, []
+    monkeypatch.setattr(MatMul4Bit, "forward", staticmethod(lambda *args: (calls.append(None), forward(*args))[1]))
+    model, tokens = steps.smol_lm_with_qlora().train(), torch.randint(16384, (2, 256))
+    loss = accel.convert(model, budget=0.1, defer_logits=True)(input_ids=tokens, labels=tokens).loss
+    in_forward = len(calls)
+    loss.backward()
+    assert 2 * in_forward < len(calls) <= 3.1 * in_forward
