@@ -1,5 +1,6 @@
-"""Draws the charts in docs from the tables in docs/benchmarks.md: python -m benchmarks.chart"""
+"""Draws the charts in docs from the tables in docs/benchmarks.md and docs/figures: python -m benchmarks.chart"""
 
+import csv
 import itertools
 from pathlib import Path
 
@@ -18,6 +19,10 @@ CURVES = {
 def table(text: str, header: str) -> list[list[str]]:
     lines = text[text.index(header) :].partition("\n\n")[0].splitlines()[2:]
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+
+
+def figures(name: str) -> list[list[str]]:
+    return list(csv.reader((DOCS / "figures" / f"{name}.csv").read_text().splitlines()))[1:]
 
 
 def draw_steps(rows: list[list[str]], path: Path) -> None:
@@ -102,8 +107,8 @@ def draw_losses(rows: list[list[str]], path: Path) -> None:
 def main() -> None:
     text = (DOCS / "benchmarks.md").read_text()
     draw_steps(table(text, "| training step"), DOCS / "steps.png")
-    draw_budgets(table(text, "| budgets, on"), DOCS / "budgets.png")
-    draw_losses(table(text, "| 30 steps up to"), DOCS / "state_bits.png")
+    draw_budgets(figures("budgets"), DOCS / "budgets.png")
+    draw_losses(figures("state_bits"), DOCS / "state_bits.png")
 
 
 if __name__ == "__main__":

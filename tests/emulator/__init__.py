@@ -6,6 +6,8 @@ also assembled for real GPUs and inspected, so every kernel that a test runs is 
 One fiber runs each CUDA thread. A test fails on a misaligned access, and on a shuffle or barrier that some threads
 miss. It also fails if a kernel for sm_75, sm_80, sm_90 or sm_120 spills, takes more than 128 registers, or is float32
 and has float64 in it. No streams or speed are modelled, and of races only one order of the warps.
+
+It needs Numba 0.62 or later, for LLVM's opaque pointers. accel itself does not.
 """
 
 import contextlib
