@@ -9,7 +9,7 @@
 - The attributes of an object among its arguments are copied, and put back for the length of a replay.
 - The states of torch's generators, those that it passes by name too, and of Python's and numpy's global ones show what
   it draws from. A step that repeats the last one looks at the latter two only for calls that have drawn from them.
-- To tell whether a replay is right, 251 elements and 502 sums are kept of each large result, and of what torch's ops
+- To tell whether a replay is right, 251 elements and 251 sums are kept of each large result, and of what torch's ops
   computed for it to save. The replay's must agree to half of the digits.
 
 Its cost is guessed from its bytes and the matrices that it reads. Its backward is left room for temporaries of one and

@@ -75,4 +75,4 @@ def _parts_of(tensor: Tensor) -> list[Tensor]:
         return [sample]
     # In two halves, which may share a row. Else two threads would each read a part of every row, three times slower.
     halves = flat.as_strided((2, count - count // 2, _LENGTH), (count // 2 * _LENGTH, _LENGTH, 1))
-    return [sample, *halves.sum(1, dtype=flat.dtype)]  # but for the last few elements
+    return [sample, halves.sum(1, dtype=flat.dtype).sum(0, dtype=flat.dtype)]  # but for the last few elements

@@ -30,6 +30,7 @@ def test_four_threads_at_once():
         assert all(pool.map(work, [0.1, 0.2, 0.3, 0.4]))
 
 
+@pytest.mark.slow
 def test_forked_workers_compile_and_run_and_the_thread_count_stays(tmp_path):
     run_python(
         """
@@ -54,7 +55,11 @@ def test_forked_workers_compile_and_run_and_the_thread_count_stays(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cpu", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"}]
+    "cpu",
+    [
+        {"NUMBA_CPU_NAME": "generic"},
+        pytest.param({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"}, marks=pytest.mark.slow),
+    ],
 )
 def test_processors_without_avx512(cpu):
     if "haswell" in cpu.values() and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

@@ -74,7 +74,7 @@ def test_resnet_50(specs, layout, autocast):
     check(specs)
 
 
-@pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
+@pytest.mark.parametrize("precision", with_slow(["float32", "autocast", "bfloat16"], "float32", "bfloat16"))
 def test_llama(specs, precision):
     import transformers
 

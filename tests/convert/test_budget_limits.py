@@ -117,7 +117,7 @@ def test_planning_grows_in_proportion_to_the_calls(budget):
 
 def test_the_report_shows_the_budget():
     model, x = transformer()
-    report = accel.memory_report(model := limited(model, 0.25), (x,))
+    report = accel.memory_report(model := limited(model, 0.25), (x,), advise=False)
     assert 0.1 < report.accel_bytes / report.torch_bytes <= 0.25
     assert history_of(model).budget.searches == 0
 

@@ -211,6 +211,7 @@ def test_the_plans_of_endless_paths_are_bounded():
 
 @pytest.mark.parametrize("budget", with_slow([0.45, "1.4 MiB"], 0.45))
 @pytest.mark.parametrize("steps_between", [0, pytest.param(1700, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_memory_and_planning_stay_flat_over_random_lengths(budget, steps_between):
     model, lengths = accel.convert(Stack(attention_by_products, 6), budget=budget), random.Random(0)
     state = history_of(model).budget

@@ -144,7 +144,7 @@ def test_a_decorated_function_pickles_by_its_name():
 def test_the_report_and_verify_take_it():
     ours, _, batches = models_and_batches()
     lean = accel.convert(contrastive, budget=0.35)
-    report = accel.memory_report(lean, (ours, *batches), budgets=[0.6])
+    report = accel.memory_report(lean, (ours, *batches), budgets=[0.6], advise=False)
     assert report.accel_peak <= 0.36 * report.torch_peak < report.budgets[0].peak <= 0.62 * report.torch_peak
     assert accel.verify(lean, (ours, *batches), {"temperature": 3.0})
     assert not any(each.grad.any() for each in ours.parameters())

@@ -270,7 +270,7 @@ def test_random_graphs_follow_torch_under_a_budget_with_fused_kernels(either_way
     assert_steps_follow([(program, 4)] * 2, budget=0)
 
 
-@pytest.mark.parametrize("budget", [0, 0.4, "300 KiB"])
+@pytest.mark.parametrize("budget", [0, 0.4, pytest.param("300 KiB", marks=pytest.mark.slow)])
 @settings(max_examples=8, phases=[Phase.generate])  # shrinking two programs takes over a minute
 @given(odd_programs, odd_programs, st.integers(0, 8))
 def test_random_graphs_follow_torch_where_they_leave_a_stored_plan(budget, program, other, shared):

@@ -208,6 +208,7 @@ def compiles(rank, size):
         assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(loss(x), x))
 
 
+@pytest.mark.slow
 def test_under_torch_compile(two):
     two.run(compiles)
 

@@ -235,6 +235,7 @@ def test_under_fsdp_with_a_budget_in_half_precision(two, units, how):
     two.run(under_fsdp_in_half_precision, units, how)
 
 
+@pytest.mark.slow
 def test_the_example_follows_one_process():
     script = ROOT / "examples" / "ddp.py"
     # torchrun's own store would listen on every interface. So start the ranks as it does, with a store on loopback.

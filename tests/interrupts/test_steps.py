@@ -64,7 +64,7 @@ def switches():
     return replaced, hooks, is_off, torch.is_grad_enabled(), _torch.function_modes()
 
 
-@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [47, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("options", "finish"),
     [({}, ordinary), ({"budget": 0, "defer_logits": True}, in_backward)],

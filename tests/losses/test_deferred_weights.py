@@ -94,6 +94,7 @@ def test_after_an_optimizers_step_they_are_those_of_forward(name, closure):
     assert_close(seen[0], plain(x).float())
 
 
+@pytest.mark.slow
 def test_the_first_forward_of_a_process_may_run_in_a_closure():
     run_python(
         """

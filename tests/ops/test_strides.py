@@ -13,6 +13,7 @@ import torch.nn.functional as TF
 import accel
 
 from ..cases import CASES, Case, F
+from ..support import with_slow
 
 OTHERS = "masked", "where", "swiglu", "add_n", "cross_entropy", "linear_cross_entropy"
 ELEMENTWISE = [case for case in CASES if "pool" not in case.name and not case.name.startswith(OTHERS)]
@@ -50,7 +51,10 @@ def assert_same_strides(ours, theirs, inputs):
     assert ours(*inputs).stride() == theirs(*inputs).stride(), [(x.shape, x.stride()) for x in inputs]
 
 
-@pytest.mark.parametrize("case", ELEMENTWISE, ids=repr)
+WITH_THREE_OPERANDS = [case for case in ELEMENTWISE if repr(case) in ("clamp_tensors", "addcmul")]
+
+
+@pytest.mark.parametrize("case", with_slow(ELEMENTWISE, *WITH_THREE_OPERANDS), ids=repr)
 def test_elementwise_ops(case):
     draw = random.Random(0)
     for _ in range(150):

@@ -29,6 +29,7 @@ def outcome(*steps, seconds=60):
     return runner.run(steps, seconds, os.environ, report), report.getvalue()
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_keeps_its_tracebacks_and_leaves_time_for_the_next(tmp_path, capsys):
     (tmp_path / "test_two.py").write_text(
         "import time\ndef test_wrong(): assert 1 + 1 == 3\ndef test_endless(): time.sleep(600)\n"
@@ -49,6 +50,7 @@ def test_a_step_that_only_runs_out_of_time_is_no_failure_unless_the_others_need_
     assert succeeded != essential and "slow: unfinished, with no failure so far" in report and "FAILED" not in report
 
 
+@pytest.mark.slow
 def test_a_test_that_breaks_the_gpu_does_not_fail_the_others(tmp_path):
     (tmp_path / "test_two.py").write_text(
         textwrap.dedent("""

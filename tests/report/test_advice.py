@@ -72,7 +72,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", with_slow(MODELS, "functions"))
 def test_it_ends_with_the_line_that_gives_the_lowest_peak(name):
     build, loss, ending = MODELS[name]
     model, x = build(), rows()
@@ -115,7 +115,7 @@ def wide():
     return nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(8))), torch.randn(64, 256)
 
 
-@pytest.mark.parametrize("share", with_slow([0.45, 0.7, 1.1], 0.7))
+@pytest.mark.parametrize("share", with_slow([0.45, 0.7, 1.1], 0.7, 1.1))
 def test_the_fastest_line_fits_in_the_limit(share):
     model, x = mlp(), rows()
     limit = int(share * whole_step(copy.deepcopy(model), x))
@@ -135,6 +135,7 @@ def test_the_fastest_line_fits_in_the_limit(share):
         ("4.6MiB", ("step_in_backward", "state_bits=8")),
     ],
 )
+@pytest.mark.slow
 def test_the_optimizers_options_are_advised_where_nothing_else_fits(limit, needs):
     model, x = wide()
     report = accel.memory_report(model, x, loss=squares, limit=limit)
@@ -184,12 +185,14 @@ def test_an_optimizers_state_is_counted_before_its_first_step(build):
         lambda weights: torch.optim.AdamW(weights, fused=True),
     ],
 )
+@pytest.mark.slow
 def test_the_whole_step_has_the_temporaries_of_torchs_optimizers(build):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), torch.randn(4, 256)
     report = accel.memory_report(model, x, loss=squares, optimizer=build(model.parameters()))
     assert report.lowest.whole_step == pytest.approx(whole_step(model, x, build=build), rel=0.06)
 
 
+@pytest.mark.slow
 def test_only_an_optimizer_that_takes_the_same_steps_is_advised():
     model, x = wide()
     adam, other = torch.optim.Adam(model.parameters()), torch.optim.RMSprop(model.parameters())
@@ -200,6 +203,7 @@ def test_only_an_optimizer_that_takes_the_same_steps_is_advised():
     assert report.fastest is None and "Fused" not in str(report) and "state_bits" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_librarys_checkpointing_is_turned_off_for_a_budget_and_any_other_is_named():
     def forward(m, x):
         for block in m.blocks:
@@ -269,6 +273,7 @@ def test_blocks_are_found_inside_stages_but_not_split():
     assert repeated_blocks([nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))]) == []
 
 
+@pytest.mark.slow
 def test_a_way_that_fails_is_named_and_not_advised():
     class Counting(torch.autograd.Function):
         calls = 0
@@ -289,6 +294,7 @@ def test_a_way_that_fails_is_named_and_not_advised():
     assert "With budget=0, the step failed: RuntimeError" in text_of(report) and "budget" not in report.lowest.code
 
 
+@pytest.mark.slow
 def test_a_function_is_advised_by_its_name_and_a_model_that_gains_nothing_is_left_plain():
     model = language_model(loss_inside=False)
 

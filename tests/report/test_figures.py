@@ -110,6 +110,7 @@ def test_the_default_loss_finds_the_outputs_and_keeps_nothing(wrap):
     assert figures(report_of(lambda x: wrap(model(x)), x)) == figures(report_of(model, x))
 
 
+@pytest.mark.slow
 def test_packed_and_jagged_sequences():
     parts = [torch.randn(length, 32) for length in (300, 212)]
     assert accel.memory_report(nn.GRU(32, 8), nn.utils.rnn.pack_sequence(parts)).torch_peak
@@ -189,6 +190,7 @@ def test_what_a_compiler_allocates_does_not_count():
     assert max(report.torch_peak, report.accel_peak) < 1 << 22
 
 
+@pytest.mark.slow
 def test_under_a_profiler_the_peaks_are_estimates():
     model, x = mlp(), rows()
     with torch.profiler.profile():

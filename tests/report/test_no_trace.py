@@ -31,7 +31,10 @@ def look(request):
         if request.param == "verify":
             assert (result := accel.verify(*args, **options)), result
         else:
-            assert accel.memory_report(*args, budgets=[0.3], compare=request.param == "report", **options).accel_peak
+            is_full = request.param == "report"
+            assert accel.memory_report(
+                *args, budgets=[0.3], **{"compare": is_full, "advise": is_full} | options
+            ).accel_peak
 
     return run
 
