@@ -110,5 +110,5 @@ def peak_bytes(run, device="cpu"):
 
 def with_slow(values, *slow):
     """Parameters, of which `make test` leaves out the slow ones."""
-    assert set(slow) < set(values)
+    assert all(each in values for each in slow) and len(slow) < len(values)
     return [pytest.param(each, marks=[pytest.mark.slow] * (each in slow)) for each in values]

@@ -32,9 +32,7 @@ def look(request):
             assert (result := accel.verify(*args, **options)), result
         else:
             is_full = request.param == "report"
-            assert accel.memory_report(
-                *args, budgets=[0.3], **{"compare": is_full, "advise": is_full} | options
-            ).accel_peak
+            assert accel.memory_report(*args, budgets=[0.3], compare=is_full, advise=is_full, **options).accel_peak
 
     return run
 
