@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import _torch
 from .._convert import defaults, options
@@ -28,9 +27,7 @@ class Trial:
     label: str
     config: RunConfig
     arguments: Arguments | None = None  # None unless one call of `convert` gives it
-    readings: list[AllocatorReading] = dataclasses.field(
-        default_factory=list
-    )  # of the first steps, up to a repeated one
+    readings: list[AllocatorReading] = dataclasses.field(default_factory=list)  # as a Measurement's
     failure: str | None = None
     seconds: float = 0.0
 
@@ -100,8 +97,7 @@ class Trials:
         self.own = self._add("as it is" if arguments is None else _label_of(arguments), own, arguments)
         self.savings: Savings | None = None  # that the limit needs, if it can be met
         self._deferring: Arguments = {}
-        modules = (module for model in workload.models for module in nn.Module.modules(model))
-        self._switches = list(filter(defaults.checkpoints, modules))  # which a budget replaces
+        self._switches = list(filter(defaults.checkpoints, workload.modules()))  # which a budget replaces
 
     def _add(self, label: str, found: Measurement, arguments: Arguments | None = None) -> Trial:
         self.all.append(Trial(label, found.config, arguments, found.readings, found.profile.failure))
@@ -138,7 +134,7 @@ class Trials:
         return next(known, None) or self._run(Trial(label, config, arguments))
 
     def _try_checkpointing(self) -> None:
-        blocks: list[nn.Module] = repeated_blocks(self._workload.models)
+        blocks = repeated_blocks(self._workload.models)
         if blocks and self._has_room and not self._own.profile.bypasses:
             self._run(Trial("checkpointing", RunConfig(is_plain=True, checkpointed=blocks)))
 
@@ -175,10 +171,8 @@ class Trials:
 
     def advisable(self) -> list[Trial]:
         """Reverting a function would leave the modules that it calls converted."""
-        has_parts = self._workload.is_function and any(
-            _torch.has_first_hook(module, forward_hook)
-            for model in self._workload.models for module in nn.Module.modules(model)
-        )  # fmt: skip
+        converted = (_torch.has_first_hook(module, forward_hook) for module in self._workload.modules())
+        has_parts = self._workload.is_function and any(converted)
         plain = None if has_parts else self.torch
         ran = self.that_ran()
         return [each for each in ran if each is plain or not (each.arguments is None or each.is_overruled())] or ran

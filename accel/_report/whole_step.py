@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _torch
 from .._core.arguments import parts_of
@@ -69,7 +69,7 @@ def _bytes_in(tensors: Iterable[Tensor], on_gpus: bool) -> int:
 
 def whole_step_of(workload: Workload, devices: set[torch.device], optimizer: object) -> WholeStep:
     on_gpus = bool(gpus_among(devices))
-    modules = [module for model in workload.models for module in nn.Module.modules(model)]
+    modules = workload.modules()
     attributes = [each for module in modules for each in (*vars(module).values(), *_torch.buffers_of(module).values())]
     weights = [*workload.parameters.values(), *(each for each in attributes if isinstance(each, Tensor))]
     trained = [each for each in workload.parameters.values() if each.requires_grad and (each.is_cuda or not on_gpus)]

@@ -83,7 +83,7 @@ class Workload:
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss must be a function of the model's output, not {loss!r}")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
-        named = getattr(model, "__wrapped__", model) if isinstance(model, ConvertedFunction) else model
+        named = model.__wrapped__ if isinstance(model, ConvertedFunction) else model
         name = "model" if isinstance(model, nn.Module) else getattr(named, "__name__", "")
         self.variable = f"self.{name}" if inspect.ismethod(named) else name if name.isidentifier() else "function"
         self.is_function = not isinstance(model, nn.Module)
@@ -102,10 +102,13 @@ class Workload:
             for name, module in modules.values():
                 self._add(module, name if len(modules) > 1 else "")
 
+    def modules(self) -> list[nn.Module]:
+        return [module for model in self.models for module in nn.Module.modules(model)]
+
     @property
     def is_sharded(self) -> bool:
         """Whether each step needs the other ranks."""
-        return any(_torch.is_managed_by_fsdp(module) for model in self.models for module in nn.Module.modules(model))
+        return any(map(_torch.is_managed_by_fsdp, self.modules()))
 
     def discover(self, model: nn.Module, is_in_loss: bool) -> None:
         """For a module outside the root's tree. Without weights it gets no name, and is counted with its caller."""
