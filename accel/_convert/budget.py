@@ -32,7 +32,7 @@ from .._core.ledger import Ledger
 from .._core.solver import Forecast, Solver
 from .._core.trace import Trace
 from .._runtime import heap
-from .misses import Miss
+from .misses import Guess, Miss
 from .places import Place, heaviest, place_of
 from .plans import MOST_PATHS, Limits, Path
 from .room import Room, carry_out
@@ -292,11 +292,13 @@ class _PassPlanner:
         limits = limits._replace(peak=limits.peak + forecast.guessed / 2 + forecast.of_weights)
         if limits.fill(forecast) <= NEAR_ENOUGH:
             return
-        is_peak = forecast.peak > NEAR_ENOUGH * limits.peak
+        is_peak, guess = forecast.peak > NEAR_ENOUGH * limits.peak, None
+        if limits._replace(peak=limits.peak + forecast.guessed / 2).fill(forecast) <= NEAR_ENOUGH:
+            guess = Guess(int(forecast.guessed), path.places[forecast.top])
         share = forecast.peak / max(1, torch_peak) if is_peak else forecast.held / max(1, limits.torch_held)
         place = heaviest(path.places, solver.bytes_by_call(forecast if is_peak else None))
         reached = int(forecast.peak if is_peak else forecast.held) + self._carried
-        self._budget.miss = Miss(is_peak, reached, share, place)
+        self._budget.miss = Miss(is_peak, reached, share, place, guess=guess)
 
     def _should_follow_small(self, accounts: Accounts, path: Path, reached: Forecast) -> bool:
         if accounts.small > _MOST_SMALL * reached.peak:

@@ -17,6 +17,13 @@ OVERRULED = (
 COMPILED_WHOLE = f"accel's budget does nothing in a model that is compiled whole. {_COMPILE_BY_BLOCK}"
 
 
+class Guess(NamedTuple):
+    """Of what a call takes while it runs, where the limit is met if that is less."""
+
+    nbytes: int
+    place: Place
+
+
 class Miss(NamedTuple):
     """A step whose limit is below its floor."""
 
@@ -25,6 +32,7 @@ class Miss(NamedTuple):
     share: float  # of torch's
     place: Place  # that holds the most
     builds_a_graph: bool = False  # its backward does
+    guess: Guess | None = None  # a part of what is reached
 
     def message(self, budget: str) -> str:
         if self.builds_a_graph:
@@ -32,6 +40,13 @@ class Miss(NamedTuple):
                 f"accel cannot meet a budget of {budget} where backward runs with create_graph=True: the new graph "
                 f"saves again all that is rebuilt for it. So the step takes as much as plain torch's, which is over "
                 f"{readable(self.reached)}, and only a smaller batch helps. The most is held by {self.place.describe()}"
+            )
+        if self.guess is not None and not self.is_compiled_whole():
+            return (
+                f"accel may not meet a budget of {budget}: the floor for this model and batch is at most about "
+                f"{readable(self.reached)}, or {min(1, self.share):.2f} of plain torch's peak. Of that, "
+                f"{readable(self.guess.nbytes)} are a guess at the temporaries of {self.guess.place.describe()}, and "
+                f"accel.memory_report shows the real peak. The most is held by {self.place.describe()}"
             )
         what = "peak" if self.is_peak else "memory after forward"
         advice = f". {_COMPILE_BY_BLOCK}" if self.is_compiled_whole() else ""

@@ -13,6 +13,11 @@ from .workload import OWN_BUDGET, RunConfig, Workload
 OVERSHOOT = 1.05  # of a repeated step, from which on the peak of a first one is worth a word
 
 
+def highest_peak(readings: list[AllocatorReading]) -> int:
+    """Of a model's first steps. It may be the second, which has a plan that is not yet final."""
+    return max(reading.peak for reading in readings)
+
+
 class Measurement(NamedTuple):
     """Of a step that repeats the one before, as in training."""
 
@@ -29,7 +34,7 @@ class Measurement(NamedTuple):
 
     @property
     def first_peak(self) -> int | None:
-        return self.readings[0].peak if self.readings else None
+        return highest_peak(self.readings) if self.readings else None
 
     @property
     def extra_flops(self) -> float:

@@ -213,6 +213,7 @@ def memory_report(
     - With `compare=False` there is no plain pass, so the batch need fit only with accel.
     - `advise=False` tries no options, which saves some twenty steps.
     - With a `limit` for the whole step, such as `"24GiB"`, it also finds the fastest line that fits: `report.fastest`.
+      Of lines whose times are within 3%, that is the one with the lowest peak.
     - The state of `optimizer` is counted, in place of torch's AdamW's, and so are the temporaries of its step.
 
     These are put back too: the modules' other attributes, the inputs, and an argument with state, such as a key-value

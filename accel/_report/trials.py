@@ -11,7 +11,7 @@ from .._entry import forward_hook
 from .._models import ConvertedFunction
 from .allocator import AllocatorReading
 from .blocks import repeated_blocks
-from .measurement import OVERSHOOT, Measurement, readings_of
+from .measurement import OVERSHOOT, Measurement, highest_peak, readings_of
 from .step import BackwardError
 from .whole_step import Savings, WholeStep
 from .workload import RunConfig, Workload
@@ -37,8 +37,7 @@ class Trial:
 
     @property
     def first_peak(self) -> int:
-        """The most that any step has taken."""
-        return max(reading.peak for reading in self.readings)
+        return highest_peak(self.readings)
 
     def has_deferred(self) -> bool:
         known = (history.heads for history in self.config.histories.values())

@@ -50,6 +50,33 @@ def test_a_share_that_is_missed_names_what_was_reached_and_who_holds_it():
     assert reached == pytest.approx(step_bytes(model, x)[1] / step_bytes(plain, x)[1], abs=0.1)
 
 
+class Halved(torch.autograd.Function):
+    """Its backward has no temporaries, which accel cannot know."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().div_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def test_a_miss_that_rests_on_a_guess_is_not_told_as_a_fact():
+    layers = (
+        nn.Sequential(nn.Linear(WIDTH, 512), Lambda(lambda _, x: Halved.apply(x)), nn.Linear(512, WIDTH))
+        for _ in range(4)
+    )
+    plain, x = with_gradients(nn.Sequential(*layers)), torch.randn(1024, WIDTH)
+    floor = max(step_bytes(limited(plain, 0), x)[1] for _ in range(2))
+    (message,) = warnings_of(model := limited(plain, f"{floor} B"), x)
+    assert step_bytes(model, x)[1] <= floor
+    assert re.match(r"accel may not meet .* a guess at the temporaries of Halved, in Lambda '\d\.1'", message)
+    (message,) = warnings_of(limited(plain, f"{floor // 2} B"), x)
+    assert message.startswith("accel cannot meet")
+
+
 def test_a_later_and_larger_batch_that_misses_warns():
     model, x = transformer()
     model = limited(model, f"{step_bytes(with_gradients(model), x)[1] // 4} B")
@@ -63,7 +90,7 @@ def test_a_budget_that_is_met_and_budget_zero_are_silent(budget):
     assert warnings_of(limited(model, budget), x) == []
 
 
-@pytest.mark.filterwarnings("ignore:accel cannot meet")
+@pytest.mark.filterwarnings("ignore:accel .*not meet")
 def test_a_peak_that_no_plan_lowers_leaves_the_limit_on_what_is_held():
     """As in VGG, whose peak is in its first layers."""
     stages = [(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for _ in range(3)]
@@ -118,7 +145,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:accel cannot meet")
+@pytest.mark.filterwarnings("ignore:accel .*not meet")
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=7), st.sampled_from([0, 0.3, 1, "1 MiB"]))
 @example(["spread", "skip", "skip"], "1 MiB")
@@ -128,7 +155,7 @@ def test_no_budget_peaks_above_plain_torch(names, budget):
     assert max(step_bytes(model, x)[1] for _ in range(3)) <= 1.02 * step_bytes(plain, x)[1]
 
 
-@pytest.mark.filterwarnings("ignore:accel cannot meet")
+@pytest.mark.filterwarnings("ignore:accel .*not meet")
 @pytest.mark.parametrize("budget", [0, 0.5, 0.7])
 def test_nor_does_one_where_a_convolution_copies_each_window_of_its_input(budget):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)

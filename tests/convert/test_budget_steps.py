@@ -35,7 +35,7 @@ from .sized_models import (
 )
 from .support import Lambda
 
-pytestmark = pytest.mark.filterwarnings("error:accel cannot meet")
+pytestmark = pytest.mark.filterwarnings("error:accel .*not meet")
 
 
 def linear(outputs=WIDTH, inputs=WIDTH):
@@ -391,7 +391,7 @@ def test_the_temporaries_of_a_backward_are_torchs(name):
 
 @pytest.mark.parametrize(("autocast", "share"), [(False, 0.35), (False, 0.5), (True, 0.5)])
 def test_a_share_holds_where_the_loss_is_most_of_the_step(autocast, share):
-    warnings.filterwarnings("ignore", "accel cannot meet")  # it would be missed if the user kept the logits
+    warnings.filterwarnings("ignore", "accel .*not meet")  # it would be missed if the user kept the logits
 
     def forward(m, x):
         with torch.autocast("cpu", enabled=autocast):

@@ -18,7 +18,7 @@ from accel.optim import FusedAdamW
 from ..support import kernels_run, peak_bytes
 from .sized_models import WIDTH, chain, with_gradients
 
-pytestmark = pytest.mark.filterwarnings("error:accel cannot meet")
+pytestmark = pytest.mark.filterwarnings("error:accel .*not meet")
 
 
 def contrastive(model, first, second, *, temperature=8.0):

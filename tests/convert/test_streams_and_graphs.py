@@ -12,7 +12,7 @@ import accel
 
 from .budget_support import count_of, heavy_calls
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cannot meet a budget")
+pytestmark = pytest.mark.filterwarnings("ignore:accel .*not meet")
 
 
 def convolutions(device, dtype=torch.float64):

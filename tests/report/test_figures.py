@@ -45,7 +45,7 @@ def test_both_passes_pay_for_the_casts_of_weights_under_autocast():
 
 @settings(max_examples=6)
 @given(st.integers(2, 6), st.sampled_from([None, 0.4, 0.0, "1MiB"]))
-@pytest.mark.filterwarnings("ignore:accel cannot meet")
+@pytest.mark.filterwarnings("ignore:accel .*not meet")
 def test_the_peaks_are_those_of_real_steps_with_the_models_own_options(blocks, budget):
     plain, x = mlp(blocks), rows()
     model = accel.convert(copy.deepcopy(plain), budget=budget)
