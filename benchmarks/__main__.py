@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import bandwidth, budgets, host, losses, mixed_precision, models, ops, planning, recipes, steps
+from . import bandwidth, budgets, host, losses, mixed_precision, models, narrow, ops, planning, recipes, steps
 
-GROUPS = "steps", "recipes", "ops", "models", "budgets", "losses", "host", "planning", "collectives"
+GROUPS = "steps", "recipes", "ops", "models", "budgets", "narrow", "losses", "host", "planning", "collectives"
 FOR_A_GPU = {"bandwidth": bandwidth.run, "autocast": mixed_precision.run}
 
 
@@ -40,6 +40,8 @@ def main() -> None:
         models.run(args.device, args.only, args.compile, args.rounds or 12)
     if args.group in (None, "budgets"):
         budgets.run(args.device, args.only, args.compile, args.rounds, args.chart)
+    if args.group in (None, "narrow"):
+        narrow.run(args.device, args.only, args.rounds or narrow.ROUNDS)
     if args.group in (None, "losses"):
         losses.run(args.device, args.only, args.rounds)
     if args.group in (None, "host"):

@@ -27,7 +27,7 @@ class _Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         own = scope.current.scope
-        if self.converts and torch.is_grad_enabled() and not own.thread.in_forward():
+        if self.converts and not own.thread.in_forward():
             return own.call_converted(self, self.forward, args, kwargs)
         return self.forward(*args, **kwargs)
 

@@ -41,19 +41,19 @@ class Miss(NamedTuple):
                 f"saves again all that is rebuilt for it. So the step takes as much as plain torch's, which is over "
                 f"{readable(self.reached)}, and only a smaller batch helps. The most is held by {self.place.describe()}"
             )
-        if self.guess is not None and not self.is_compiled_whole():
+        holder = f"The most is held by {self.place.describe()}" + f". {_COMPILE_BY_BLOCK}" * self.is_compiled_whole()
+        if self.guess is not None:
             return (
                 f"accel may not meet a budget of {budget}: the floor for this model and batch is at most about "
                 f"{readable(self.reached)}, or {min(1, self.share):.2f} of plain torch's peak. Of that, "
                 f"{readable(self.guess.nbytes)} are a guess at the temporaries of {self.guess.place.describe()}, and "
-                f"accel.memory_report shows the real peak. The most is held by {self.place.describe()}"
+                f"accel.memory_report shows the real peak. {holder}"
             )
         what = "peak" if self.is_peak else "memory after forward"
-        advice = f". {_COMPILE_BY_BLOCK}" if self.is_compiled_whole() else ""
         return (
             f"accel cannot meet a budget of {budget}: the floor for this model and batch is about "
             f"{readable(self.reached)}, or {min(1, self.share):.2f} of plain torch's {what}, and accel gets as close "
-            f"to it as it can. The most is held by {self.place.describe()}{advice}"
+            f"to it as it can. {holder}"
         )
 
     def is_compiled_whole(self) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as TF
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import accel
 
@@ -39,6 +40,26 @@ def test_a_fused_loss_leaves_nothing_to_defer(converted):
     assert len(caught) == 1
 
 
+def test_a_function_is_warned_of_the_model_that_it_is_given():
+    model = language_model(lambda head, h: Fused.apply(h, head.weight))
+    with pytest.warns(UserWarning, match="did not get to compute head"):
+        accel.convert(lambda model, x: model(x), defer_logits=True)(model, torch.randn(32, 8))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LayerNorm(8), Lambda(lambda m, x: Fused.apply(x, m.fc.weight), fc=nn.Linear(8, 9))]
+)
+def test_a_model_without_a_head_is_not_warned_of_one(layer):
+    train(accel.convert(layer, defer_logits=True))
+
+
+def test_a_wide_layer_that_checkpointing_runs_again_is_not_warned_of():
+    model = language_model(lambda head, h: TF.log_softmax(head(h), 1)[:, 0])
+    block = nn.Sequential(nn.Linear(8, 8192), nn.Linear(8192, 8), nn.Linear(8, 8))
+    model.body = Lambda(lambda m, x: checkpoint(m.block, x, use_reentrant=False, early_stop=False), block=block)
+    train(accel.convert(model, defer_logits=True))
+
+
 @pytest.mark.parametrize("rows", [2, 32])
 def test_a_head_that_runs_is_not_warned_of(rows):
     train(accel.convert(language_model(lambda head, h: TF.log_softmax(head(h), 1)[:, 0]), defer_logits=True), rows)
@@ -57,6 +78,7 @@ def test_a_librarys_checkpointing_leaves_convert_nothing_to_save_there():
 
     train(accel.convert(model_that_checkpoints(False)))
     train(accel.convert(model_that_checkpoints(), defer_logits=True))
+    train(accel.convert(model_that_checkpoints(), budget=0))  # which goes by the calls that it cannot reach
     train(accel.convert(model_that_checkpoints()).eval())
     with pytest.warns(UserWarning, match="checkpoints its layers.*activation_checkpointing=False") as caught:
         train(accel.convert(model_that_checkpoints()))

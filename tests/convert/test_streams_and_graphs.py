@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel
+from accel._convert import scope
 
 from .budget_support import count_of, heavy_calls
 
@@ -101,6 +102,21 @@ def test_a_converted_module_is_captured_with_its_budget_and_stays_converted():
         with heavy_calls() as calls:
             train(change(converted.eval()), x, steps=1)  # the mode that was not captured
         assert (count_of(calls) > counts[0] / 2) == expected
+
+
+@pytest.mark.usefixtures("graphs_that_run_at_once")
+def test_a_plain_module_stays_plain():
+    model, x = convolutions("cpu")
+    assert not torch.cuda.make_graphed_callables(model, (x,), num_warmup_iters=1)._forward_pre_hooks
+
+
+@pytest.mark.usefixtures("graphs_that_run_at_once")
+def test_a_part_that_is_captured_too_stays_within_the_budget_of_the_whole():
+    (part, x), calls = convolutions("cpu"), []
+    whole = accel.convert(nn.Sequential(part, nn.Identity()), budget=0)
+    whole[1].register_forward_pre_hook(lambda *_: calls.append(scope.current.scope.thread.in_forward()))
+    torch.cuda.make_graphed_callables((whole, part), ((x,), (x,)), num_warmup_iters=1)
+    assert calls == [True, True]
 
 
 @pytest.mark.usefixtures("graphs_that_run_at_once")

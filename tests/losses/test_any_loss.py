@@ -390,6 +390,8 @@ def test_on_a_gpu_an_index_is_checked_without_waiting(gpu, monkeypatch):
         lambda z: z.topk(CLASSES + 1), lambda z: z.max(5), lambda z: z + ramp(5), lambda z: z & z,
         lambda z: z.scatter(-1, index() + CLASSES, 0), lambda z: TF.kl_div(z, z, reduction="max"),
         lambda z: z.detach().__setitem__((..., [CLASSES]), 0), lambda z: z.softmax(-1).mul_(2).sum().backward(),
+        lambda z: z.index_fill(-1, torch.tensor([[1], [2]]), 0), lambda z: z.index_fill(3, torch.tensor([1]), 0),
+        lambda z: z.index_fill(-1, torch.ones(CLASSES, dtype=torch.bool), 0),
     ],
 )  # fmt: skip
 def test_what_torch_refuses_is_refused(call):

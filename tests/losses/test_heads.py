@@ -202,7 +202,7 @@ def test_it_combines_with_checkpointing(reentrant):
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_tensors_without_a_shape_pass_by():
     nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)])
-    model = deferring(language_model(lambda _, z: (z, nested.clone())))
+    model = deferring(language_model(lambda _, z: (z, nested.clone(), nn.functional.linear(nested, torch.ones(2, 3)))))
     assert type(model(hidden())[0]) is DeferredLogits
 
 
@@ -221,6 +221,8 @@ def test_a_head_behind_a_narrowing_product_is_deferred_once_it_has_been_returned
     layers = {"up": nn.Linear(8, 2048), "down": nn.Linear(2048, 8), "head": nn.Linear(8, CLASSES)}
     model = Lambda(lambda m, x: m.head(m.down(m.up(x).relu())), **layers).double()
     assert deferred_steps(deferring(model), 2) == [False, True]
+    normed = Lambda(lambda m, x: m.head(m.down(m.up(x).relu()).tanh()), **layers).double()  # no adapter is like that
+    assert deferred_steps(deferring(normed), 1) == [True]
 
 
 def test_the_second_factor_of_an_adapter_is_a_head_only_beside_one():

@@ -16,7 +16,7 @@ from accel._report.blocks import repeated_blocks
 from ..convert.odd_calls import Cube
 from ..convert.support import Lambda
 from ..support import peak_bytes, run_python, with_slow
-from .support import labels, language_model, line_of, mlp, real_peak, rows, squares
+from .support import labels, language_model, line_of, mlp, real_peak, report_of, rows, squares
 
 pytestmark = pytest.mark.filterwarnings("error:accel", "error:defer_logits", "error:step_in_backward")
 
@@ -217,6 +217,82 @@ def test_a_librarys_checkpointing_is_turned_off_for_a_budget_and_any_other_is_na
     report = accel.memory_report(model, x)
     assert line_of(report, "budget=0, no checkpointing") and model.gradient_checkpointing
     assert ("no checkpointing" in report.lowest.needs) == ("budget" in report.lowest.code)
+    assert "\ncheckpointing" not in str(report)
+
+
+@pytest.mark.slow
+def test_a_budget_that_would_warn_of_checkpointing_is_not_advised():
+    model = Lambda(lambda m, x: m.rest(checkpoint(m.first, x, use_reentrant=False)), first=mlp(1), rest=mlp())
+    report = accel.memory_report(model, rows())
+    assert line_of(report, "budget=0") and report.lowest.code == "model = accel.convert(model)"
+
+
+@pytest.mark.slow
+def test_the_floor_is_advised_as_a_size_where_that_spares_the_first_step():
+    blocks = (Lambda(lambda m, x: x + m.rnn(x)[0], rnn=nn.LSTM(64, 64, batch_first=True)) for _ in range(12))
+    model, x = nn.Sequential(*blocks), torch.randn(16, 32, 64)
+    advice = accel.memory_report(model, x, loss=squares).lowest
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param)
+    sized, zero = followed(advice, model), accel.convert(model, budget=0)
+    for param in sized.parameters():
+        param.grad = torch.zeros_like(param)
+    first, at_zero = (peak_bytes(lambda each=each: squares(each(x)).backward()) for each in (sized, zero))
+    assert 'budget="' in advice.code and first <= 1.02 * advice.first_peak < at_zero
+
+
+@pytest.mark.slow
+def test_only_the_size_that_fits_is_shown():
+    """The first one does not, since the gradients pile up."""
+    model, x = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(12))), torch.randn(512, 128)
+    limit = int(0.8 * whole_step(copy.deepcopy(model), x))
+    report = accel.memory_report(
+        model, x, loss=squares, limit=f"{limit} B", optimizer=torch.optim.AdamW(model.parameters())
+    )
+    sizes = re.findall(r'^budget=".* ([\d.]+) MiB +[\d.]+x$', str(report), re.MULTILINE)
+    assert sizes and all(float(whole) <= limit / 2**20 + 0.05 for whole in sizes)
+
+
+@pytest.mark.slow
+def test_a_wide_layer_that_is_no_head_gets_no_trial_of_defer_logits():
+    model = nn.Sequential(nn.Linear(32, 8192), nn.ReLU(), nn.Linear(8192, 4))
+    assert "defer_logits" not in str(accel.memory_report(model, rows())).partition("tried")[2]
+
+
+@pytest.mark.slow
+def test_a_weight_that_gets_several_gradients_counts_once():
+    def forward(m, x):
+        for _ in range(3):
+            x = checkpoint(m.fc, x, use_reentrant=True)
+        return x
+
+    model, x = Lambda(forward, fc=nn.Linear(512, 512)), torch.randn(4, 512, requires_grad=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    found = whole_step(copy.deepcopy(model), x, build=torch.optim.SGD)
+    assert accel.memory_report(model, x, loss=squares, optimizer=optimizer).lowest.whole_step == pytest.approx(
+        found, rel=0.05
+    )
+
+
+def test_the_scales_of_a_quantised_weight_and_the_state_behind_a_wrapper_count():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+    model = nn.Linear(32, 32, bias=False)
+    model.weight.scales = torch.ones(32)
+    report = report_of(model, rows(), optimizer=Wrapper(torch.optim.SGD(model.parameters(), momentum=0.9)))
+    assert (report.weight_bytes, report.state_bytes) == (33 * 32 * 4, 32 * 32 * 4)
+
+
+@pytest.mark.slow
+def test_checkpointing_is_tried_without_the_key_value_cache():
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
+    model, x = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=3, **sizes)), torch.randint(64, (2, 64))
+    reports = (accel.memory_report(model, x, {"use_cache": each}) for each in (True, False))
+    with_cache, without = (float(line_of(report, "checkpointing").split()[1]) for report in reports)
+    assert with_cache == pytest.approx(without, rel=0.05)
 
 
 def test_a_large_output_is_named():
@@ -261,6 +337,7 @@ def test_checkpointing_has_its_real_peak_in_the_table_and_the_plot():
     assert (points["torch"], points["budget=0"]) == (report.torch_peak, report.lowest.peak)
     assert line_of(report, "checkpointing") and not any("forward" in vars(block) for block in model)
     assert "checkpointing" not in str(accel.memory_report(mlp(1), x))
+    assert "checkpointing" not in str(accel.memory_report(mlp(2), x, compare=False))  # it may not fit
 
 
 def test_blocks_are_found_inside_stages_but_not_split():

@@ -264,15 +264,17 @@ def test_compiled_code_has_its_real_figures(compiled):
     assert report.accel_peak == pytest.approx(real_peak(model, x), rel=0.001)
     assert (report.accel_bytes < report.torch_bytes) == (compiled == "half")
     assert str(report).startswith("The model is compiled") and "by op" not in str(report)
+    assert report.lowest is None
 
 
 def test_the_meta_device_has_torchs_figures_and_no_saving():
     with torch.device("meta"):
         report = accel.memory_report(mlp(), rows())
-    real = accel.memory_report(mlp(), rows())
+    real = report_of(mlp(), rows())
     assert report.accel_bytes == report.torch_bytes == pytest.approx(real.torch_bytes, rel=0.01)
     assert report.torch_peak == pytest.approx(real.torch_peak, rel=0.1)
     assert str(report).startswith("The model is on the meta device") and "a budget" not in str(report)
+    assert report.lowest is None
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
