@@ -70,8 +70,10 @@ def draw_budgets(rows: list[list[str]], path: Path) -> None:
             if points:
                 times, peaks, _ = zip(*points, strict=True)
                 axes.plot(times, peaks, color=colour, marker=marker, markersize=5, linewidth=1, label=label)
-            # Budgets below the model's floor all reach the same peak, and their labels would overlap.
-            for _, same in itertools.groupby((point for point in points if point[2]), key=lambda point: point[1]):
+            # Budgets near or below the model's floor reach about the same peak, and their labels would overlap.
+            floor = min((point[1] for point in points), default=0) + 0.015
+            labelled = (point for point in points if point[2])
+            for _, same in itertools.groupby(labelled, key=lambda point, floor=floor: max(point[1], floor)):
                 (time, peak, first), *others = same
                 text = f"{first} to {others[-1][2]}" if others else first
                 axes.annotate(text, (time, peak), (4, 4), textcoords="offset points", fontsize=7, color=colour)

@@ -123,6 +123,7 @@ def many_tensors() -> Iterator[Row]:
     def torchs(kind: Any, shapes: list[tuple[int, ...]], **options: Any) -> dict[str, Run]:
         return {way: stepper(kind, shapes, **options, **{way: True}) for way in ("fused", "foreach")}
 
+    # With small tensors, most of accel's time goes into reading each one's address and bumping its version.
     for name, shapes in (("ResNet-50", resnet50_shapes()), ("1,000 small", [(256,)] * 1000)):
         tensors = [torch.randn(shape) for shape in shapes]
         flat = accel.comm.flatten(tensors)

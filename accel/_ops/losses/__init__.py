@@ -8,7 +8,8 @@ product, so it is rounded once, as torch's is.
 Each pass over the tiles costs a product with every head that it reads, so passes are merged. A softmax is lazy too, and
 so is the sum in its backward. The pass that needs them goes by `blocks` of an eighth of the rows at most. Passes are
 not merged where the blocks would hold over 0.4 of the logits' size, as with few rows or many teachers. A row's
-log-sum-exp is remembered from any pass that finds it.
+log-sum-exp is remembered from any pass that finds it. With few rows this is slow: at 256 tokens a block has 32, whose
+product runs poorly.
 
     loss                                                                                products    torch's
     cross entropy, with or without a z-loss; entropy; the log-probabilities of labels          4          3
