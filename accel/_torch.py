@@ -164,17 +164,28 @@ def call_past_modes(function: Any, args: tuple[object, ...], kwargs: dict[str, o
     """Runs the body of one of torch's Python functions, so that a mode sees the calls inside it rather than itself."""
     if _redispatch is not None:
         return _redispatch(function, (Tensor,), args, kwargs)
-    # In torch 2.10 and 2.11, only by a copy of the function for which its opening check finds no mode.
+    # In torch 2.10 to 2.12, only by a copy of the function for which its opening check finds no mode.
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
 
 
 def call_under(mode: Any, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    """For a mode that is handling this call, and wants to see those inside it. torch 2.10 and 2.11 cannot show them."""
-    if _redispatch is None:
+    """For a mode that is handling this call, and wants to see those inside it."""
+    if _redispatch is not None:
+        with mode:
+            return _redispatch(function, (Tensor,), args, kwargs)
+    # torch 2.10 to 2.12 show only those of a custom op, which the dispatcher calls without asking the mode.
+    if (op := _dispatched_op(function, args, kwargs)) is None:
         return function(*args, **kwargs)
     with mode:
-        return _redispatch(function, (Tensor,), args, kwargs)
+        return _C._dispatch_call_boxed(op._handle, *args, **kwargs)
+
+
+def _dispatched_op(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """None unless it is an op of `torch.ops`, and the dispatcher knows it: some are only TorchScript's."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, _C._jit_resolve_packet(function._qualified_op_name, *args, **kwargs))
+    return function if type(function) is torch._ops.OpOverload and _C._dispatch_has_kernel(function.name()) else None
 
 
 subclasses_are_on: Callable[[], bool] = _C._is_torch_function_enabled

@@ -4,7 +4,7 @@
   they have (invariant 8): one when the call first takes a pointer to an argument, and one afterwards. An activation
   that it wrote to is one of its results, and a buffer rules a replay out.
 - The calls to torch inside it show what else it reads, writes to, and draws from. The tensors that it finds by itself
-  are hashed like weights. Inside a custom op, seeing those calls takes torch 2.12.
+  are hashed like weights.
 - `effects.py` tells whether it calls a module or talks to other ranks. That rules a replay out, as does a `backward()`.
 - The attributes of an object among its arguments are copied, and put back for the length of a replay.
 - The states of torch's generators, those that it passes by name too, and of Python's and numpy's global ones show what

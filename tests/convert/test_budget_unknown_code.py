@@ -116,12 +116,20 @@ def test_a_custom_op_that_writes_to_a_buffer_never_runs_again():
     assert_replays_and_follows(with_buffers(lambda m, h: h * counted(h.detach(), m.small)))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="no mode sees inside a custom op")
-def test_nor_one_that_does_not_say_so():
-    model = accel.convert(blocks(lambda m, h: h * secretly_counted(h.detach())), budget=0)
+@pytest.mark.parametrize("op", [secretly_counted, torch.ops.accel_tests.secretly_counted], ids=["overload", "packet"])
+@pytest.mark.parametrize("is_old_torch", [False, True])
+def test_nor_one_that_does_not_say_so(op, is_old_torch, monkeypatch):
+    if is_old_torch:  # 2.10 to 2.12
+        monkeypatch.setattr("accel._torch._redispatch", None)
+    model = accel.convert(blocks(lambda m, h: h * op(h.detach())), budget=0)
     SECRET.zero_()
     backward_from(model(rows()))
     assert len(model) == SECRET
+
+
+def test_torchs_own_ops_work_in_an_old_torch_too(monkeypatch):
+    monkeypatch.setattr("accel._torch._redispatch", None)
+    assert_replays_and_follows(blocks(lambda m, h: torch.ops.aten.mul(h, torch.ops.prim.dtype(h)).sin()))
 
 
 def test_statistics_inside_a_reentrant_checkpoint_move_as_torchs_do():
