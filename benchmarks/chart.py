@@ -1,10 +1,10 @@
 """Draws the charts in docs from the tables in docs/benchmarks.md and docs/figures: python -m benchmarks.chart"""
 
 import csv
-import itertools
 from pathlib import Path
 
 from matplotlib import pyplot
+from matplotlib.axes import Axes
 
 DOCS = Path(__file__).parent.parent / "docs"
 # By the first word of a way's name: the legend's label, the colour and the marker.
@@ -53,6 +53,17 @@ def draw_steps(rows: list[list[str]], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def _label_budgets(axes: Axes, points: list[tuple[float, float, str]], colour: str) -> None:
+    """Below the curve, since checkpointing's runs above it. Budgets that reach about the same peak share a label."""
+    while points:
+        time, peak, first = points[0]
+        last = max(place for place, point in enumerate(points) if point[1] > peak - 0.025)
+        text = f"{first} to {points[last][2]}" if last else first
+        align = "left" if last and last == len(points) - 1 else "center" if last else "right"
+        axes.annotate(text, (time, peak), (0, -12), textcoords="offset points", ha=align, fontsize=7, color=colour)
+        points = points[last + 1 :]
+
+
 def draw_budgets(rows: list[list[str]], path: Path) -> None:
     """Peak memory against time, in a panel for each model."""
     names = list(dict.fromkeys(row[0] for row in rows))
@@ -70,13 +81,7 @@ def draw_budgets(rows: list[list[str]], path: Path) -> None:
             if points:
                 times, peaks, _ = zip(*points, strict=True)
                 axes.plot(times, peaks, color=colour, marker=marker, markersize=5, linewidth=1, label=label)
-            # Budgets near or below the model's floor reach about the same peak, and their labels would overlap.
-            floor = min((point[1] for point in points), default=0) + 0.015
-            labelled = (point for point in points if point[2])
-            for _, same in itertools.groupby(labelled, key=lambda point, floor=floor: max(point[1], floor)):
-                (time, peak, first), *others = same
-                text = f"{first} to {others[-1][2]}" if others else first
-                axes.annotate(text, (time, peak), (4, 4), textcoords="offset points", fontsize=7, color=colour)
+            _label_budgets(axes, [point for point in points if point[2]], colour)
         axes.margins(0.12)
         axes.set(title=name, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
