@@ -15,6 +15,7 @@ demo: $(VENV)/built $(GPU_SUPPORT)
 test: $(VENV)/built $(VENV)/dev.installed
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
+test-all: export ASSEMBLE_FOR_ALL_GPUS = 1
 test-all: test
 	$(BIN)/python -m pytest -q -m slow
 

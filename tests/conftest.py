@@ -26,6 +26,13 @@ EMULATOR = pytest.param("emulator", marks=pytest.mark.emulator)
 AS_CUDA = pytest.param("as_cuda", marks=[pytest.mark.emulator, pytest.mark.as_cuda])
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_if_emulated") and item.get_closest_marker("emulator"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def lasting_objects_frozen():
     """Imports and compiled kernels leave millions of objects, which each full collection would walk again."""

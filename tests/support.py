@@ -108,7 +108,7 @@ def peak_bytes(run, device="cpu"):
     return max(itertools.accumulate(changes, initial=0))
 
 
-def with_slow(values, *slow):
+def with_slow(values, *slow, mark=pytest.mark.slow):
     """Parameters, of which `make test` leaves out the slow ones."""
     assert all(each in values for each in slow) and len(slow) < len(values)
-    return [pytest.param(each, marks=[pytest.mark.slow] * (each in slow)) for each in values]
+    return [pytest.param(each, marks=[mark] * (each in slow)) for each in values]

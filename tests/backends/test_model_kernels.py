@@ -63,7 +63,7 @@ def train(model, batch, autocast):
 
 
 @pytest.mark.parametrize("autocast", with_slow([False, True], False), ids=["float32", "autocast"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", with_slow(list(LAYOUTS), "contiguous"))
 def test_resnet_50(specs, layout, autocast):
     import transformers
 

@@ -104,7 +104,7 @@ def test_a_budget_that_plain_conversion_meets_replays_nothing_heavy(build, in_by
     assert step_bytes(model, x)[1] <= 1.01 * peak
 
 
-@pytest.mark.parametrize("budget", [0.25, 0])
+@pytest.mark.parametrize("budget", with_slow([0.25, 0], 0))
 def test_planning_grows_in_proportion_to_the_calls(budget):
     def calls_planned(depth):
         model, x = chain(depth)

@@ -11,11 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import accel
 
-from ..support import following_small_tensors, kernels_run
+from ..support import following_small_tensors, kernels_run, with_slow
 from .support import shaken
 
 CLASSES = 8192
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+precisions = pytest.mark.parametrize("precision", with_slow(PRECISIONS, "float16", mark=pytest.mark.slow_if_emulated))
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}  # of a gradient's norm: a few roundings
 
 
@@ -108,7 +109,7 @@ def assert_steps_follow(name, device, precision, most, **options):
 
 
 @pytest.mark.parametrize("budget", [None, 0.25])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@precisions
 @pytest.mark.parametrize("name", ["batch_norm", "batch_norm-channels_last", "group_norm-channels_last"])
 def test_an_image_model(gpu, name, precision, budget):
     assert_steps_follow(name, gpu, precision, 0.35 if budget else 0.65, budget=budget)
@@ -119,7 +120,7 @@ def test_an_image_model(gpu, name, precision, budget):
     [({}, 0.9), ({"defer_logits": True}, 0.35), ({"defer_logits": True, "budget": 0}, 0.2)],
     ids=str,
 )
-@pytest.mark.parametrize("precision", PRECISIONS)
+@precisions
 def test_a_language_model(gpu, precision, options, most):
     assert_steps_follow("language", gpu, precision, most, **options)
 

@@ -4,7 +4,7 @@ While `emulating()` is on, CPU tensors go to the CUDA back end. Each kernel's NV
 also assembled for real GPUs and inspected, so every kernel that a test runs is known to build.
 
 One fiber runs each CUDA thread. A test fails on a misaligned access, and on a shuffle or barrier that some threads
-miss. It also fails if a kernel for sm_75, sm_80, sm_90 or sm_120 spills, takes more than 128 registers, or is float32
+miss. It also fails if a kernel for one of `assembly.CAPABILITIES` spills, takes more than 128 registers, or is float32
 and has float64 in it. No streams or speed are modelled, and of races only one order of the warps.
 
 It needs Numba 0.62 or later, for LLVM's opaque pointers. accel itself does not.
@@ -25,7 +25,7 @@ from accel._runtime import gate
 from accel.cuda._backend import CudaBackend
 from accel.cuda._driver import Driver
 
-from . import host_code
+from . import assembly, host_code
 
 HERE = Path(__file__).parent
 
@@ -50,8 +50,8 @@ class EmulatedBackend(CudaBackend):
 
     def __init__(self):
         super().__init__(Driver(library(), 0), torch.device("cpu"))
-        sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.py")))
-        self.target += f" emulated {hashlib.sha256(sources).hexdigest()} {host_code.describe_host()}"
+        sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.glob("*.py")))).hexdigest()
+        self.target += f" emulated {sources} {host_code.describe_host()} {assembly.CAPABILITIES}"
 
     def compile(self, spec):
         return host_code.compile_image(spec)

@@ -1,10 +1,13 @@
 """Checks what a CUDA kernel becomes on real GPUs."""
 
+import os
 import re
 
 from accel.cuda import _compiler
 
-CAPABILITIES = TURING, AMPERE, HOPPER, BLACKWELL = (7, 5), (8, 0), (9, 0), (12, 0)
+TURING, AMPERE, HOPPER, BLACKWELL = (7, 5), (8, 0), (9, 0), (12, 0)
+# Assembling for all four takes a tenth of the tests' time, so only `make test-all` does.
+CAPABILITIES = (TURING, AMPERE, HOPPER, BLACKWELL) if os.environ.get("ASSEMBLE_FOR_ALL_GPUS") else (TURING, HOPPER)
 MOST_REGISTERS = 128  # with more, a multiprocessor runs a single block
 
 

@@ -51,10 +51,13 @@ def assert_same_strides(ours, theirs, inputs):
     assert ours(*inputs).stride() == theirs(*inputs).stride(), [(x.shape, x.stride()) for x in inputs]
 
 
-WITH_THREE_OPERANDS = [case for case in ELEMENTWISE if repr(case) in ("clamp_tensors", "addcmul")]
+# Each layout of each operand compiles a kernel.
+SLOW = ("clamp_tensors", "addcmul", "clamp_to_one_fixed", "clamp_max_0d", "minimum")
 
 
-@pytest.mark.parametrize("case", with_slow(ELEMENTWISE, *WITH_THREE_OPERANDS), ids=repr)
+@pytest.mark.parametrize(
+    "case", with_slow(ELEMENTWISE, *(case for case in ELEMENTWISE if repr(case) in SLOW)), ids=repr
+)
 def test_elementwise_ops(case):
     draw = random.Random(0)
     for _ in range(150):

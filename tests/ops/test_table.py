@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from ..cases import CASES, inputs_of
-from ..support import FLOATS, kernels_run, saved_bytes
+from ..support import FLOATS, kernels_run, saved_bytes, with_slow
 
 every_case = pytest.mark.parametrize("case", CASES, ids=repr)
 in_place_cases = pytest.mark.parametrize("case", [case for case in CASES if case.in_place], ids=repr)
@@ -67,7 +67,7 @@ def tolerance(case, result):
 
 
 @every_case
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", with_slow(FLOATS, torch.float16, mark=pytest.mark.slow_if_emulated), ids=str)
 def test_values_and_gradients(case, dtype, device):
     assert_like_torch(case, inputs_of(case, dtype, device))
 
