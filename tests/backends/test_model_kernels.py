@@ -62,8 +62,9 @@ def train(model, batch, autocast):
         assert all(each.isfinite().all() for each in converted.parameters())
 
 
-@pytest.mark.parametrize("autocast", with_slow([False, True], False), ids=["float32", "autocast"])
-@pytest.mark.parametrize("layout", with_slow(list(LAYOUTS), "contiguous"))
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_resnet_50(specs, layout, autocast):
     import transformers
 

@@ -82,7 +82,7 @@ def test_a_size_leaves_room_for_a_wide_head():
     assert step_bytes(limited(model, f"{size} B"), x)[1] <= SLACK * size
 
 
-@pytest.mark.parametrize("build", with_slow([transformer, resnet, chain], resnet, chain))
+@pytest.mark.parametrize("build", with_slow([transformer, resnet, chain], transformer, resnet))
 def test_a_tighter_budget_gives_no_higher_peak_and_replays_no_less(build):
     model, x = build()
     models = [limited(model, budget) for budget in (None, 1, 0.5, 0.3, 0.2, 0.1, 0)]

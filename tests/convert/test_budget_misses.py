@@ -207,7 +207,7 @@ def test_compiling_is_silent_without_a_budget_and_without_gradients():
 
 @pytest.mark.parametrize(
     ("backend", "share"),
-    [("aot_eager", 0.3), ("aot_eager", 0.22), pytest.param("inductor", 0.3, marks=pytest.mark.slow)],
+    [("aot_eager", 0.22), *(pytest.param(each, 0.3, marks=pytest.mark.slow) for each in ("aot_eager", "inductor"))],
 )
 def test_a_budget_holds_round_blocks_that_are_compiled_one_by_one(backend, share):
     def block():

@@ -110,7 +110,14 @@ def assert_steps_follow(name, device, precision, most, **options):
 
 @pytest.mark.parametrize("budget", [None, 0.25])
 @precisions
-@pytest.mark.parametrize("name", ["batch_norm", "batch_norm-channels_last", "group_norm-channels_last"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "batch_norm",
+        pytest.param("batch_norm-channels_last", marks=pytest.mark.slow_if_emulated),
+        "group_norm-channels_last",
+    ],
+)
 def test_an_image_model(gpu, name, precision, budget):
     assert_steps_follow(name, gpu, precision, 0.35 if budget else 0.65, budget=budget)
 

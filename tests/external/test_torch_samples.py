@@ -6,15 +6,8 @@ import pytest
 from ..support import ROOT
 
 
-@pytest.mark.parametrize(
-    ("group", "fewest"),
-    [
-        pytest.param("ops", 5000, marks=pytest.mark.slow),
-        pytest.param("replays", 3000, marks=pytest.mark.slow),
-        pytest.param("modules", 100, marks=pytest.mark.slow),
-        ("optimizer", 80),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("group", "fewest"), [("ops", 5000), ("replays", 3000), ("modules", 100), ("optimizer", 80)])
 def test_torchs_own_samples(group, fewest):
     command = [sys.executable, "-m", "tests.external.torch_samples", group]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

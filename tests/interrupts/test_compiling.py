@@ -30,8 +30,8 @@ SIGNAL = "signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)"
 @pytest.mark.parametrize(
     ("module", "how"),
     [
-        ("llvmlite.binding.orcjit", SIGNAL),
-        ("numba.core.typing.templates", SIGNAL),
+        pytest.param("llvmlite.binding.orcjit", SIGNAL, marks=pytest.mark.slow),
+        pytest.param("numba.core.typing.templates", SIGNAL, marks=pytest.mark.slow),
         ("numba.cpython.listobj", SIGNAL),  # the first compilation imports it
         ("numba.core.imputils", "raise KeyboardInterrupt"),
     ],

@@ -67,7 +67,9 @@ def tolerance(case, result):
 
 
 @every_case
-@pytest.mark.parametrize("dtype", with_slow(FLOATS, torch.float16, mark=pytest.mark.slow_if_emulated), ids=str)
+@pytest.mark.parametrize(
+    "dtype", with_slow(FLOATS, torch.float16, torch.float64, mark=pytest.mark.slow_if_emulated), ids=str
+)
 def test_values_and_gradients(case, dtype, device):
     assert_like_torch(case, inputs_of(case, dtype, device))
 
