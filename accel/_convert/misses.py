@@ -41,7 +41,8 @@ class Miss(NamedTuple):
                 f"saves again all that is rebuilt for it. So the step takes as much as plain torch's, which is over "
                 f"{readable(self.reached)}, and only a smaller batch helps. The most is held by {self.place.describe()}"
             )
-        holder = f"The most is held by {self.place.describe()}" + f". {_COMPILE_BY_BLOCK}" * self.is_compiled_whole()
+        advice = f". {_COMPILE_BY_BLOCK}" if self.is_compiled_whole() else ""
+        holder = f"The most is held by {self.place.describe()}{advice}"
         if self.guess is not None:
             return (
                 f"accel may not meet a budget of {budget}: the floor for this model and batch is at most about "

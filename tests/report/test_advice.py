@@ -14,6 +14,7 @@ from accel._report import allocator
 from accel._report.blocks import repeated_blocks
 
 from ..convert.odd_calls import Cube
+from ..convert.sized_models import limited, with_gradients
 from ..convert.support import Lambda
 from ..support import peak_bytes, run_python, with_slow
 from .support import labels, language_model, line_of, mlp, real_peak, report_of, rows, squares
@@ -232,11 +233,7 @@ def test_the_floor_is_advised_as_a_size_where_that_spares_the_first_step():
     blocks = (Lambda(lambda m, x: x + m.rnn(x)[0], rnn=nn.LSTM(64, 64, batch_first=True)) for _ in range(12))
     model, x = nn.Sequential(*blocks), torch.randn(16, 32, 64)
     advice = accel.memory_report(model, x, loss=squares).lowest
-    for param in model.parameters():
-        param.grad = torch.zeros_like(param)
-    sized, zero = followed(advice, model), accel.convert(model, budget=0)
-    for param in sized.parameters():
-        param.grad = torch.zeros_like(param)
+    sized, zero = with_gradients(followed(advice, model)), limited(model, 0)
     first, at_zero = (peak_bytes(lambda each=each: squares(each(x)).backward()) for each in (sized, zero))
     assert 'budget="' in advice.code and first <= 1.02 * advice.first_peak < at_zero
 
